@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from coremill.discovery import module_names
+from coremill.utils.discovery import module_names
 
 
 def main(names: list[str]) -> None:

@@ -17,6 +17,10 @@ with safetensors.safe_open(sys.argv[1], "np") as source, open(sys.argv[2], "wb")
 """
 
 
+def plain_copy(model: Path, target: Path) -> Measured:
+    return python("-c", _COPY, model / "model.safetensors", target)
+
+
 def _convert(model: Path, output: Path) -> Measured:
     measured = coremill("convert", model, "-o", output)
     shutil.rmtree(output)
@@ -35,7 +39,7 @@ def run(scratch: Path) -> Iterator[Figure]:
 
     model = save_random_qwen3(scratch / "qwen3")
     ours = fastest(*(_convert(model, scratch / "bundle") for _ in range(2)))
-    copy = fastest(*(python("-c", _COPY, model / "model.safetensors", scratch / "copy") for _ in range(2)))
+    copy = fastest(*(plain_copy(model, scratch / "copy") for _ in range(2)))
     yield Figure("Qwen3-1.7B's shape, coremill", ours.seconds, "s")
     yield Figure("Qwen3-1.7B's shape, coremill's peak", ours.peak_mib, "MiB", at_most=500)
     yield Figure(

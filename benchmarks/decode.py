@@ -45,10 +45,13 @@ def run(scratch: Path) -> Iterator[Figure]:
     coremill.convert(MODEL, scratch / "bundle")
     ids, reference = _transformers()
     engines = {name: _ours(scratch / "bundle", name, ids) for name in ("portable", "fp16", "ane-sim")}
+    coremill.convert(MODEL, scratch / "anemll", layout="anemll", context=1024)
+    engines["portable, anemll layout"] = _ours(scratch / "anemll", "portable", ids)
     contestants = {"transformers": reference, **engines}
     rounds = [{name: speed() for name, speed in contestants.items()} for _ in range(ROUNDS)]
     best = {name: max(speeds[name] for speeds in rounds) for name in contestants}
     for name, speed in best.items():
         yield Figure(f"SmolLM2-135M decoding, {name}", speed, "tokens/s")
     yield Figure("portable's speed over transformers'", best["portable"] / best["transformers"], at_least=2.5)
+    yield Figure("The anemll layout's time over native's", best["portable"] / best["portable, anemll layout"])
     yield Figure("fp16's time over portable's", best["portable"] / best["fp16"], at_most=1.6)

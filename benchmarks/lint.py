@@ -7,13 +7,14 @@ from pathlib import Path
 from benchmarks.support.checkpoints import SMOLLM2_135M, download, save_random_qwen3
 from benchmarks.support.figures import Figure
 from benchmarks.support.processes import coremill, fastest
-from coremill.checkpoint import locate_checkpoint
+from coremill import ConvertOptions
+from coremill.builder.reading import locate_checkpoint
+from coremill.checks.linting.lint import lint_programs
 from coremill.conversion.job import Job
-from coremill.linting.procedure import lint_programs
 
 
 def _seconds_inside_convert(folder: Path) -> float:
-    draft, _ = Job(*locate_checkpoint(folder, None), None, {}).draft()
+    draft = Job(*locate_checkpoint(folder, None), ConvertOptions()).outline().bundle
     started = time.perf_counter()
     lint_programs(draft.programs)
     return time.perf_counter() - started

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.support.checkpoints import SMOLLM2_135M, download, save_random_qwen3
+from benchmarks.support.checkpoints import QWEN3_8B, SMOLLM2_135M, download, save_random_qwen3
 from benchmarks.support.figures import Figure
 from benchmarks.support.processes import coremill, fastest, python, traced
-from coremill.compress.palette import Palette, fit_palette
-from coremill.mil import DataType
-from coremill.package.reader import read_program
-from coremill.tensors import Array
-from coremill.tensors.safetensors_file import open_safetensors
+from coremill.builder.compress.palette import Palette, fit_palette
+from coremill.formats.coreml.reader import read_program
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import Array
+from coremill.formats.tensors.safetensors_file import open_safetensors
 
 _DECODE = """
 import sys, coremill
@@ -96,8 +96,16 @@ def _large_model(scratch: Path) -> Iterator[Figure]:
     yield Figure("Decoding's peak", decoded.peak_mib, "MiB", at_most=1536)
 
 
+def _largest_model(scratch: Path) -> Iterator[Figure]:
+    model = save_random_qwen3(scratch / "qwen3", **QWEN3_8B)
+    converted = coremill("convert", model, "-o", scratch / "large", "--lut=4", "--force")
+    yield Figure("Qwen3-8B's shape at 4 bits", converted.seconds, "s")
+    yield Figure("Its peak", converted.peak_mib, "MiB", at_most=500)
+
+
 def run(scratch: Path) -> Iterator[Figure]:
     model = download(SMOLLM2_135M)
     yield from _whole_model(model, scratch)
     yield from _eight_bits(model)
     yield from _large_model(scratch)
+    yield from _largest_model(scratch)

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from benchmarks.support.checkpoints import random_tensor, tensor_shapes
 from benchmarks.support.figures import Figure
 from benchmarks.support.processes import coremill, python
-from coremill.files import size_on_disk
-from coremill.tensors import Array, Shape
-from coremill.tensors.safetensors_file import StoredTensor, write_safetensors
+from coremill.formats.tensors import Array, Shape
+from coremill.formats.tensors.safetensors_file import StoredTensor, write_safetensors
+from coremill.utils.files import size_on_disk
 
 VOCABULARY, GROUP, PREFIX = 262144, 64, "language_model.model."
 E2B = {
@@ -36,8 +36,8 @@ _WORDS = np.random.default_rng(0).integers(1 << 32, size=1 << 20, dtype=np.uint3
 _LOOK_UPS = """
 import resource, sys, time
 import numpy as np
-from coremill.manifest.roles import TableRows
-from coremill.opening import open_bundle
+from coremill.formats.manifest.roles import TableRows
+from coremill.formats.opening import open_bundle
 from coremill.runtime.tables import Tables
 
 def peak():
@@ -45,7 +45,7 @@ def peak():
 
 folder, manifest = open_bundle(sys.argv[1])
 ids = np.random.default_rng(0).choice(manifest.vocabulary, 512, replace=False)
-before, started, tables = peak(), time.perf_counter(), Tables.of_bundle(folder, manifest.tables)
+before, started, tables = peak(), time.perf_counter(), Tables.of_bundle(folder, manifest)
 names = {port.role.table for port in manifest.inputs("decide") if isinstance(port.role, TableRows)}
 rows = [tables.rows(name, ids) for name in names]
 ports = [each.astype(np.float16) for each in rows]

@@ -104,15 +104,20 @@ def _long_recording(scratch: Path) -> Iterator[Figure]:
     )
 
 
-def _synthesis(scratch: Path) -> Iterator[Figure]:
+def save_pico(folder: Path) -> Path:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(**PLAPRE_PICO)
-    model = save_random(scratch / "pico", config, tensor_shapes(LlamaForCausalLM, config))
+    model = save_random(folder, config, tensor_shapes(LlamaForCausalLM, config))
     _save_tokenizer(model, ["<eos>", "<text>", "<audio>", *(f"<audio_{code}>" for code in range(12800))])
     torch.manual_seed(0)
     torch.save(torch.nn.Linear(128, config.hidden_size).state_dict(), model / "speaker_proj.pt")
+    return model
+
+
+def _synthesis(scratch: Path) -> Iterator[Figure]:
+    model = save_pico(scratch / "pico")
     for layout in ("plapre", "native"):
         converted = processes.coremill("convert", model, "-o", scratch / layout, "--layout", layout)
         yield Figure(f"Plapre Pico to {layout}: time", converted.seconds, "s")
@@ -120,11 +125,11 @@ def _synthesis(scratch: Path) -> Iterator[Figure]:
         report = json.loads(
             processes.coremill("verify", scratch / layout, "--engine", "fp16", "--json").output
         )
-        for rung in report["rungs"]:
-            logits = rung["comparisons"][0]
+        for stage in report["rungs"]:
+            logits = stage["comparisons"][0]
             worst, limit = 100 * logits["worst_relative_error"], 100 * logits["limit"]
             yield Figure(
-                f"Plapre Pico in {layout}: worst error on {rung['engine']}", worst, "%", at_most=limit
+                f"Plapre Pico in {layout}: worst error on {stage['engine']}", worst, "%", at_most=limit
             )
     yield _reloaded("Plapre Pico in plapre", scratch / "plapre" / "PlaprePico.mlpackage")
 

@@ -10,8 +10,8 @@ from typing import Any
 from benchmarks.support import processes
 from benchmarks.support.checkpoints import random_tensor, tensor_shapes
 from benchmarks.support.figures import Figure
-from coremill.tasks.image_files import sample_page
-from coremill.tensors.safetensors_file import write_safetensors
+from coremill.compat.surya.project import sample_page
+from coremill.formats.tensors.safetensors_file import write_safetensors
 
 _SPECIAL = {
     0: "<|endoftext|>",

@@ -1,23 +1,83 @@
+import json
 import os
 import shutil
+import sys
+from functools import cache
+from pathlib import Path
 
 # Test processes already fill the cores, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TQDM_DISABLE", "1")
+# Tests compare exact tokens, so on a Mac too they run the interpreter unless they name another engine.
+os.environ["COREMILL_ENGINE"] = "portable"
 
+import huggingface_hub
 import pytest
 
 import coremill
+from tests.support.as_a_mac import stand_in
+from tests.support.checkpoints import save_tiny
+from tests.support.d1a import save_d1a
+from tests.support.mega_asr import save_release
+from tests.support.sound import save_sound
+from tests.support.speech import as_original, save_asr, save_plapre
+from tests.support.vision import save_tiny_qwen
+from tests.support.whisper import save_whisper
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@cache
+def why_the_hub_is_out_of_reach():
+    try:
+        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(SMOLLM2, "config.json"))
+    except Exception as error:  # the client raises its own, and its HTTP library's
+        return f"The Hugging Face hub is out of reach: {type(error).__name__}"
+    return None
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "device: runs on each compute unit of a Mac, and elsewhere on the stand-in"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and (reason := why_the_hub_is_out_of_reach()):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def mac(monkeypatch, tmp_path):
+    """The stand-in Mac, in this process and in those that it starts. `mac.set` changes its settings."""
+    import coremltools.models.compute_plan  # noqa: F401 (before the stand-in, which must not outlast the test)
+
+    def set_up(**settings):
+        monkeypatch.setenv(stand_in.SETTINGS, json.dumps(settings))
+        stand_in.install(monkeypatch.setattr, monkeypatch.setitem)
+
+    monkeypatch.delenv("COREMILL_ENGINE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(stand_in.__file__).parent), prepend=os.pathsep)
+    for record in ("freed_without_the_gil", "loads", "compiles", "releases"):
+        monkeypatch.setattr(stand_in, record, [])
+    monkeypatch.setattr(stand_in, "set", set_up, raising=False)
+    set_up()
+    return stand_in
+
+
+@pytest.fixture
+def device(request, monkeypatch, tmp_path):
+    """Core ML itself on a Mac, and the stand-in elsewhere."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    if sys.platform != "darwin":
+        request.getfixturevalue("mac")
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """(folder, transformers model). Do not change the folder: `llama_folder` is a copy for that."""
-    from tests.support.checkpoints import save_tiny
-
     folder = tmp_path_factory.mktemp("tiny-llama")
     return folder, save_tiny(folder)
 
@@ -48,3 +108,149 @@ def smollm2():
 
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, attn_implementation="eager")
     return SMOLLM2, model.eval(), AutoTokenizer.from_pretrained(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def anemll_bundle(tiny_llama, tmp_path_factory):
+    """Context 96, blocks of 8, two chunks. Do not change it: `published` is a copy for that."""
+    path = tmp_path_factory.mktemp("anemll") / "bundle"
+    coremill.convert(tiny_llama[0], path, layout="anemll", context=96, batch=8, chunks=2)
+    return path
+
+
+@pytest.fixture
+def published(anemll_bundle, tmp_path, monkeypatch):
+    """With no manifest of ours."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return shutil.copytree(
+        anemll_bundle, tmp_path / "mes modèles", ignore=shutil.ignore_patterns("coremill.json")
+    )
+
+
+@pytest.fixture(scope="session")
+def d1a(tmp_path_factory):
+    return save_d1a(tmp_path_factory.mktemp("d1a"))
+
+
+@pytest.fixture(scope="session")
+def pointer_bundle(d1a, tmp_path_factory):
+    """One package, a context of 160, and 3 questions of 4 options in a pass."""
+    path = tmp_path_factory.mktemp("pointer") / "bundle"
+    coremill.convert(d1a.folder, path, context=160, max_questions=3, max_options=4)
+    return path
+
+
+@pytest.fixture(scope="session")
+def asr(tmp_path_factory):
+    """(folder in transformers' layout, model)"""
+    folder = tmp_path_factory.mktemp("asr")
+    return folder, save_asr(folder)
+
+
+@pytest.fixture(scope="session")
+def original_asr(asr, tmp_path_factory):
+    return as_original(asr[0], tmp_path_factory.mktemp("original-asr"))
+
+
+@pytest.fixture(scope="session")
+def asr_bundle(original_asr, tmp_path_factory):
+    path = tmp_path_factory.mktemp("asr-bundle") / "bundle"
+    coremill.convert(original_asr, path, context=512)
+    return path
+
+
+@pytest.fixture(scope="session")
+def mega_release(tmp_path_factory):
+    """(folder, router, the models by route)"""
+    folder = tmp_path_factory.mktemp("mega-release")
+    return folder, *save_release(folder)
+
+
+@pytest.fixture(scope="session")
+def mega_bundle(mega_release, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mega-bundle") / "mega"
+    return coremill.convert(mega_release[0], path, context=128, fit_range=False, self_test=True).path
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    """(folder, model)"""
+    folder = tmp_path_factory.mktemp("whisper-source")
+    return folder, save_whisper(folder)
+
+
+@pytest.fixture(scope="session")
+def whisper_bundle(whisper, tmp_path_factory):
+    """A window of 2 s, a context of 96, blocks of 16, two chunks, and a self-test."""
+    path = tmp_path_factory.mktemp("whisper-bundle") / "whisper"
+    return coremill.convert(whisper[0], path, batch=16, chunks=2, self_test=True).path
+
+
+@pytest.fixture(scope="session")
+def plapre(tmp_path_factory):
+    """(folder, model, projection)"""
+    folder = tmp_path_factory.mktemp("plapre")
+    return folder, *save_plapre(folder)
+
+
+@pytest.fixture(scope="session")
+def plapre_bundles(plapre, tmp_path_factory):
+    """By layout."""
+    folder = tmp_path_factory.mktemp("plapre-bundles")
+    for layout in ("native", "plapre"):
+        coremill.convert(plapre[0], folder / layout, layout=layout, context=96)
+    return {layout: folder / layout for layout in ("native", "plapre")}
+
+
+@pytest.fixture(scope="session")
+def sound_sources(tmp_path_factory):
+    """The folders of a tiny codec, vocoder and speaker encoder, as `convert`'s keywords."""
+    return save_sound(tmp_path_factory.mktemp("sound"))
+
+
+@pytest.fixture(scope="session")
+def sound_bundle(plapre, sound_sources, tmp_path_factory):
+    path = tmp_path_factory.mktemp("sound-bundle") / "bundle"
+    coremill.convert(plapre[0], path, context=96, **sound_sources)
+    return path
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    """(folder, transformers model)."""
+    folder = tmp_path_factory.mktemp("tiny-qwen3_5")
+    return folder, save_tiny_qwen(folder)
+
+
+@pytest.fixture(scope="session")
+def qwen_bundle(tiny_qwen, tmp_path_factory):
+    """Context 192, blocks of 20 (which end inside a sub-block), two chunks, up to 96 patches."""
+    path = tmp_path_factory.mktemp("qwen-bundle") / "bundle"
+    coremill.convert(tiny_qwen[0], path, context=192, batch=20, chunks=2, patches=96)
+    return path
+
+
+@pytest.fixture(scope="session")
+def surya_bundle(tiny_qwen, tmp_path_factory):
+    path = tmp_path_factory.mktemp("surya-bundle") / "bundle"
+    coremill.convert(tiny_qwen[0], path, layout="surya")
+    return path
+
+
+class Outcomes:
+    """Lets a CoremillError pass, and counts, so that a fuzz test cannot pass by refusing everything."""
+
+    passed = refused = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        self.passed += error is None
+        self.refused += isinstance(error, coremill.CoremillError)
+        return isinstance(error, coremill.CoremillError)
+
+
+@pytest.fixture
+def outcomes():
+    return Outcomes()

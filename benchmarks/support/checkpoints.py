@@ -9,9 +9,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from coremill.hub import locate
-from coremill.tensors import Array, Shape
-from coremill.tensors.safetensors_file import StoredTensor, write_safetensors
+from coremill.formats.tensors import Array, Shape
+from coremill.formats.tensors.safetensors_file import StoredTensor, write_safetensors
+from coremill.utils.hub import locate
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,6 +25,13 @@ QWEN3_1_7B = {
     "vocab_size": 151936,
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
+}
+QWEN3_8B = QWEN3_1_7B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
 }
 _NOISE = np.random.default_rng(0).standard_normal(1 << 22, np.float32)
 

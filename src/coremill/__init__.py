@@ -6,41 +6,129 @@ The names in `__all__` are the public interface. The modules under this package 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from coremill.errors import CoremillError, CoremillWarning, UnsupportedError
+from coremill.errors import (
+    ContextFullError,
+    CoremillError,
+    CoremillWarning,
+    OptionError,
+    UnsupportedError,
+    WrongTaskError,
+)
 from coremill.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from coremill.builder.options import ConvertOptions
     from coremill.bundle import Bundle, load
-    from coremill.conversion.pipeline import convert
+    from coremill.checks.evaluation import Evaluation, evaluate
+    from coremill.checks.linting.findings import Finding, LintReport, Place
+    from coremill.checks.linting.lint import lint
+    from coremill.checks.metrics import Comparison
+    from coremill.checks.report.results import GreedyRun, LayerTrace, Report, Stage
+    from coremill.checks.verification.verify import verify
+    from coremill.conversion.compile import compile_bundle
+    from coremill.conversion.convert import convert
+    from coremill.conversion.publishing.publish import Publication, publish
+    from coremill.conversion.summary import Summary
+    from coremill.engines.base import State
     from coremill.engines.model import Model
-    from coremill.linting.procedure import lint
-    from coremill.verification.procedure import verify
+    from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
+    from coremill.runtime.self_test import SelfTestResult
+    from coremill.tasks.ocr.task import OcrPages, OcrResult, PageStream
+    from coremill.tasks.speak.sound_files import encode_sound, stream_sound
+    from coremill.tasks.speak.synthesizer import Speech, Utterance
+    from coremill.tasks.text.chat import Chat
+    from coremill.tasks.text.generation import Candidate, Delta, Generation, TextStream
+    from coremill.tasks.text.logprobs import Logprob
+    from coremill.tasks.transcribe.transcript import Segment, Transcript, Word
+    from coremill.utils.progress import on_progress
 
 __all__ = [
+    "COMPUTE_UNITS",
+    "ENGINE_NAMES",
     "Bundle",
+    "Candidate",
+    "Chat",
+    "Comparison",
+    "ContextFullError",
+    "ConvertOptions",
     "CoremillError",
     "CoremillWarning",
+    "Delta",
+    "Evaluation",
+    "Finding",
+    "Generation",
+    "GreedyRun",
+    "LayerTrace",
+    "LintReport",
+    "Logprob",
     "Model",
+    "OcrPages",
+    "OcrResult",
+    "OptionError",
+    "PageStream",
+    "Place",
+    "Publication",
+    "Report",
+    "Segment",
+    "SelfTestResult",
+    "Speech",
+    "Stage",
+    "State",
+    "Summary",
+    "TextStream",
+    "Transcript",
     "UnsupportedError",
+    "Utterance",
+    "Word",
+    "WrongTaskError",
     "__version__",
+    "compile_bundle",
     "convert",
+    "encode_sound",
+    "evaluate",
     "lint",
     "load",
+    "on_progress",
+    "publish",
+    "stream_sound",
     "verify",
 ]
 
 # Imported on first use, so that `coremill --help` loads not even numpy.
 _HOMES = {
-    "Bundle": "coremill.bundle",
-    "Model": "coremill.engines.model",
-    "convert": "coremill.conversion.pipeline",
-    "lint": "coremill.linting.procedure",
-    "load": "coremill.bundle",
-    "verify": "coremill.verification.procedure",
+    "builder.options": "ConvertOptions",
+    "bundle": "Bundle load",
+    "checks.evaluation": "Evaluation evaluate",
+    "checks.linting.findings": "Finding LintReport Place",
+    "checks.linting.lint": "lint",
+    "checks.metrics": "Comparison",
+    "checks.report.results": "GreedyRun LayerTrace Report Stage",
+    "checks.verification.verify": "verify",
+    "conversion.compile": "compile_bundle",
+    "conversion.convert": "convert",
+    "conversion.publishing.publish": "Publication publish",
+    "conversion.summary": "Summary",
+    "engines.base": "State",
+    "engines.model": "Model",
+    "engines.names": "COMPUTE_UNITS ENGINE_NAMES",
+    "runtime.self_test": "SelfTestResult",
+    "tasks.ocr.task": "OcrPages OcrResult PageStream",
+    "tasks.speak.sound_files": "encode_sound stream_sound",
+    "tasks.speak.synthesizer": "Speech Utterance",
+    "tasks.text.chat": "Chat",
+    "tasks.text.generation": "Candidate Delta Generation TextStream",
+    "tasks.text.logprobs": "Logprob",
+    "tasks.transcribe.transcript": "Segment Transcript Word",
+    "utils.progress": "on_progress",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'coremill' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"coremill.{module}"), name)
+    raise AttributeError(f"module 'coremill' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

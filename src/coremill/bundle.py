@@ -1,34 +1,47 @@
 """A bundle, opened on an engine: the way in for Python callers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
+
+import numpy as np
 
 from coremill.engines.select import select_engine
-from coremill.files import PathLike
-from coremill.opening import open_bundle
+from coremill.errors import OptionError, WrongTaskError
+from coremill.formats.opening import open_bundle
+from coremill.formats.tensors import Array
+from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
+from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
-from coremill.runtime.step import Tokens
-from coremill.tasks.chat import encode_prompt
+from coremill.runtime.step import Embeds, Tokens
+from coremill.runtime.turn_end import with_turn_end
 from coremill.tasks.decide.decider import Decider
-from coremill.tasks.generation import Generation, Reply
-from coremill.tasks.sampling import Sampler
-from coremill.tasks.speak.voices import SpeakerSource, choose_voice, with_speaker
-from coremill.tasks.tokenizer import Tokenizer
-from coremill.tensors import Array
+from coremill.tasks.embed.embedder import Embedder, Text, as_texts
+from coremill.tasks.speak.kanade import Codec
+from coremill.tasks.speak.sound import SoundMaker
+from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
+from coremill.tasks.text.chat import Chat
+from coremill.tasks.text.generation import Generation, TextStream
+from coremill.tasks.text.keywords import whole, wrong
+from coremill.tasks.text.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
+from coremill.tasks.text.messages import Tool
+from coremill.tasks.text.prompts import PromptSource, template_variables
+from coremill.tasks.text.responder import Responder
+from coremill.tasks.text.sampling import Sampler, Sampling
+from coremill.tasks.text.settings import GREEDY, ReplyOptions, ReplySettings
+from coremill.utils.files import PathLike
 
 if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those who use them
-    from coremill.tasks.audio.recordings import AudioSource
-    from coremill.tasks.audio.transcriber import Transcript
-    from coremill.tasks.image_files import ImageSource
-    from coremill.tasks.ocr import Reading
-    from coremill.tasks.speak.speaker import Speech
+    from coremill.tasks.ocr.image_files import ImageSource
+    from coremill.tasks.ocr.task import OcrPages, OcrResult
+    from coremill.tasks.speak.synthesizer import Decode, Speech, Synthesizer, Utterance
+    from coremill.tasks.transcribe.recordings import AudioSource
+    from coremill.tasks.transcribe.routing import Router
+    from coremill.tasks.transcribe.transcript import Transcript
 
-Embeds = Mapping[int, Array]  # start index -> [count, width]
 
-
-class GenerateOptions(TypedDict, total=False):
+class GenerateOptions(ReplyOptions, total=False):
     max_tokens: int | None
     raw: bool
     system: str | None
@@ -40,17 +53,16 @@ class GenerateOptions(TypedDict, total=False):
     embeds: Embeds | None
 
 
-def _with_embeds(tokens: Tokens, embeds: Embeds | None) -> Tokens:
-    for start, vectors in (embeds or {}).items():
-        tokens = tokens.with_vectors(start, vectors)
-    return tokens
-
-
 class Bundle:
-    """Made by `coremill.load`. Every call starts from an empty cache."""
+    """Only `coremill.load` makes one. Threads can share it."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, prefix_caches: int = 1) -> None:
         self._runner = runner
+        self._cache = PrefixCache(runner, whole("prefix_caches", prefix_caches, 0) or 0)
+
+    @cached_property
+    def _responder(self) -> Responder:
+        return Responder(self._runner)
 
     @property
     def engine(self) -> str:
@@ -60,33 +72,64 @@ class Bundle:
     def context(self) -> int:
         return self._runner.manifest.context
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._runner.folder, self._runner.manifest)
-
     def stream(
         self,
-        prompt: str | Sequence[int],
+        prompt: PromptSource,
         *,
         max_tokens: int | None = None,
         raw: bool = False,
         system: str | None = None,
-        temperature: float = 0.0,
+        temperature: float = GREEDY,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
         end_ids: Collection[int] | None = None,
         embeds: Embeds | None = None,
-    ) -> Reply:
-        """Yields the reply's text. `prompt` is a user's message, a text to continue (`raw`), or ids."""
-        session, tokenizer = Session(self._runner), self._tokenizer
-        sampler = Sampler(tokenizer.has_token, temperature, top_k, top_p, seed)
-        ids = encode_prompt(tokenizer, prompt, raw, system)
-        return Reply(session, _with_embeds(Tokens.of(ids), embeds), tokenizer, sampler, max_tokens, end_ids)
+        **options: Unpack[ReplyOptions],
+    ) -> TextStream:
+        """Yields the reply's text. `prompt` is a user's message, messages, a text to continue (`raw`), or ids."""
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        given = {"max_tokens": max_tokens, "end_ids": end_ids, **sampling, **options}
+        responder, settings = self._responder, ReplySettings.of(given, self._runner.manifest.text)
+        read = responder.prompter.read(prompt, raw, system, settings.variables)
+        return responder.start(read, settings, self._cache, embeds=embeds)
 
-    def generate(self, prompt: str | Sequence[int], **options: Unpack[GenerateOptions]) -> Generation:
+    def generate(self, prompt: PromptSource, **options: Unpack[GenerateOptions]) -> Generation:
         """The whole reply. The options are those of `stream`."""
         return self.stream(prompt, **options).result()
+
+    def chat(self, *, system: str | None = None, when_full: str = "drop", **options: Any) -> Chat:
+        """A conversation that keeps its history and its cache. The options are those of `stream`."""
+        return Chat(self._responder, system, when_full, options)
+
+    def encode(
+        self,
+        prompt: PromptSource,
+        *,
+        raw: bool = False,
+        system: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        template_vars: Mapping[str, Any] | None = None,
+        prompt_name: str | None = None,
+    ) -> list[int]:
+        """The ids that `generate` would feed, or `embed`, whose keyword `prompt_name` is."""
+        if self._runner.manifest.settings.embed or prompt_name is not None:
+            embedder = self._embedder
+            if not isinstance(prompt, str) or system or tools or template_vars:
+                raise wrong("prompt", "a plain text, as this bundle embeds", prompt)
+            return embedder.encode(prompt, embedder.choose_prompt(None, prompt_name)).ids
+        variables = template_variables(tools, template_vars)
+        return self._responder.prompter.read(prompt, raw, system, variables).ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """With the text of special tokens."""
+        Session(self._runner).check_ids(tokens := Tokens.of(ids))
+        return self._runner.tokenizer.decode(tokens.ids.tolist(), keep_special=True)
+
+    def logprobs(self, ids: Sequence[int], top: int = 0) -> list[Logprob]:
+        """For each id after the first, with the `top` best tokens at its place."""
+        count = whole("top", top, 0, MOST_ALTERNATIVES) or 0
+        return list(score_ids(Session(self._runner), Tokens.of(ids).ids.tolist(), count))
 
     def logits(
         self,
@@ -100,22 +143,22 @@ class Bundle:
         """float32 [len(ids) - start, rows of the head]: row i holds the scores after `ids[start + i]`.
 
         `ids[:start]` go through prefill, and the rest through decode. With `image` or `audio`, `ids` already
-        hold one placeholder for each of its vectors. A `speaker` takes the place of the first id.
+        hold one placeholder for each of its vectors; Whisper has none. A `speaker` takes the place of the first id.
         """
         tokens = Tokens.of(ids)
         if image is not None:
-            from coremill.tasks import image_files, vision
+            from coremill.tasks.ocr import image_files, vision
 
-            view = vision.view_of(image_files.read_page(image), self._runner.manifest)
+            view = vision.view_of(image_files.read_page(image), vision.vision_recipe(self._runner.manifest))
             tokens = vision.with_image(tokens, view, vision.image_vectors(self._runner, view))
         if audio is not None:
-            from coremill.tasks.audio import encoding, recordings
+            from coremill.tasks.transcribe import encoding, recordings
 
             tokens = encoding.with_audio(self._runner, tokens, recordings.read_samples(audio))
         if speaker is not None:
-            voice = choose_voice(self._runner.folder, self._runner.manifest, None, speaker)
+            voice = choose_voice(self._runner, None, speaker)
             tokens = with_speaker(self._runner, tokens, voice)
-        return Session(self._runner).logits(_with_embeds(tokens, embeds), start)
+        return Session(self._runner).logits(tokens.with_embeds(embeds), start)
 
     def ocr(
         self,
@@ -124,13 +167,24 @@ class Bundle:
         prompt: str | None = None,
         task: str | None = None,
         max_tokens: int | None = None,
-    ) -> "Reading":
+    ) -> "OcrResult":
         """The text of a Pillow image, or of every page of a file. `task` is page, block, layout or table."""
-        from coremill.tasks.image_files import read_pages
-        from coremill.tasks.ocr import Reader, Reading
+        from coremill.tasks.ocr.task import OcrResult
 
-        reader = Reader(self._runner, prompt, task, max_tokens)
-        return Reading.of([reader.finish(page, reader.start(page)) for page in read_pages(image)])
+        pages = self.stream_ocr(image, prompt=prompt, task=task, max_tokens=max_tokens)
+        return OcrResult.of([page.result() for page in pages])
+
+    def stream_ocr(
+        self,
+        *images: "ImageSource",
+        prompt: str | None = None,
+        task: str | None = None,
+        max_tokens: int | None = None,
+    ) -> "OcrPages":
+        """As `ocr`, for any number of images: a stream of text for each page."""
+        from coremill.tasks.ocr.task import OcrPages, OcrTask
+
+        return OcrPages(OcrTask(self._runner, prompt, task, max_tokens), images)
 
     def transcribe(
         self,
@@ -139,11 +193,45 @@ class Bundle:
         language: str | None = None,
         context_text: str | None = None,
         max_tokens: int | None = None,
+        translate: bool = False,
+        timestamps: bool = True,
+        word_times: bool = False,
+        temperature: float = 0.0,
+        fallback: bool = True,
+        carry_text: bool = False,
+        route: str | None = None,
     ) -> "Transcript":
-        """The speech in a file, or in 16 kHz float samples. `max_tokens` is for each segment."""
-        from coremill.tasks.audio.transcriber import Transcriber
+        """The speech in a file, its bytes, or 16 kHz float samples. `max_tokens` is for each window or segment.
 
-        return Transcriber(self._runner, language, context_text, max_tokens).transcribe(audio)
+        In a bundle with a router, `route` names the model to use in place of its choice.
+        """
+        from coremill.tasks.transcribe.transcriber import transcribe
+        from coremill.tasks.transcribe.transcript import TranscribeOptions
+
+        options = TranscribeOptions(
+            language,
+            context_text,
+            max_tokens,
+            translate,
+            timestamps,
+            word_times,
+            temperature,
+            fallback,
+            carry_text,
+        )
+        if self._router:
+            return self._router.transcribe(audio, options, route)
+        if route is not None:
+            raise OptionError("This bundle has one model, and no router. Leave out `route`.", "route")
+        return transcribe(self._runner, audio, options)
+
+    @cached_property
+    def _router(self) -> "Router | None":
+        if (recipe := self._runner.manifest.settings.router) is None:
+            return None
+        from coremill.tasks.transcribe.routing import Router
+
+        return Router(self._runner, recipe)
 
     def speak(
         self,
@@ -158,31 +246,152 @@ class Bundle:
         top_k: int | None = 50,
         top_p: float | None = 0.95,
         seed: int | None = None,
+        sound: bool = True,
     ) -> "Speech":
-        """Plapre's codec indices, and with a `codec` folder their sound. `speaker` is a vector or its file."""
-        from coremill.tasks.speak.codec import Codec
-        from coremill.tasks.speak.speaker import Speaker
-        from coremill.tasks.speak.text import utterances
+        """The codec's indices, and their sound if the bundle or the folder `codec` can make it.
 
-        runner = self._runner
-        vector = choose_voice(runner.folder, runner.manifest, voice, speaker)
-        sampler = Sampler(self._tokenizer.has_token, temperature, top_k, top_p, seed)
-        return Speaker(runner, self._tokenizer, vector, sampler, max_tokens).speak(
-            utterances(text, split_sentences), None if codec is None else Codec(codec, runner.engine)
-        )
+        `speaker` is a vector, its file or a recording. With `sound=False`, only the indices are made.
+        """
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        synthesizer = self._synthesizer(voice, speaker, sampling, max_tokens)
+        is_heard = sound and (codec is not None or self.makes_sound)
+        return synthesizer.speak(text, split_sentences, self._sound(codec, seed) if is_heard else None)
+
+    def stream_speech(
+        self,
+        text: str,
+        *,
+        voice: str | None = None,
+        speaker: SpeakerSource | None = None,
+        codec: PathLike | None = None,
+        max_tokens: int = 500,
+        temperature: float = 0.8,
+        top_k: int | None = 50,
+        top_p: float | None = 0.95,
+        seed: int | None = None,
+    ) -> "Iterator[Utterance]":
+        """Yields each sentence with its sound, before the next is begun. The options are those of `speak`."""
+        sampling, decode = Sampling(temperature, top_k, top_p, seed), self._sound(codec, seed)
+        return self._synthesizer(voice, speaker, sampling, max_tokens).stream(text, True, decode)
+
+    def synthesize(
+        self,
+        codes: Sequence[int] | Array,
+        *,
+        voice: str | None = None,
+        speaker: SpeakerSource | None = None,
+        seed: int | None = None,
+    ) -> Array:
+        """The float32 samples of the codec's indices. `seed` decides the vocoder's noise."""
+        return SoundMaker(self._runner, seed).decode(codes, choose_voice(self._runner, voice, speaker))
+
+    def encode_voice(self, recording: "AudioSource") -> Array:
+        """The vector for `speaker`, from a sound file or from float samples at `sample_rate`."""
+        from coremill.tasks.speak.recorded_voice import voice_of
+
+        return voice_of(self._runner, recording)
+
+    @property
+    def makes_sound(self) -> bool:
+        """Whether it holds a codec and a vocoder."""
+        return self._runner.manifest.settings.codec is not None
+
+    @property
+    def sample_rate(self) -> int:
+        """Of its speech."""
+        return speaker_recipe(self._runner.manifest).prompt.sample_rate
+
+    def _synthesizer(
+        self, voice: str | None, speaker: SpeakerSource | None, sampling: Sampling, max_tokens: int
+    ) -> "Synthesizer":
+        from coremill.tasks.speak.synthesizer import Synthesizer
+
+        runner, vector = self._runner, choose_voice(self._runner, voice, speaker)
+        return Synthesizer(runner, vector, Sampler(runner.tokenizer.has_token, sampling), max_tokens)
+
+    def _sound(self, codec: PathLike | None, seed: int | None) -> "Decode":
+        return (SoundMaker(self._runner, seed) if codec is None else Codec(codec, self._runner.engine)).decode
+
+    def self_test(self) -> SelfTestResult:
+        """Replay the probe that `convert(self_test=True)` stored, on this bundle's engine."""
+        if self._router:  # the worse of its models
+            results = [Bundle(self._router.open(route)).self_test() for route in self._runner.manifest.routes]
+            return max(results, key=lambda result: (not result.passed, result.worst / result.tolerance))
+        if (test := self._runner.manifest.self_test) is None:
+            raise WrongTaskError(
+                "This bundle has no self-test. Convert with `self_test=True`, or run `doctor()`."
+            )
+        return replay(self._runner, test)
 
     @cached_property
     def _decider(self) -> Decider:
         return Decider(self._runner)
 
     def decide(self, request: dict[str, Any], *, truncate: bool = False) -> dict[str, Any]:
-        """The response to a D1A request. With `truncate`, a document that is too long is cut, not refused."""
+        """Answer closed questions. With `truncate`, a document that is too long is cut, not refused."""
         return self._decider.decide(request, truncate)
 
+    @cached_property
+    def _embedder(self) -> Embedder:
+        return Embedder(self._runner)
 
-def open_runner(path: PathLike, engine: str = "auto", compute_units: str | None = None) -> Runner:
-    return Runner(*open_bundle(path), select_engine(engine, compute_units))
+    def stream_embeddings(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+    ) -> Iterator[Array]:
+        """The rows of `embed`, one at a time."""
+        embedder = self._embedder
+        start, width = embedder.choose_prompt(prompt, prompt_name), embedder.width(dimensions)
+        return embedder.vectors(as_texts(texts), start, width, normalize)
+
+    def embed(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+    ) -> Array:
+        """float32 [texts, width], pooled and normalised as the model says. A text that is too long is cut.
+
+        `prompt` goes before each text, and `prompt_name` picks one of the model's own.
+        """
+        vectors = np.empty((len(listed := as_texts(texts)), self._embedder.width(dimensions)), np.float32)
+        rows = self.stream_embeddings(
+            listed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
+        )
+        for index, row in enumerate(rows):
+            vectors[index] = row
+        return vectors
 
 
-def load(path: PathLike, engine: str = "auto", compute_units: str | None = None) -> Bundle:
-    return Bundle(open_runner(path, engine, compute_units))
+def open_runner(
+    path: PathLike,
+    engine: str = "auto",
+    compute_units: str | None = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Runner:
+    folder, manifest = open_bundle(path, revision, subfolder)
+    if not manifest.source.model:  # another tool's, whose end ids are only those of its configs
+        manifest = with_turn_end(folder, manifest)
+    return Runner(folder, manifest, select_engine(engine, compute_units))
+
+
+def load(
+    path: PathLike,
+    engine: str = "auto",
+    compute_units: str | None = None,
+    *,
+    prefix_caches: int = 1,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Bundle:
+    """Open a bundle: a folder, a zip of one, or a hub id. It keeps the caches of that many finished replies."""
+    return Bundle(open_runner(path, engine, compute_units, revision, subfolder), prefix_caches)

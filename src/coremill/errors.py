@@ -1,14 +1,39 @@
-"""What a caller can get wrong. Each message names the file or value, the cause and the cure."""
+"""What a caller can get wrong. Each message names the file or value, the cause and the cure.
+
+A message names an option as Python spells it, in backticks: `context`, `layout="native"` or `verify()`.
+The command line shows those as its flags and commands.
+"""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_is_muted = ContextVar("is_muted", default=False)
 
 
 class CoremillError(Exception):
-    """Bad input or use. The command line prints the message and exits with status 2."""
+    """Bad input or use."""
 
 
 class UnsupportedError(CoremillError):
     """The input is valid, but asks for something that coremill does not build or run."""
+
+
+class WrongTaskError(UnsupportedError):
+    """The bundle is sound, but not made for this: a text model was asked to transcribe, say."""
+
+
+class ContextFullError(CoremillError):
+    """The input needs more tokens than the bundle's context holds."""
+
+
+class OptionError(CoremillError):
+    """A keyword has the wrong type or value. `option` is its name."""
+
+    def __init__(self, message: str, option: str | None = None) -> None:
+        super().__init__(message)
+        self.option = option
 
 
 class CoremillWarning(UserWarning):
@@ -16,4 +41,15 @@ class CoremillWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, CoremillWarning, stacklevel=3)
+    if not _is_muted.get():
+        warnings.warn(message, CoremillWarning, stacklevel=3)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """In this thread alone, where `warnings.catch_warnings` would change every thread's filters."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)

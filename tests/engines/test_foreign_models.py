@@ -9,10 +9,10 @@ from coremltools.optimize import coreml as optimize
 from PIL import Image
 
 from coremill import CoremillError
-from coremill.engines import planning
+from coremill.engines.interpreter import planning
 from coremill.engines.model import Model
 from coremill.errors import UnsupportedError
-from coremill.package.reader import read_program
+from coremill.formats.coreml.reader import read_program
 
 WIDTH, CONTEXT = 64, 8
 

@@ -1,16 +1,18 @@
 """The compiled loops, through saved packages, against products in float64."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from coremill import CoremillError, mil
-from coremill.engines import compiled, planning
-from coremill.engines.kernels import jit, vectors
-from coremill.engines.ops import OPS
-from coremill.engines.weights import Folded
-from tests.engines.programs import FP16, FP32, INT32, Sketch
+from coremill import CoremillError
+from coremill.engines.interpreter import compiled, constants, planning
+from coremill.engines.interpreter.constants import Folded
+from coremill.engines.interpreter.kernels import jit, vectors
+from coremill.engines.interpreter.ops import OPS
+from coremill.formats import mil
+from tests.support.programs import FP16, FP32, INT32, Sketch
 
 pytestmark = pytest.mark.skipif(not jit.host().is_supported, reason="the processor lacks AVX2")
 
@@ -51,10 +53,11 @@ def palette(bits, groups, dtype=np.float16):
     return make
 
 
-def affine(name, low, high, blocks):
+def affine(name, low, high, blocks, has_offsets=True):
     def make(sketch, rng, shape):
         dtype, per_block = mil.DataType(name), (ROWS, blocks, *shape[2:])
         steps, offset = (rng.integers(low, high, size).astype(dtype.numpy) for size in (shape, per_block))
+        offset *= has_offsets
         scale = rng.uniform(0.01, 0.02, per_block).astype(np.float16)
         data, shift = mil.Immediate(steps, dtype), mil.Immediate(offset, dtype)
         weight = sketch.op("constexpr_blockwise_shift_scale", shape, data=data, scale=scale, offset=shift)
@@ -70,14 +73,16 @@ WEIGHTS = {
     **{f"palette{bits}": palette(bits, 11) for bits in (1, 2, 3, 4, 6, 8)},
     "one palette": palette(4, 1),
     "fp32 palette": palette(6, 4, np.float32),
+    "small fp32 palette": palette(4, 4, np.float32),
     "int8 rows": affine("int8", -128, 128, 1),
+    "int8 rows without offsets": affine("int8", -128, 128, 1, has_offsets=False),
     "uint8 blocks": affine("uint8", 0, 256, 2),
     "int4 blocks": affine("int4", -8, 8, 4),
     "uint4 rows": affine("uint4", 0, 16, 1),
 }
 
 
-@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize("tokens", [1, 19, 530])
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_a_pointwise_conv_reads_each_stored_form(kind, tokens, tmp_path, stays_packed):
     sketch, rng = Sketch(), np.random.default_rng(0)
@@ -89,6 +94,41 @@ def test_a_pointwise_conv_reads_each_stored_form(kind, tokens, tmp_path, stays_p
     result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
     expected = dense[:, :, 0, 0].astype(float) @ x[0, :, 0] + bias[:, None]
     np.testing.assert_allclose(result[0, :, 0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 48, 96, 700])
+@pytest.mark.parametrize(("bits", "columns", "room"), [(4, 96, 0), (8, 96, 0), (8, 96, 1 << 20), (8, 128, 0)])
+def test_each_tile_and_each_way_to_read_a_palette(
+    bits, columns, room, tokens, tmp_path, monkeypatch, stays_packed
+):
+    """96 columns are too few for AVX-512's palettes. With room, a slow one is copied to fp16."""
+    monkeypatch.setattr(constants, "_DECODED_BYTES", room)
+    sketch, rng = Sketch(), np.random.default_rng(0)
+    weight, dense = palette(bits, 11)(sketch, rng, (ROWS, columns))
+    x = rng.normal(size=(tokens, columns)).astype(np.float32)
+    y = sketch.op("linear", (tokens, ROWS), FP32, x=sketch.input("x", x.shape, FP32), weight=weight)
+    result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
+    np.testing.assert_allclose(result, x @ dense.T.astype(float), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "area", "taps", "dilation", "pad"),
+    [("fp16", (1, 37), 11, 5, (25, 25)), ("palette4", (1, 48), 3, 1, (0, 0)), ("fp32", (1,), 4, 2, (1, 5))],
+)
+def test_a_conv_along_time_reads_its_taps_in_place(kind, area, taps, dilation, pad, tmp_path, stays_packed):
+    sketch, rng, ones = Sketch(), np.random.default_rng(0), [1] * (len(area) - 1)
+    weight, dense = WEIGHTS[kind](sketch, rng, (ROWS, COLUMNS, *ones, taps))
+    x = rng.normal(size=(1, COLUMNS, *area)).astype(np.float32)
+    padded = np.pad(x.reshape(COLUMNS, -1), [(0, 0), pad]).astype(float)
+    steps = padded.shape[1] - (taps - 1) * dilation
+    expected = sum(
+        dense[..., tap].reshape(ROWS, -1) @ padded[:, tap * dilation :][:, :steps] for tap in range(taps)
+    )
+    settings = {"dilations": [*ones, dilation], "pad_type": "custom", "pad": [*[0, 0] * len(ones), *pad]}
+    port = sketch.input("x", x.shape, FP32)
+    y = sketch.op("conv", (1, ROWS, *ones, steps), FP32, x=port, weight=weight, **settings)
+    result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
+    np.testing.assert_allclose(result.reshape(ROWS, steps), expected, atol=3e-4)
 
 
 @pytest.mark.parametrize("kind", ["fp16", "palette4", "int8 rows"])
@@ -121,7 +161,7 @@ def test_fp16_rounds_dequantized_weights_before_the_product(tmp_path, stays_pack
 
 
 @pytest.mark.parametrize("settings", [{"strides": [1, 2]}, {"pad_type": "custom", "pad": [0, 0, 1, 0]}])
-def test_a_conv_that_is_not_pointwise_takes_the_plain_path(settings, tmp_path):
+def test_a_stride_or_padding_is_not_taken_for_a_pointwise_conv(settings, tmp_path):
     sketch, rng = Sketch(), np.random.default_rng(3)
     weight, x = rng.normal(size=(ROWS, COLUMNS, 1, 1)), rng.normal(size=(1, COLUMNS, 1, 4))
     full = weight[:, :, 0, 0] @ x[0, :, 0]
@@ -142,7 +182,7 @@ def test_threads_of_the_caller_can_share_a_model(tmp_path):
     np.testing.assert_array_equal(columns, weight.T)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(3, 64), (4, 133), (1, 71), (35, 200)])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 64), (4, 133), (1, 71), (35, 200), (259, 21)])
 def test_attention(queries, keys, tmp_path, monkeypatch):
     for name in ("matmul", "softmax"):
         monkeypatch.setattr(OPS[name], "function", lambda **_: pytest.fail("the plain op ran"))
@@ -168,6 +208,16 @@ def test_attention(queries, keys, tmp_path, monkeypatch):
     for broken in (np.nan, np.inf):
         given["mask"][0, 5] = broken
         assert np.isnan(model.predict(given)["y"][:, :, 0]).all()
+
+
+def test_gelu(tmp_path, monkeypatch):
+    monkeypatch.setattr(OPS["gelu"], "function", lambda **_: pytest.fail("the plain op ran"))
+    sketch, x = Sketch(), np.append(np.linspace(-12, 12, 40_000), [1e-6, 6e4, -6e4]).astype(np.float32)
+    y = sketch.op("gelu", x.shape, FP32, x=sketch.input("x", x.shape, FP32), mode="EXACT")
+    expected = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(
+        sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"], expected, 1e-6, 5e-7
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 32])

@@ -7,12 +7,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from coremill import CoremillError, mil
+from coremill import CoremillError
 from coremill.engines.model import Model
 from coremill.engines.select import select_engine
 from coremill.errors import CoremillWarning, UnsupportedError
-from coremill.package.writer import write_package
-from tests.engines.programs import FP16, INT32, Sketch
+from coremill.formats import mil
+from coremill.formats.coreml.writer import write_package
+from tests.support.programs import FP16, INT32, Sketch
 
 
 def scaler(name="main", factor=2, shape=(1, 2)):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from coremill.engines import planning
-from tests.engines.programs import FP16, FP32, Sketch
+from coremill.engines.interpreter import planning
+from tests.support.programs import FP16, FP32, Sketch
 
 pytestmark = pytest.mark.filterwarnings("error")
 

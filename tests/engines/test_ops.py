@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from coremill import mil
-from tests.engines.programs import Sketch
+from coremill.formats import mil
+from tests.support.programs import Sketch
 
 RNG = np.random.default_rng(0)
 
@@ -131,6 +131,27 @@ CASES = [
         "space_to_batch",
         {"x": SIX[None, None], "block_shape": [1, 2], "paddings": [[0, 0], [0, 1]]},
         [[[[0.0, 2], [3, 5]]], [[[1, 0], [4, 0]]]],
+    ),
+    (
+        "batch_to_space",
+        {"x": IMAGE[:, :1].reshape(4, 1, 3, 8), "block_shape": [2, 2], "crops": [[1, 0], [0, 3]]},
+        F.pixel_shuffle(IMAGE[:, :1].reshape(1, 4, 3, 8), 2)[..., 1:, :-3],
+    ),
+    ("crop", {"x": IMAGE, "crop_height": [1, 2], "crop_width": [0, 3]}, F.pad(IMAGE, (0, -3, -1, -2))),
+    (
+        "resize_nearest_neighbor",
+        {"x": IMAGE, "target_size_height": 12, "target_size_width": 24},
+        F.interpolate(IMAGE, (12, 24), mode="nearest-exact"),
+    ),
+    (
+        "resize_bilinear",
+        {
+            "x": IMAGE,
+            "target_size_height": 9,
+            "target_size_width": 5,
+            "sampling_mode": "STRICT_ALIGN_CORNERS",
+        },
+        F.interpolate(IMAGE, (9, 5), mode="bilinear", align_corners=True),
     ),
     ("band_part", {"x": MATRIX, "lower": 1, "upper": 0}, MATRIX.tril().triu(-1)),
     ("one_hot", {"indices": PICKS, "one_hot_vector_size": 3}, F.one_hot(PICKS.long(), 3).int()),
@@ -277,3 +298,21 @@ def test_a_reversed_rnn_gives_its_outputs_in_the_order_it_made_them(tmp_path):
     sequence, last = layer(X.flip(0), hidden[None])
     inputs = {"x": X, "initial_h": hidden, "weight_ih": layer.weight_ih_l0, "weight_hh": layer.weight_hh_l0}
     check("rnn", inputs | {"direction": "reverse", "output_sequence": True}, (sequence, last[0]), tmp_path)
+
+
+def test_a_gru_matches_torch_where_their_reset_gates_agree(tmp_path):
+    """Core ML resets before the hidden product and torch after it, which is the same for a diagonal weight."""
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.GRU(4, 5, bias=False), normal(3, 5)
+    layer.weight_hh_l0.data[10:] = torch.diag(normal(5))
+    sequence, last = layer(X, hidden[None])
+    weights = {
+        name: torch.cat([getattr(layer, f"{name}_l0").chunk(3)[gate] for gate in (0, 2, 1)])
+        for name in ("weight_ih", "weight_hh")
+    }
+    check(
+        "gru",
+        {"x": X, "initial_h": hidden, **weights, "output_sequence": True},
+        (sequence, last[0]),
+        tmp_path,
+    )

@@ -1,18 +1,20 @@
 """Cases recorded from coremltools' own op tests, and models that Apple's compiler made.
 
-They are not in the repository. COREMILL_OP_CASES and COREMILL_SILERO name their folders.
+Neither is in the repository. `make test` records the cases, and COREMILL_SILERO names the models' folder.
 """
 
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from coremill.engines import planning
+from coremill.engines.interpreter import planning
+from coremill.engines.interpreter.ops import OPS
 from coremill.engines.model import Model
-from coremill.package.reader import read_program
+from coremill.formats.coreml.reader import read_program
 
 TOLERANCE = 0.004  # of a case's largest expected value
 
@@ -21,6 +23,22 @@ def folder_in(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} is not set")
     return Path(os.environ[variable])
+
+
+@pytest.fixture(scope="module")
+def cases():
+    folder = Path(__file__).parents[2] / "build" / "op-cases"
+    if not folder.exists():
+        pytest.skip("`make test` records coremltools' op cases")
+    return sorted(path.parent for path in folder.glob("*/case.json"))
+
+
+def test_every_op_has_a_recorded_case_or_a_test_of_ours(cases):
+    recorded = {op for case in cases for op in json.loads((case / "case.json").read_text())["ops"]}
+    ours = set(
+        re.findall(r"\w+", "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py")))
+    )
+    assert OPS.keys() - recorded - ours == set()
 
 
 def check_case(folder):
@@ -44,8 +62,7 @@ def check_case(folder):
 
 
 @pytest.mark.parametrize("large_model", [planning.LARGE_MODEL, 0], ids=["numpy", "kernels"])
-def test_every_recorded_op_case_passes_on_fp16(large_model, monkeypatch):
-    cases = sorted(path.parent for path in folder_in("COREMILL_OP_CASES").glob("*/case.json"))
+def test_every_recorded_op_case_passes_on_fp16(cases, large_model, monkeypatch):
     assert len(cases) > 1200, "Cases are missing. Recording them all needs scipy."
     monkeypatch.setattr(planning, "LARGE_MODEL", large_model)
     failures = {}

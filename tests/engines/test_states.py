@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from coremill import CoremillError
 from coremill.engines.select import select_engine
-from tests.engines.programs import INT32, Sketch
+from tests.support.programs import INT32, Sketch
 
 SIZE = 4
 

@@ -4,6 +4,7 @@ Each holds a tiny random model's bundle, with inputs and the results that transf
 """
 
 import json
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -12,20 +13,49 @@ import pytest
 from PIL import Image
 
 import coremill
-from coremill.manifest.schema import FORMAT_VERSION
+from coremill.formats.manifest.storage import read_manifest
+from coremill.utils.discovery import module_names
 from tests.support.commands import run
 from tests.support.parity import assert_close
 
 HERE = Path(__file__).parent
 
 
-def test_the_current_version_has_its_bundles():
-    assert list((HERE / f"v{FORMAT_VERSION}").glob("*.zip"))
+def test_every_layout_has_a_stored_bundle_of_format_1():
+    stored = {path.stem.partition("-")[0] for path in HERE.glob("v1/*.zip")}
+    assert stored == set(json.loads((HERE.parent / "released.json").read_text())["layouts"])
+
+
+def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
+    stored = {1: set(), 2: set()}
+    for path in HERE.glob("v*/*.zip"):
+        manifest = json.loads(zipfile.Path(path, "bundle/coremill.json").read_text("utf-8"))
+        stored[manifest["format_version"]] |= {manifest["layout"], *manifest.get("settings", {})}
+    assert stored[1] >= {"vision", "audio", "speaker", "codec", "decide"}
+    assert stored[2] >= {"native", "vision", "audio", "router", "speaker", "embed"}
+    assert stored[1] | stored[2] >= set(module_names("coremill.builder.layouts"))
+
+
+def test_the_first_releases_recipes_become_todays(
+    qwen_bundle, asr_bundle, plapre_bundles, pointer_bundle, tmp_path
+):
+    for name, recipe, bundle, fields in (
+        ("native-vision", "vision", qwen_bundle, ["ocr", "turn"]),
+        ("embeds", "audio", asr_bundle, ["frames_per_vector", "features", "prompt"]),
+        ("plapre", "speaker", plapre_bundles["plapre"], ["prompt"]),
+        ("pointer", "decide", pointer_bundle, ["default_model"]),
+    ):
+        shutil.unpack_archive(HERE / "v1" / f"{name}.zip", tmp_path / name)
+        old, new = (
+            getattr(read_manifest(each).settings, recipe) for each in (tmp_path / name / "bundle", bundle)
+        )
+        assert [getattr(old, field) for field in fields] == [getattr(new, field) for field in fields]
 
 
 @pytest.mark.parametrize(
     "archive", sorted(HERE.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
+@pytest.mark.filterwarnings("ignore:.*was cut (to|short)")
 def test_a_stored_bundle_gives_its_results(archive, tmp_path):
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path)
@@ -36,7 +66,44 @@ def test_a_stored_bundle_gives_its_results(archive, tmp_path):
         answer = bundle.decide(json.loads(str(case["request"])))["answers"]["team"]
         np.testing.assert_allclose(list(answer["probabilities"].values()), expected, atol=0.005)
         return
+    if "texts" in case:
+        np.testing.assert_allclose(
+            bundle.embed(case["texts"].tolist(), prompt_name="query"), expected, atol=0.003
+        )
+        return
+    if "codes" in case:  # these results are those of the codec's own code
+        sound = bundle.synthesize(case["codes"], speaker=case["speaker"], seed=0)
+        assert np.corrcoef(sound, expected)[0, 1] > 0.999
+        with pytest.warns(coremill.CoremillWarning, match="little of a voice"):
+            assert_close(bundle.encode_voice(case["recording"])[None], case["voice"][None])
+        return
+    if "routes" in case:  # the probabilities are those of the router's own code
+        for index, samples in enumerate(case["recordings"]):
+            transcript = bundle.transcribe(samples, max_tokens=case["tokens"].shape[1])
+            assert (transcript.route, transcript.tokens) == (
+                case["routes"][index],
+                case["tokens"][index].tolist(),
+            )
+            assert transcript.route_probability == pytest.approx(expected[index], abs=0.005)
+        return
+    heard = {key: case.pop(key) for key in {"tokens"} & case.keys()}
     if "image" in case:
         case["image"] = Image.fromarray(case["image"])
     assert_close(bundle.logits(case.pop("ids"), 9, **case), expected[9:])
+    if "tokens" in heard:
+        asked = {"timestamps": False, "fallback": False, "max_tokens": len(heard["tokens"])}
+        assert bundle.transcribe(case["audio"], **asked).tokens == heard["tokens"].tolist()
+        return
     assert len(bundle.generate("Hi", raw=True, max_tokens=2, end_ids=[]).tokens) == 2
+
+
+@pytest.mark.parametrize("archive", sorted(HERE.glob("recordings/*.zip")), ids=lambda path: path.stem)
+def test_a_stored_recording_is_diagnosed(archive, tmp_path):
+    """The archive's name is that of its bundle."""
+    version, name = archive.stem.split("-", 1)
+    shutil.unpack_archive(HERE / version / f"{name}.zip", tmp_path)
+    shutil.unpack_archive(archive, calls := tmp_path / "calls")
+    assert run("diagnose", tmp_path / "bundle", calls, "--json").json["passed"]
+    mask = max(calls.glob("call_*/in_mask*.npy"))
+    np.save(mask, np.zeros_like(np.load(mask)))
+    assert run("diagnose", tmp_path / "bundle", calls, "--json").json["cause"] == "mask"

@@ -1,18 +1,19 @@
 """The command line: the only code that prints."""
 
+import io
 import os
 import signal
 import sys
 import warnings
+from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
 import click
 
-from coremill import progress
-from coremill.cli.console import ProgressBars, note, show_warning
+from coremill import CoremillError, CoremillWarning, on_progress
+from coremill.cli.console import ProgressBars, note, note_error, show_warning
 from coremill.cli.discovered import DiscoveredGroup
-from coremill.errors import CoremillError, CoremillWarning
 from coremill.version import VERSION
 
 
@@ -35,16 +36,23 @@ def coremill() -> None:
 def run(arguments: list[str]) -> int:
     """The exit status: 0 done or passed, 1 a check failed, 2 bad input or use."""
     try:
-        with warnings.catch_warnings(), ProgressBars() as bars, progress.listening(bars.update):
+        with warnings.catch_warnings(), ProgressBars() as bars, on_progress(bars.update):
             warnings.simplefilter("always", CoremillWarning)
             warnings.showwarning = show_warning
-            return int(coremill.main(arguments, "coremill", standalone_mode=False) or 0)
+            # Not click's `main`, which gives a closed pipe the status of a failed check.
+            with coremill.make_context("coremill", list(arguments)) as context:
+                return int(coremill.invoke(context) or 0)
+    except click.exceptions.Exit as exit:
+        return exit.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+        return 128 + signal.SIGPIPE
     except CoremillError as error:
-        note(f"Error: {error}")
+        note_error(error)
     except click.ClickException as error:
         error.show()
-    except click.Abort:
-        note("Interrupted.")
+    except (click.Abort, KeyboardInterrupt):
+        note("\nInterrupted.")
         return 128 + signal.SIGINT
     except MemoryError:
         note("Error: this machine ran out of memory. Use a smaller --context, or a smaller model.")
@@ -59,6 +67,13 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    for name in ("stdin", "stdout", "stderr"):
+        if (stream := getattr(sys, name)) is None:  # closed by the shell
+            setattr(sys, name, Path(os.devnull).open("r+"))  # noqa: SIM115
+        elif name != "stdin" and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if "_COREMILL_COMPLETE" in os.environ:  # a shell asks for completions
+        coremill.main(prog_name="coremill")
     sys.exit(run(sys.argv[1:]))

@@ -1,11 +1,21 @@
 """Results go to standard output. Progress and warnings go to standard error."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import click
+
+from coremill.cli.flags import as_flags
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _harmless(text: str) -> str:
+    """Names come from files and requests, and a terminal would obey the control codes in them."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str = "", end: str = "\n") -> None:
@@ -13,19 +23,24 @@ def say(text: str = "", end: str = "\n") -> None:
 
 
 def note(text: str) -> None:
-    click.echo(text, err=True)
+    click.echo(_harmless(text), err=True)
 
 
 def say_json(value: Any, indent: int | None = None) -> None:
-    say(json.dumps(value, indent=indent, ensure_ascii=False, allow_nan=False))
+    is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
+    say(_harmless(json.dumps(value, indent=indent, ensure_ascii=not is_unicode, allow_nan=False)))
+
+
+def note_error(error: Exception) -> None:
+    note(f"Error: {as_flags(str(error))}")
 
 
 def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    note(f"Warning: {message}")
+    note(f"Warning: {as_flags(str(message))}")
 
 
 def table(rows: Iterable[Sequence[object]], indent: int = 2) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[_harmless(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
     return "\n".join(" " * indent + line.rstrip() for line in lines)

@@ -1,33 +1,53 @@
 """The terminal side of a chat."""
 
+import re
 import sys
+from pathlib import Path
 
 import click
 
-from coremill.cli.console import note
-from coremill.cli.replies import note_speed, say_streaming
-from coremill.tasks.chat import Chat, ContextFullError
+from coremill import Chat, ContextFullError, OptionError
+from coremill.cli.console import note, note_error
+from coremill.cli.flags import as_flags
+from coremill.cli.options import user_message
+from coremill.cli.replies import note_speed, say_reply
+
+_HELP = (
+    "Type a message. /image FILE adds an image to the next one, /reset starts again, /help shows this, "
+    "and /quit or Ctrl-D ends."
+)
 
 
-def converse(chat: Chat) -> None:
-    """Answer each line of standard input."""
+def converse(chat: Chat, images: list[Path]) -> None:
+    """Answer each line of standard input. The `images` go with the next message."""
     interactive = sys.stdin.isatty()
     if interactive:
-        note("Type a message. /reset starts again, and /quit or Ctrl-D ends.")
+        note(_HELP)
     while True:
         if interactive:
             click.echo("> ", nl=False, err=True)
         line = sys.stdin.readline()
         message = line.removeprefix("\ufeff").strip()
-        if not line or message == "/quit":
+        if not line or message in ("/quit", "/exit"):
             return
         if message == "/reset":
             chat.reset()
+            images = []
+        elif message.startswith("/image "):
+            images.append(Path(message.removeprefix("/image ").strip().strip("'\"")))
+        elif message in ("/help", "/?", "/image"):
+            note(_HELP)
+        elif re.fullmatch(r"/[a-z]+", message):
+            note(f"There is no command {message}. To send it as a message, put it in quotes. {_HELP}")
         elif message:
+            said, images = user_message(message, images), []
             try:
-                say_streaming(chat.say(message))
+                say_reply(reply := chat.stream(said))
             except ContextFullError as error:
-                note(f"{error} Type /reset to start again.")
+                note(f"{as_flags(str(error))} Type /reset to start again.")
+            except OptionError as error:
+                if not interactive:
+                    raise
+                note_error(error)  # a mistyped file name should not cost the conversation
             else:
-                assert chat.last
-                note_speed(chat.last)
+                note_speed(reply.result())

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from coremill.discovery import find_module, module_names
+from coremill.utils.discovery import find_module, module_names
 
 
 class DiscoveredGroup(click.Group):

@@ -2,12 +2,13 @@
 
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from coremill.checks.inspection.description import Description, FunctionInfo, PortInfo
+from coremill.checks.inspection.ladder import LadderStep
 from coremill.cli.console import say, table
-from coremill.inspection.description import Description, FunctionInfo, PortInfo
-from coremill.mil import DataType, TensorType
-from coremill.units import format_bytes, format_layers
+from coremill.formats.mil import DataType, TensorType
+from coremill.utils.units import format_bytes, format_layers
 
 _MOST_ALIKE = 3
 _MOST_GROUPS = 12
@@ -66,6 +67,14 @@ def _say_weights(description: Description) -> None:
         say(f"  and {sum(g.count for g in rest)} more, {format_bytes(sum(g.bytes for g in rest))}")
 
 
+def steps_table(steps: Sequence[LadderStep]) -> str:
+    rows = [
+        (step.context, format_bytes(step.cache_bytes), f"{step.multiply_adds / 1e6:,.1f} million")
+        for step in steps
+    ]
+    return table([("Context", "Cache", "Multiply-adds a token"), *rows], indent=0)
+
+
 def say_description(description: Description) -> None:
     if bundle := description.bundle:
         say(f"{description.path}: {bundle.model or 'source not stated'}")
@@ -89,3 +98,5 @@ def say_description(description: Description) -> None:
     ]
     say("\nMemory, not counting Core ML's own working space")
     say(table((name, format_bytes(size), remark) for name, size, remark in rows))
+    if description.steps:
+        say("\n" + steps_table(description.steps))

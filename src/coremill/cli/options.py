@@ -1,14 +1,14 @@
 """Options that several commands share."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
-from coremill.errors import CoremillError
-from coremill.files import read_text
+from coremill import COMPUTE_UNITS, ENGINE_NAMES, CoremillError
+from coremill.utils.files import read_json, read_text
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -38,7 +38,7 @@ engine_options = together(
         "--engine",
         type=click.Choice(ENGINE_NAMES),
         default="auto",
-        help="auto is coreml on macOS, else portable.",
+        help="auto is coreml on a Mac that can run it, else portable.",
     ),
     click.option(
         "--compute-units",
@@ -54,16 +54,86 @@ prompt_options = together(
     click.option("--system", help="A system message."),
 )
 
-sampling_options = together(
+
+def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
+    """NAME=VALUE, where the value is JSON or else plain text."""
+    pairs = {}
+    for name, equals, text in (each.partition("=") for each in given):
+        if not (name and equals):
+            raise click.BadParameter(f"give {option.metavar}, not {name + equals + text!r}.")
+        try:  # as text, False would count as true
+            pairs[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            pairs[name] = text
+    return pairs or None
+
+
+def json_file(context: click.Context, option: click.Parameter, path: Path | None) -> Any:
+    return None if path is None else read_json(path)
+
+
+reply_options = together(
+    click.option(
+        "--image", "images", type=PATH, multiple=True, help="Show it with the first message. Repeatable."
+    ),
+    click.option(
+        "--template-var",
+        "template_vars",
+        metavar="NAME=VALUE",
+        multiple=True,
+        callback=_pairs,
+        help="For the chat template, such as enable_thinking=false. Repeatable.",
+    ),
     click.option("--max-tokens", type=COUNT, help="The longest reply.  [default: up to the context]"),
-    click.option("--temperature", type=float, default=0.0, show_default=True, help="0 takes the best token."),
+    click.option("--stop", multiple=True, help="End the reply before this text. Repeatable."),
+    click.option(
+        "--json-schema", type=PATH, callback=json_file, help="Reply in JSON that follows this file."
+    ),
+    click.option("--temperature", type=float, help="0 takes the best token.  [default: 0]"),
     click.option("--top-k", type=COUNT, help="Sample among this many tokens."),
     click.option("--top-p", type=float, help="Sample among the best tokens that hold this much probability."),
+    click.option(
+        "--min-p", type=float, help="Leave out tokens below this share of the best one's probability."
+    ),
+    click.option("--repetition-penalty", type=float, help="Above 1, for tokens in the prompt or the reply."),
+    click.option("--presence-penalty", type=float, help="Taken once from each token in the reply."),
+    click.option("--frequency-penalty", type=float, help="Taken each time that a token is in the reply."),
+    click.option(
+        "--logit-bias", metavar="ID=BIAS", multiple=True, callback=_pairs, help="Add to a logit. Repeatable."
+    ),
+    click.option(
+        "--model-defaults",
+        is_flag=True,
+        help="Sample as the model's makers recommend, unless told otherwise.",
+    ),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
 )
+
+
+def user_message(text: str, images: Sequence[Path]) -> dict[str, Any]:
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
 
 
 def required_prompt(prompt: str | None, prompt_file: Path | None) -> str:
     if (text := text_or_file("--prompt", prompt, prompt_file)) is None:
         raise click.UsageError("Give --prompt TEXT or --prompt-file FILE.")
     return text
+
+
+def conversation(
+    prompt: str | None, file: Path | None, messages: Any, images: Sequence[Path], raw: bool
+) -> Any:
+    """A raw text, or the messages of --messages with the user's own after them."""
+    if raw and (images or messages is not None):
+        raise click.UsageError("--image and --messages need the chat template, which --raw leaves out.")
+    if messages is not None and not (
+        isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
+    ):
+        raise click.UsageError(
+            "The file of --messages must hold a list of objects, each with a role and content."
+        )
+    if messages and not images and prompt is None and not file:
+        return messages
+    text = required_prompt(prompt, file)
+    return text if raw else [*(messages or []), user_message(text, images)]

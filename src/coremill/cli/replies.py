@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from coremill.cli.console import note, say
+import click
+
+from coremill.cli.console import note, say, say_json
 
 if TYPE_CHECKING:
-    from coremill.tasks.generation import Generation
+    from coremill import Generation, TextStream
 
 _STOPS = {
     "eos": "the model ended its reply",
     "max_tokens": "stopped at the token limit",
+    "stop": "stopped at a stop string",
+    "tool_calls": "the model called a tool",
+    "cancelled": "cancelled",
     "context": "stopped as the context is full; convert with a larger --context for more",
 }
 
@@ -23,10 +28,29 @@ def say_streaming(pieces: Iterable[str]) -> None:
     say()
 
 
+def say_reply(reply: TextStream) -> None:
+    """Thinking goes to standard error. Each tool call is a line of JSON after the text."""
+    is_thinking = False
+    for delta in reply.deltas():
+        if delta.reasoning:
+            click.secho(delta.reasoning, nl=False, err=True, dim=True)
+            is_thinking = True
+        if is_thinking and (delta.text or delta.stop_reason):
+            note("")
+            is_thinking = False
+        say(delta.text, end="")
+    result = reply.result()
+    if result.text or not result.tool_calls:
+        say()
+    for call in result.tool_calls:
+        say_json(call)
+
+
 def note_speed(result: Generation) -> None:
     count = len(result.tokens)
     speed = f" at {(count - 1) / result.decode_seconds:.1f}/s" if result.decode_seconds else ""
+    cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     note(
-        f"[{result.engine}: {result.prompt_tokens} prompt tokens in {result.prompt_seconds:.2f} s, "
+        f"[{result.engine}: {result.prompt_tokens} prompt tokens{cached} in {result.prompt_seconds:.2f} s, "
         f"{count} new{speed}; {_STOPS[result.stop_reason]}]"
     )

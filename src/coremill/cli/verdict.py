@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from coremill.checks.metrics import Comparison
+from coremill.checks.report.answers import answers
+from coremill.checks.report.results import Report
 from coremill.cli.console import say, table
-from coremill.tensors.casting import FP16_MAX
-from coremill.verification.metrics import Comparison
-from coremill.verification.report import Report
+from coremill.cli.flags import as_flags
+from coremill.formats.tensors.casting import FP16_MAX
 
 _STRETCHES = 8
 _HEADINGS = ("", "positions", "largest", "mean", "worst RMS", "limit", "KL", "top-1", "")
@@ -38,24 +40,27 @@ def _by_position(comparisons: list[Comparison]) -> Iterator[tuple[str, ...]]:
 
 def say_report(report: Report) -> None:
     say(f"{report.bundle} against {report.reference}, as transformers runs it in fp32")
-    for rung in report.rungs:
-        say(f"\n{rung.name} (engine {rung.engine}): {'passed' if rung.passed else 'FAILED'}")
-        say(table([_HEADINGS, *map(_figures, rung.comparisons)]))
-        if drift := table(_by_position(rung.comparisons)):
+    for stage in report.rungs:
+        result = "FAILED" if not stage.passed else "measured" if stage.measures_loss else "passed"
+        say(f"\n{stage.name} (engine {stage.engine}): {result}")
+        say(table([_HEADINGS, *map(_figures, stage.comparisons)]))
+        if drift := table(_by_position(stage.comparisons)):
             say(drift)
-        for each in rung.comparisons:
+        for each in stage.comparisons:
             if each.perplexity and each.reference_perplexity:
                 say(
                     f"  Perplexity {each.perplexity:.4g}, and {each.reference_perplexity:.4g} in the reference."
                 )
+            if each.cosine is not None:
+                say(f"  The lowest cosine with the reference is {each.cosine:.6f}.")
             if each.kl is not None and each.kl_limit is not None:
                 say(f"  KL of {each.name} {each.kl:.3g}, with a limit of {each.kl_limit:g}.")
-        if rung.layers:
-            highest = max(rung.layers, key=lambda layer: layer.peak)
+        if stage.layers:
+            highest = max(stage.layers, key=lambda layer: layer.peak)
             say(
                 f"  The largest activation is {highest.peak:.5g}, in {highest.peak_op}. fp16 ends at {FP16_MAX:.0f}."
             )
-        for line in rung.diagnosis:
+        for line in stage.diagnosis:
             say(f"  {line}")
     if greedy := report.greedy:
         say(f"\nRunning free, the first {greedy.common_prefix} of {len(greedy.tokens)} greedy tokens agree.")
@@ -63,4 +68,7 @@ def say_report(report: Report) -> None:
     say()
     for line in report.notes:
         say(line)
-    say(f"{'PASSED' if report.passed else 'FAILED'} on engine {report.engine}.")
+    say()
+    for answer in answers(report):
+        say(f"{answer.question} {answer.short}\n  {as_flags(answer.detail)}")
+    say(f"{report.verdict.upper()} on engine {report.engine}.")

@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
-from coremill.checkpoint import locate_checkpoint
-from coremill.checkpoint.adapter import locate_adapter
-from coremill.compress.recipe import PLAIN, warn_if_narrow
+from coremill.builder.checkpoint.adapter import locate_adapter
+from coremill.builder.compress.scheme import warn_if_narrow
+from coremill.builder.layouts.embeds import DECODER_PACKAGE
+from coremill.builder.options import PLAIN, ConvertOptions
+from coremill.builder.reading import locate_checkpoint
 from coremill.conversion.job import Job
-from coremill.conversion.options import check_options
 from coremill.errors import CoremillError
-from coremill.layouts.embeds import DECODER_PACKAGE
-from coremill.package.writer import replace_package
 
 
 def export_decoder(
@@ -19,11 +18,7 @@ def export_decoder(
     if output.suffix != ".mlpackage":
         raise CoremillError(f"--output is {output}. Core ML needs a name that ends in .mlpackage.")
     palettes = {"lut": lut, "head_lut": lut, "group": per_channel} if 0 < lut < PLAIN else {}
-    given = {"context": context_length, **palettes}
-    check_options(given)
-    job = Job(
-        *locate_checkpoint(model, None), "embeds", given, None if adapter is None else locate_adapter(adapter)
-    )
+    options = ConvertOptions(layout="embeds", context=context_length, **palettes)
+    job = Job(*locate_checkpoint(model, None), options, None if adapter is None else locate_adapter(adapter))
     warn_if_narrow(lut, f"Use --lut 8, or `coremill convert --layout embeds --lut {lut} --calibrate`.")
-    draft, _ = job.draft()
-    replace_package(draft.programs[DECODER_PACKAGE], output)
+    job.write_package(DECODER_PACKAGE, output)

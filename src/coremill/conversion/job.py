@@ -1,113 +1,243 @@
-"""One conversion, in its three stages: measure on samples, draft the bundle, save it."""
+"""One conversion: read the model, measure it on samples, lay it out, and save it."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import replace
 
-from coremill.architectures import find_architecture
-from coremill.checkpoint import Config, open_checkpoint
-from coremill.checkpoint.adapter import Adapter
-from coremill.compress.compressor import Compressor
-from coremill.conversion.accounts import final_settings, quantise_tables
-from coremill.conversion.options import own_options, resolve_options, take_recipe
-from coremill.conversion.saving import declared_license, save_contents, table_entries
-from coremill.errors import warn
-from coremill.graph import WeightStore
-from coremill.graph.scales import Scales
-from coremill.hub import Location
-from coremill.layouts import find_layout
-from coremill.layouts.parts.draft import Draft
-from coremill.manifest import Manifest, Source, write_manifest
-from coremill.manifest.schema import FORMAT_VERSION
-from coremill.mil import DataType
-from coremill.text_files import describe_text
+from coremill.builder.checkpoint import Config
+from coremill.builder.checkpoint.adapter import Adapter
+from coremill.builder.checkpoint.text_files import TextFiles
+from coremill.builder.compress.compressor import Compressor
+from coremill.builder.compress.scheme import Scheme, warn_if_narrow
+from coremill.builder.graph import WeightStore
+from coremill.builder.graph.scales import Scales
+from coremill.builder.layers.network import Network
+from coremill.builder.layouts import find_layout
+from coremill.builder.layouts.parts.bundle import BundleBuilder
+from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
+from coremill.builder.reading import open_checkpoint, read_network
+from coremill.conversion.compression_report import final_settings, idle_options, quantise_tables
+from coremill.conversion.saving import LaidOut, declared_license, save_contents, table_entries
+from coremill.conversion.size_budget import fit_size, require_fit
+from coremill.engines.select import portable_interpreter
+from coremill.errors import OptionError, UnsupportedError, warn
+from coremill.formats.coreml.writer import replace_package
+from coremill.formats.manifest import Manifest, Source
+from coremill.formats.manifest.schema import ComponentSource
+from coremill.formats.manifest.storage import write_manifest
+from coremill.formats.mil import DataType
+from coremill.formats.mil.weights import Part
+from coremill.formats.tokenizer import describe_text
+from coremill.runtime.runner import Runner
+from coremill.runtime.self_test import record
+from coremill.runtime.turn_end import with_turn_end
+from coremill.utils.hub import Location
 from coremill.version import VERSION
+
+# `source` has the checkpoints.
+_NOT_RECORDED = (*SOUND_OPTIONS, "adapter", "revision", "self_test", "compile", "force", "dry_run")
 
 
 def _warn_past_training(config: Config, context: int | None) -> None:
     if context and context > (trained := config.text_section().size("max_position_embeddings", context)):
         warn(
-            f"--context is {context}, but the model was made for {trained} tokens. Expect poor text past that."
+            f"`context` is {context}, but the model was made for {trained} tokens. Expect poor text past that."
         )
 
 
 class Job:
-    """`given` holds the options that the caller set. No large weight is read before `measure` or `save`."""
+    """Making one reads no large weight, and neither does `outline`."""
 
     def __init__(
         self,
         location: Location,
         config: Config,
-        layout: str | None,
-        given: Mapping[str, Any],
+        given: ConvertOptions,
         adapter: Adapter | None = None,
+        sources: Mapping[str, Location] | None = None,
     ) -> None:
-        recipe, given = take_recipe(given)
-        read = find_architecture(config)
-        checkpoint = open_checkpoint(location, config, adapter)
-        self._network, self._folder = read(checkpoint), location.folder
-        checkpoint.weights.require_all_accounted()
+        checkpoint = open_checkpoint(location, config, adapter, sources)
+        self._sources = checkpoint.sources
+        self._text_files = TextFiles(location.folder, adapter.location.folder if adapter else None)
+        self._network, self._folder = read_network(checkpoint), self._text_files.folder
         self._value_checks = checkpoint.weights.value_checks
-        _warn_past_training(config, given.get("context"))
+        if not (self._network.decoder and self._network.decoder.positions):  # learned ones set a hard limit
+            _warn_past_training(config, given.context if "context" in given.given else None)
 
-        layout = layout or str(self._network.preferences.get("layout", "native"))
-        self._layout = find_layout(layout)
-        self._options = resolve_options(given, layout, self._layout, self._network)
-        self._dtype = DataType(self._options["precision"])
-        self._fits_range = given.get("fit_range", self._options["fit_range"] and self._dtype is DataType.FP16)
-        self._scales = Scales()
-        self._quantised_tables: tuple[str, ...] = ()
-        self.compressor = Compressor(recipe, self._dtype)
+        name = given.over(self._network.preferences).layout
+        self._layout = find_layout(name)
+        if self._network.decoder and self._network.decoder.both_ways and "pooling" not in self._layout.takes:
+            raise UnsupportedError(
+                f"{location.name} attends in both directions, so it only embeds texts. Leave out `layout`."
+            )
+        fields = ConvertOptions.fields()
+        taken = [key for key, each in fields.items() if not each.per_layout or key in self._layout.takes]
+        for key in given.given.keys() - taken:
+            raise OptionError(f"The {name} layout has no option `{key}`. Leave it out.", key)
+        if len(given.ladder) > 1 and "ring" not in taken:
+            raise OptionError(f"The {name} layout has one length. Give one number as `context`.", "context")
+        # The caller's options win over the layout's defaults, and those over the family's.
+        options = given.over(self._layout.defaults).over(self._network.preferences)
+        self._dtype = DataType(options.precision)
+        if given.fit_range is None:  # a family asks for it only to fit fp16
+            fits = bool(options.fit_range) and self._dtype is DataType.FP16
+            options = ConvertOptions(fit_range=fits).over(options)
+        if options.ring:
+            options = ConvertOptions(cache="io").over(options)
+        if options.max_size is not None and "share_embeddings" in taken:
+            options = options.over(ConvertOptions(share_embeddings=True))
+        self._given, self._scheme = given, Scheme(options)
 
-        vocabulary, license = self._network.decoder.embedding.rows.shape[0], declared_license(location.folder)
-        merged = adapter.location.name if adapter else None
-        self._outline = Manifest(
-            format_version=FORMAT_VERSION,
+        decoder, merged = self._network.decoder, adapter.location.name if adapter else None
+        vocabulary, license = (
+            decoder.embedding.rows.shape[0] if decoder else 0,
+            declared_license(self._folder),
+        )
+        used = {key: getattr(options, key) for key in taken if key not in _NOT_RECORDED}
+        used["context"] = ",".join(map(str, options.ladder)) if len(options.ladder) > 1 else options.context
+        used["calibrate"] = options.calibrate is not None  # the files' paths are the user's own business
+        others = {
+            key: ComponentSource(each.name, each.revision, declared_license(each.folder))
+            for key, each in self._sources.items()
+        }
+        self._manifest = Manifest(
+            format_version=1,
             created_by=f"coremill {VERSION}",
-            layout=layout,
-            source=Source(location.name, config.text("model_type"), location.revision, merged, license),
-            precision=self._options["precision"],
-            context=self._options["context"],
+            layout=name,
+            source=Source(
+                location.name, config.text("model_type"), location.revision, merged, license, others
+            ),
+            precision="fp16" if self._dtype is DataType.FP16 else "fp32",
+            context=options.context,
             vocabulary=vocabulary,
-            text=describe_text(location.folder, vocabulary),
+            text=describe_text(self._folder, vocabulary),
             plans={},
             tables={},
             packages=(),
+            options={key: value for key, value in used.items() if value is not None},
         )
+        self._manifest = with_turn_end(self._folder, self._manifest)
+        self._widths: dict[str, int] = {}
+        if options.max_size is not None:
+            self._fit_size()
 
-    def _laid_out(self, compressor: Compressor) -> Draft:
-        store, options = WeightStore(self._dtype, compressor, self._scales), self._options
-        draft = Draft(self._network, self._outline.source, self._outline.context, store, self._folder)
-        self._layout.lay_out(
-            draft, **{name: options[name] for name in own_options(self._layout) if name in options}
+    def _fit_size(self) -> None:
+        def outline(options: ConvertOptions) -> LaidOut:
+            self._scheme, self._widths = Scheme(options), {}
+            return self.outline()
+
+        laid_out, spare = fit_size(self._scheme.options, outline, self._folder)
+        self._scheme = Scheme(self._scheme.options, spare)
+        # Until sensitivities are measured, all count alike. A dry run stays with that, and so does a lone encoder.
+        layers = [
+            choice.tensor
+            for choice in laid_out.compressor.choices
+            if choice.part is Part.BODY and choice.bits
+        ]
+        self._widths = self._scheme.choose_widths(dict.fromkeys(layers, 1), self._dtype) if layers else {}
+
+    @property
+    def _options(self) -> ConvertOptions:
+        return self._scheme.options
+
+    @property
+    def _calibrates(self) -> bool:
+        return self._options.calibrate is not None and self._scheme.uses_palettes
+
+    def _built_network(self) -> Network:
+        decoder = self._network.decoder
+        if (
+            decoder
+            and self._calibrates
+            and self._scheme.palette_width(Part.BODY)
+            and self._options.rotate is not False
+        ):
+            decoder = decoder.rotated() or decoder
+        return dataclasses.replace(self._network, decoder=decoder)
+
+    def _compressor(self, expects_calibration: bool = False) -> Compressor:
+        compressor = Compressor(self._scheme, self._dtype, expects_calibration)
+        compressor.widths = dict(self._widths)
+        return compressor
+
+    def _lay_out(self, compressor: Compressor, scales: Scales) -> LaidOut:
+        store, options = WeightStore(self._dtype, compressor, scales), self._options
+        bundle = BundleBuilder(
+            self._built_network(), self._manifest.source, options.context, store, self._folder
         )
-        return draft
+        self._layout.lay_out(bundle, options)
+        if options.self_test and "decode" not in bundle.plans:
+            raise OptionError(
+                "`self_test` checks the logits of tokens, and this bundle generates none. Leave it out.",
+                "self_test",
+            )
+        quantised = quantise_tables(bundle, options)
+        listed = {"plans": bundle.plans, "tables": table_entries(bundle), "packages": tuple(bundle.packages)}
+        manifest = replace(self._manifest, settings=bundle.settings, **listed)
+        others = {name: source.folder for name, source in self._sources.items()}
+        return LaidOut(bundle, manifest, compressor, quantised, others)
 
-    def _describe(self, draft: Draft) -> Manifest:
-        listed = {"plans": draft.plans, "tables": table_entries(draft), "packages": tuple(draft.packages)}
-        return replace(self._outline, settings=draft.settings, **listed)
+    def _warn_of_idle_options(self, laid_out: LaidOut) -> None:
+        if self._options.calibrate is None and self._options.max_size is not None:
+            warn_if_narrow(self._scheme.palette_width(Part.BODY), "Add `calibrate=True`.")
+        for name, reason in idle_options(
+            self._given, laid_out.bundle, laid_out.compressor, laid_out.quantised_tables
+        ):
+            warn(f"`{name}` has no effect, as {reason}.")
 
-    def measure(self, samples: Sequence[Path] | None = None) -> None:
-        """`samples` is None for no calibration, and empty for the built-in ones."""
+    def outline(self) -> LaidOut:
+        """The bundle as it is before any measuring."""
+        return self._lay_out(self._compressor(self._calibrates), Scales())
+
+    def preview(self) -> LaidOut:
+        """The outline, with the warnings that writing it would give about the options."""
+        self._warn_of_idle_options(laid_out := self.outline())
+        return laid_out
+
+    @contextmanager
+    def _measured(self, scratch: Path) -> Iterator[LaidOut]:
+        """Calibrated weights wait in `scratch` while the block saves them."""
+        options, scales = self._options, Scales()
+        compressor = self._compressor()
+        if self._network.decoder:  # its sensitivities are measured, and its encoders keep the least width
+            compressor.widths = {}
         for check in self._value_checks:
             check()
-        if self._fits_range or self.compressor.recipe.bits or samples is not None:
-            from coremill.conversion.calibration.procedure import run_on_samples
+        with compressor.spill_file.opened_in(scratch):
+            mixes = self._scheme.mixes_widths and self._network.decoder
+            if options.fit_range or mixes or self._calibrates:
+                from coremill.conversion.calibration.calibrate import run_on_samples
 
-            # A first draft, so that what the layout refuses is refused before the slow part.
-            self._laid_out(Compressor(self.compressor.recipe, self._dtype))
-            scales = self._scales if self._fits_range else None
-            run_on_samples(self._network, self._folder, self._outline, samples, self.compressor, scales)
+                # What the layout refuses or ignores is said before the slow part.
+                manifest = self.preview().manifest
+                fitted = scales if options.fit_range else None
+                files = options.calibrate if self._calibrates else None
+                run_on_samples(self._built_network(), self._folder, manifest, files, compressor, fitted)
+                yield self._lay_out(compressor, scales)
+            else:
+                self._warn_of_idle_options(laid_out := self._lay_out(compressor, scales))
+                yield laid_out
 
-    def draft(self) -> tuple[Draft, Manifest]:
-        draft = self._laid_out(self.compressor)
-        if self.compressor.recipe.int8_tables:
-            self._quantised_tables = quantise_tables(draft)
-        return draft, self._describe(draft)
+    def write(self, folder: Path, only: Collection[str] | None = None) -> LaidOut:
+        """Fill an empty folder with the bundle, or with `only` some of its packages and all the rest."""
+        needs_no_weight = only is not None and not only
+        with nullcontext(self.outline()) if needs_no_weight else self._measured(folder) as laid_out:
+            bundle = laid_out.bundle
+            save_contents(laid_out, self._folder, folder, bundle.programs if only is None else only)
+        settings = final_settings(bundle, laid_out.compressor, laid_out.quantised_tables)
+        manifest = replace(laid_out.manifest, settings=settings)
+        if self._options.self_test:
+            runner = Runner(folder, manifest.with_cache_lengths(), portable_interpreter())
+            manifest = replace(manifest, self_test=record(runner))
+        write_manifest(manifest, folder)
+        require_fit(folder, self._options)
+        return laid_out
 
-    def save(self, draft: Draft, manifest: Manifest, folder: Path) -> None:
-        save_contents(draft, manifest, self._folder, folder)
-        settings = final_settings(draft, self.compressor, self._quantised_tables)
-        write_manifest(replace(manifest, settings=settings), folder)
+    def write_package(self, name: str, target: Path) -> None:
+        """One package alone. An earlier one at `target` is replaced."""
+        with self._measured(Path(tempfile.gettempdir())) as laid_out:
+            replace_package(laid_out.bundle.programs[name], target)

@@ -1,32 +1,75 @@
-"""Write a draft's packages, tables and companion files."""
+"""Write a bundle's packages, tables and companion files."""
 
+import json
 import re
 import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from coremill.errors import warn
-from coremill.files import read_text
-from coremill.layers.frame import Table
-from coremill.layouts.parts.draft import Draft
-from coremill.manifest import Manifest, TableEntry
-from coremill.mil import DataType
-from coremill.package.writer import write_package
-from coremill.speech.voices import VOICES_FILE
-from coremill.tensors.affine import AffineTensor
-from coremill.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
-from coremill.text_files import TOKENIZER_NAME, load_tokenizer
+import yaml
 
-_TEXT_FILES = (TOKENIZER_NAME, "tokenizer_config.json", "special_tokens_map.json", "vocab.json", "merges.txt")
+from coremill.builder.compress.compressor import Compressor
+from coremill.builder.layers.context import Table
+from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
+from coremill.errors import CoremillError, UnsupportedError, warn
+from coremill.formats.coreml.blob_writer import place_blobs
+from coremill.formats.coreml.writer import write_package
+from coremill.formats.manifest import Manifest, TableEntry
+from coremill.formats.manifest.schema import TablePiece
+from coremill.formats.manifest.storage import MANIFEST_NAME
+from coremill.formats.mil import Constant, DataType
+from coremill.formats.mil.weights import CompressedWeight
+from coremill.formats.tensors.affine import AffineTensor
+from coremill.formats.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
+from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, load_tokenizer
+from coremill.utils.files import read_json_object, read_text, stem_of
+
+_TEXT_FILES = (TOKENIZER_NAME, "tokenizer_config.json", "special_tokens_map.json")
+_OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # tokenizer.json holds both
 _LEGAL_FILE = re.compile(r"LICEN[CS]E|NOTICE|USE_POLICY", re.IGNORECASE)
-_CARD_LICENSE = re.compile(r"\A---\n(?:(?!---).*\n)*?license:[ \t]*['\"]?([\w.+-]+)")
+# What a bundle may hold, if its manifest is too old or too damaged to list its files.
+_USUAL_FILE = re.compile(
+    r"(chunk_\d+|head_\d+|core(_\d+)?)\.(mlpackage|mlmodelc)|(embeddings|positions)\.safetensors"
+    r"|(generation_)?config\.json|speakers\.json|meta\.yaml|rope_(cos|sin)\.npy"
+    r"|chat_template\.jinja|MODEL_CARD\.md"
+)
+
+
+def written_entries(source: Path, folder: Path) -> set[str]:
+    """The names in a bundle's folder that a conversion wrote. Everything else there is the user's."""
+    try:
+        values = read_json_object(folder / MANIFEST_NAME)
+        packages = [package["path"] for package in values["packages"]]
+        listed = [*values.get("files", ())]
+        names = {*listed, *packages, *(table.get("file", "") for table in values["tables"].values())}
+        names = {name.split("/")[0] for name in names} | {f"{stem_of(name)}.mlmodelc" for name in packages}
+    except (CoremillError, AttributeError, KeyError, TypeError):
+        names, listed = set(), []
+    if not listed:
+        present = [path.name for path in folder.iterdir()]
+        legal = (name for name in present if _LEGAL_FILE.match(name) and (source / name).exists())
+        names |= {*_TEXT_FILES, *_OLDER_TOKENIZER_FILES, *filter(_USUAL_FILE.fullmatch, present), *legal}
+    return names | {MANIFEST_NAME}
 
 
 def declared_license(folder: Path) -> str | None:
-    """The licence's id, from the front matter of the model card."""
+    """The licence's id, or several, from the front matter of the model card."""
     card = folder / "README.md"
-    text = card.read_text("utf-8-sig", errors="replace") if card.is_file() else ""
-    match = _CARD_LICENSE.match(text)
-    return match[1] if match else None
+    data = card.read_bytes() if card.is_file() else b""
+    front = data.decode(json.detect_encoding(data), "replace").partition("\n---")[0]
+    try:
+        values = yaml.load(front, yaml.BaseLoader) if front.startswith("---") else None
+    except (yaml.YAMLError, RecursionError):
+        warn(f"The front matter of {card} is not valid YAML, so the bundle names no licence.")
+        return None
+    match values:
+        case {"license": str(name)}:
+            return name or None
+        case {"license": list(names)}:
+            return ", ".join(name for name in names if isinstance(name, str)) or None
+    return None
 
 
 def stored_table(table: Table, dtype: DataType) -> dict[str, StoredTensor]:
@@ -37,43 +80,136 @@ def stored_table(table: Table, dtype: DataType) -> dict[str, StoredTensor]:
     return {table.name: stored_as(rows, dtype.numpy)}
 
 
-def table_entries(draft: Draft) -> dict[str, TableEntry]:
-    def entry(file: str, table: Table) -> TableEntry:
-        rows, (count, width) = table.rows, table.rows.shape
-        key, bits = (rows.codes.name, rows.bits) if isinstance(rows, AffineTensor) else (table.name, None)
-        return TableEntry(file, key, (count, width), table.scale, bits)
+def _table_piece(
+    package: str, weight: Constant | CompressedWeight, offsets: Mapping[Constant, int]
+) -> TablePiece:
+    def offset(part: Constant | None) -> int | None:
+        if part and part not in offsets:
+            raise UnsupportedError(
+                "The head is too small to hold the embeddings. Use `share_embeddings=False`."
+            )
+        return offsets[part] if part else None
 
-    return {
-        name: entry(file, table) for file, tables in draft.tables.items() for name, table in tables.items()
-    }
+    scales: tuple[Constant | None, ...]
+    if isinstance(weight, Constant):
+        values, palettes, scales = weight, None, (None, None)
+    else:
+        values, palettes = (
+            weight.inputs.get("indices") or weight.inputs["quantized_data"],
+            weight.inputs.get("lut"),
+        )
+        scales = weight.row_scales or weight.inputs.get("scale"), weight.column_scales
+    rows = values.type.static_shape[0]
+    group = rows // palettes.type.static_shape[0] if palettes else 1
+    stored_type: Any = values.type.dtype.value
+    return TablePiece(
+        package, rows, stored_type, offset(values) or 0, offset(palettes), group, *map(offset, scales)
+    )
 
 
-def _copy_companions(source: Path, folder: Path, manifest: Manifest) -> None:
-    for name in (*_TEXT_FILES, VOICES_FILE):
+def table_entries(bundle: BundleBuilder) -> dict[str, TableEntry]:
+    entries = {}
+    for table, weights in bundle.shared_tables.items():
+        count, width = table.rows.shape
+        pieces = (
+            _table_piece(path, w, place_blobs(bundle.programs[path].constants())[0]) for path, w in weights
+        )
+        entries[table.name] = TableEntry(shape=(count, width), scale=table.scale, pieces=tuple(pieces))
+    for file, tables in bundle.tables.items():
+        for name, table in tables.items():
+            rows, (count, width) = table.rows, table.rows.shape
+            key, bits = (rows.codes.name, rows.bits) if isinstance(rows, AffineTensor) else (table.name, None)
+            entries[name] = TableEntry(file=file, key=key, shape=(count, width), scale=table.scale, bits=bits)
+    return entries
+
+
+@dataclass(frozen=True)
+class LaidOut:
+    """Programs and tables whose weights are made only as they are saved."""
+
+    bundle: BundleBuilder
+    manifest: Manifest
+    compressor: Compressor
+    quantised_tables: tuple[str, ...]
+    component_sources: Mapping[str, Path]  # by name, the folders of those that are not from the checkpoint
+
+    def weight_sizes(self) -> dict[str, int]:
+        """The bytes of weights in each package and table file."""
+        bundle = self.bundle
+        sizes = {
+            name: sum(c.type.byte_count for c in each.constants()) for name, each in bundle.programs.items()
+        }
+        for file, tables in bundle.tables.items():
+            parts = [
+                part for table in tables.values() for part in stored_table(table, bundle.store.dtype).values()
+            ]
+            sizes[file] = sum(part.size * part.dtype.itemsize for part in parts)
+        return sizes
+
+
+def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterable[str]) -> None:
+    for name in (*_TEXT_FILES, *own):
         if (source / name).is_file():
             (folder / name).write_text(read_text(source / name), "utf-8")
     if manifest.text.tokenizer is None:
-        warn(f"{source} has no {TOKENIZER_NAME}, so the bundle gives logits for ids, but generates no text.")
+        warn(
+            f"{manifest.source.model} has no {TOKENIZER_NAME}, so the bundle gives logits for ids, but generates "
+            f"no text. {NO_TOKENIZER_CURE}"
+        )
     elif not (folder / TOKENIZER_NAME).exists():
         (folder / TOKENIZER_NAME).write_text(load_tokenizer(source / TOKENIZER_NAME).to_str(), "utf-8")
     if manifest.text.chat_template is not None:
         (folder / "chat_template.jinja").write_text(manifest.text.chat_template, "utf-8")
+    copy_legal_files(source, folder)
+
+
+def copy_legal_files(source: Path, folder: Path, prefix: str = "") -> None:
     for path in sorted(source.iterdir()):
         if path.is_file() and _LEGAL_FILE.match(path.name):
-            shutil.copyfile(path, folder / path.name)
+            shutil.copyfile(path, folder / f"{prefix}{path.name}")
     if (source / "README.md").is_file():  # often the only statement of the licence
-        shutil.copyfile(source / "README.md", folder / "MODEL_CARD.md")
+        shutil.copyfile(source / "README.md", folder / f"{prefix}MODEL_CARD.md")
 
 
-def save_contents(draft: Draft, manifest: Manifest, source: Path, folder: Path) -> None:
+def _restate_quantization(path: Path, tables: Iterable[Table]) -> None:
+    """A config that goes with the bundle must say how its tables are packed, in MLX's terms."""
+    packed = {
+        table.rows.codes.name.removesuffix(".weight"): {
+            "group_size": table.rows.group_size,
+            "bits": table.rows.bits,
+        }
+        for table in tables
+        if isinstance(table.rows, AffineTensor)
+    }
+    config = read_json_object(path)
+    for key in {"quantization", *({"quantization_config"} & config.keys())}:
+        config[key] = {**next(iter(packed.values())), **packed} if packed else None
+    path.write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
+
+def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
+    """The files that hold no weights, but for the manifest."""
+    bundle, manifest = laid_out.bundle, laid_out.manifest
+    is_tight = laid_out.compressor.scheme.options.max_size is not None and manifest.text.tokenizer
+    older = () if is_tight else _OLDER_TOKENIZER_FILES
+    _copy_companions(source, folder, manifest, (*older, *bundle.network.companions))
+    for name in bundle.network.companions:
+        if name.endswith("config.json"):
+            _restate_quantization(folder / name, bundle.tables.get(TOKEN_TABLES, {}).values())
+    for name, other in laid_out.component_sources.items():
+        copy_legal_files(other, folder, f"{name}_")
+    for name, data in bundle.files.items():
+        (folder / name).write_bytes(data)
+
+
+def save_contents(laid_out: LaidOut, source: Path, folder: Path, packages: Iterable[str]) -> None:
     """Everything but the manifest, which reports on how the weights came out."""
-    _copy_companions(source, folder, manifest)
-    for file, tables in draft.tables.items():
+    bundle = laid_out.bundle
+    save_companions(laid_out, source, folder)
+    for file, tables in bundle.tables.items():
         tensors = {
-            key: t for table in tables.values() for key, t in stored_table(table, draft.store.dtype).items()
+            key: t for table in tables.values() for key, t in stored_table(table, bundle.store.dtype).items()
         }
         write_safetensors(folder / file, tensors)
-    for path, program in draft.programs.items():
-        write_package(program, folder / path)
-    for name, data in draft.files.items():
-        (folder / name).write_bytes(data)
+    for path in packages:
+        write_package(bundle.programs[path], folder / path)

@@ -1,17 +1,15 @@
 """What a conversion wrote, or would write."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from coremill.compress.compressor import Compressor
-from coremill.conversion.accounts import bits_per_weight, remarks
-from coremill.conversion.saving import stored_table
-from coremill.layouts import find_layout
-from coremill.layouts.parts.draft import Draft
-from coremill.linting.findings import LintReport
-from coremill.linting.procedure import lint_programs
-from coremill.manifest import Manifest
-from coremill.mil.labels import layers_in
+from coremill.builder.layouts import find_layout
+from coremill.checks.inspection.ladder import LadderStep, ladder_steps
+from coremill.checks.linting.findings import LintReport
+from coremill.checks.linting.lint import lint_programs
+from coremill.conversion.compression_report import bits_per_weight, remarks
+from coremill.conversion.saving import LaidOut
+from coremill.formats.mil.labels import layers_in
 
 
 @dataclass(frozen=True)
@@ -27,29 +25,26 @@ class Summary:
     layers: dict[str, list[int]]  # of each package that holds any
     lint: str  # one line
     lint_rules: list[str]  # the ids of the errors and warnings
+    steps: list[LadderStep] = field(default_factory=list)  # one for each length of the context
 
 
-def summarize(draft: Draft, manifest: Manifest, compressor: Compressor, path: Path) -> Summary:
-    sizes = {
-        name: sum(c.type.byte_count for c in program.constants()) for name, program in draft.programs.items()
+def summarize(laid_out: LaidOut, path: Path) -> Summary:
+    bundle, manifest, compressor = laid_out.bundle, laid_out.manifest, laid_out.compressor
+    layers = {
+        name: layers_in(each.functions[each.default_function]) for name, each in bundle.programs.items()
     }
-    for file, tables in draft.tables.items():
-        parts = [
-            part for table in tables.values() for part in stored_table(table, draft.store.dtype).values()
-        ]
-        sizes[file] = sum(part.size * part.dtype.itemsize for part in parts)
-    layers = {name: layers_in(each.functions[each.default_function]) for name, each in draft.programs.items()}
-    lint = LintReport(lint_programs(draft.programs))
+    lint = LintReport(lint_programs(bundle.programs))
     return Summary(
         path,
         manifest.layout,
         manifest.source.architecture,
         manifest.precision,
         manifest.context,
-        sizes,
-        bits_per_weight(compressor, draft.store.dtype.bits),
-        remarks(draft, compressor),
+        laid_out.weight_sizes(),
+        bits_per_weight(compressor, bundle.store.dtype.bits),
+        remarks(bundle, compressor),
         {name: held for name, held in layers.items() if held},
         lint.summary(manifest.layout, find_layout(manifest.layout).forces),
         lint.rules("error") + lint.rules("warning"),
+        ladder_steps(manifest, bundle.programs),
     )

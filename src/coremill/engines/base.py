@@ -6,9 +6,9 @@ from pathlib import Path
 
 from numpy.typing import ArrayLike
 
-from coremill import mil
 from coremill.errors import CoremillError
-from coremill.tensors import Array
+from coremill.formats import mil
+from coremill.formats.tensors import Array
 
 # Called after each op with its results. Floats are float32 whatever their declared type.
 # A result that views a state changes when the state does, so copy what you keep.

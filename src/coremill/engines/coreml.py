@@ -1,6 +1,9 @@
 """The `coreml` engine: Apple's runtime, through coremltools. It has not yet been run on a Mac."""
 
+import ctypes
 import threading
+import weakref
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,29 +12,65 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coremill import mil
+from coremill.engines import apple
 from coremill.engines.base import Engine, Executable, Observer, State, pick_function
-from coremill.engines.compile_cache import compiled_copy
+from coremill.engines.compiling import loadable
 from coremill.engines.ports import declared_inputs, missing_state
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.package.reader import read_program
-from coremill.tensors import Array
+from coremill.formats import mil
+from coremill.formats.coreml.reader import read_program
+from coremill.formats.mil.views import PRODUCTS, is_half
+from coremill.formats.tensors import Array, Shape
 
 
 @contextmanager
 def _asking_core_ml(action: str) -> Iterator[None]:
     try:
         yield
+    except CoremillError:
+        raise
     except Exception as error:  # coremltools raises plain Exception too
         raise CoremillError(
-            f"Core ML could not {action}: {error}\nTry the compute units cpu-only, or the engine portable."
+            f"Core ML could not {action}: {error}\nRun `doctor()`, or use the engine portable."
         ) from error
 
 
 def _exchanged(value: ArrayLike) -> Array:
-    """A new dense array. coremltools takes no fp16 and no rank 0, and Core ML may reuse what it returns."""
+    """A new dense array, as Core ML may reuse what it returns."""
     array = np.asarray(value)
     return np.array(array, np.float32 if array.dtype.kind == "f" else None, order="C", ndmin=1)
+
+
+_Form = tuple[Shape, bool]  # and whether it holds floats
+_spare_buffers: dict[_Form, list[Array]] = defaultdict(list)
+
+
+def _hand_back(buffers: dict[tuple[str, _Form], Array]) -> None:
+    for (_, form), buffer in buffers.items():
+        _spare_buffers[form].append(buffer)
+
+
+class _InputBuffers:
+    """One array for each input and shape, which is never freed: when its model goes, the next one gets it.
+
+    Core ML lets go of its inputs some time after a call, on its own thread and without the GIL. If that frees an
+    array, Python's heap is corrupted. They are not fp16, of which coremltools would pass a temporary copy.
+    """
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, _Form], Array] = {}
+        weakref.finalize(self, _hand_back, self._buffers)
+
+    def holding(self, name: str, value: Array) -> Array:
+        form = shape, is_float = (value.shape or (1,), value.dtype.kind == "f")
+        if (name, form) not in self._buffers:
+            try:
+                self._buffers[name, form] = _spare_buffers[form].pop()
+            except IndexError:
+                self._buffers[name, form] = made = np.empty(shape, np.float32 if is_float else np.int32)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))  # it outlasts Python's own shutdown too
+        np.copyto(buffer := self._buffers[name, form], value, "unsafe")
+        return buffer
 
 
 class _CoreMLState(State):
@@ -50,7 +89,7 @@ class _CoreMLState(State):
 class _Loaded(Executable):
     def __init__(self, function: mil.Function, model: Any, path: Path) -> None:
         self.function, self._model, self._path = function, model, path
-        self._predicting = threading.Lock()
+        self._predicting, self._inputs = threading.Lock(), _InputBuffers()
 
     def make_state(self) -> State:
         with _asking_core_ml(f"make a state for {self._path}"):
@@ -67,38 +106,44 @@ class _Loaded(Executable):
         native = state.native if function.states and isinstance(state, _CoreMLState) else None
         if function.states and native is None:
             raise missing_state(function)
-        given = {
-            name: inputs[name] if name in function.images else _exchanged(value)
-            for name, value in declared_inputs(function, inputs).items()
-        }
+        declared = declared_inputs(function, inputs)
         with self._predicting, _asking_core_ml(f"run function {function.name!r} of {self._path}"):
+            given = {
+                name: inputs[name] if name in function.images else self._inputs.holding(name, value)
+                for name, value in declared.items()
+            }
             outputs = self._model.predict(given, native)
             return {name: _exchanged(v) if isinstance(v, np.ndarray) else v for name, v in outputs.items()}
+
+
+def _usual_units(function: mil.Function) -> str:
+    """S14: the GPU is reported to lose a state's rows, so it is left to fp32, which the Neural Engine cannot run."""
+    return "cpu-and-ne" if all(is_half(op) for op in function.operations if op.type in PRODUCTS) else "all"
 
 
 class CoreML(Engine):
     name = "coreml"
 
-    def __init__(self, compute_units: str) -> None:
+    def __init__(self, compute_units: str | None) -> None:
         self._compute_units = compute_units
         self._programs: dict[Path, mil.Program] = {}
 
     def load(self, path: Path, function_name: str | None) -> Executable:
-        import coremltools
-
         source = path.resolve()
         if source not in self._programs:
             self._programs[source] = read_program(path)
         program = self._programs[source]
         function = pick_function(program, function_name, path)
-        with _asking_core_ml(f"load {path}"):
-            is_compiled = (source / "model.mil").exists()
-            compiled = (
-                source if is_compiled else compiled_copy(source, coremltools.models.utils.compile_model)
+        if (version := apple.macos_version()) < function.opset.macos:
+            raise CoremillError(
+                f"{path} needs macOS {function.opset.macos}, and this is macOS {version}. "
+                'Update it, or use `engine="portable"`.'
             )
-            model = coremltools.models.CompiledMLModel(
-                str(compiled),
-                coremltools.ComputeUnit[self._compute_units.upper().replace("-", "_")],
-                function_name=None if function.name == program.default_function else function.name,
+        with _asking_core_ml(f"load {path}"):
+            model = apple.import_coremltools().models.CompiledMLModel(
+                str(loadable(path)),
+                apple.compute_unit(self._compute_units or _usual_units(function)),
+                # A compiled model may not say which is its default, and one with a lone function takes no name.
+                function_name=function.name if len(program.functions) > 1 else None,
             )
         return _Loaded(function, model, path)

@@ -2,15 +2,26 @@
 
 import enum
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, overload
 
 from coremill.engines.base import Observer, State
+from coremill.engines.ports import declared_inputs
 from coremill.engines.select import select_engine
 from coremill.errors import CoremillError, warn
-from coremill.files import PathLike
-from coremill.package.reader import read_specification
-from coremill.tensors import Array
+from coremill.formats.coreml.reader import read_program, read_specification
+from coremill.formats.mil import Function
+from coremill.formats.tensors import Array
+from coremill.utils.files import PathLike, user_path
+from coremill.utils.snapshot import Snapshot, files_of
+
+
+def _takes(function: Function, data: Mapping[str, Any]) -> bool:
+    try:
+        declared_inputs(function, data)
+    except CoremillError:
+        return False
+    return True
 
 
 class Model:
@@ -31,7 +42,9 @@ class Model:
         if isinstance(compute_units, enum.Enum):
             compute_units = compute_units.name.lower().replace("_", "-")
         selected = select_engine(engine, compute_units)
-        self._path = Path(path).expanduser()
+        self._path = user_path(path)
+        weights = (file for file in files_of(self._path) if file.suffix == ".bin")
+        self._weights = Snapshot(weights, "changed after the model was opened. Open the model again.")
         self._executable = selected.load(self._path, function_name or None)
         self.engine = selected.name
         self.function_name = self._executable.function.name
@@ -59,12 +72,31 @@ class Model:
     ) -> dict[str, Array] | list[dict[str, Array]]:
         """`observer(op, results)` is called after each op, on every engine but `coreml`."""
         if isinstance(data, Mapping):
-            return self._executable.run(self._without_stray_mask(data), state, observer)
+            return self._run(self._without_stray_mask(data), state, observer)
         if not isinstance(data, list) or not all(isinstance(item, Mapping) for item in data):
             raise CoremillError("predict takes a dict from input names to arrays, or a list of such dicts.")
         if state is not None:
             raise CoremillError("A batch cannot share a state. Call predict once for each item.")
-        return [self._executable.run(item, None, observer) for item in data]
+        return [self._run(item, None, observer) for item in data]
+
+    def _run(
+        self, data: Mapping[str, Any], state: State | None, observer: Observer | None
+    ) -> dict[str, Array]:
+        self._weights.require_not_overwritten()
+        try:
+            return self._executable.run(data, state, observer)
+        except CoremillError as error:
+            if not _takes(self._executable.function, data) and (name := self._function_for(data)):
+                raise CoremillError(
+                    f'{error} Function {name!r} takes these inputs: open the model with function_name="{name}".'
+                ) from None
+            raise
+
+    def _function_for(self, data: Mapping[str, Any]) -> str | None:
+        with suppress(CoremillError):  # the model may be gone, and the hint is not worth another error
+            functions = read_program(self._path).functions
+            return next((name for name, function in functions.items() if _takes(function, data)), None)
+        return None
 
     def _without_stray_mask(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
         """ANEMLL's own host sends it to chunks that do not declare it, and `CompiledMLModel` lets it pass."""

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coremill import mil
 from coremill.errors import CoremillError
-from coremill.tensors import Array, Shape
+from coremill.formats import mil
+from coremill.formats.tensors import Array, Shape
 
 
 def _accepted(function: mil.Function, port: mil.Variable) -> str:

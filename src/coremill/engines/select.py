@@ -1,15 +1,17 @@
 """Make an engine from its name."""
 
-import platform
+import os
 
-from coremill.engines.ane_faults import NEURAL_ENGINE
+from coremill.engines import apple
 from coremill.engines.base import Engine
 from coremill.engines.coreml import CoreML
-from coremill.engines.interpreter import Interpreter
+from coremill.engines.interpreter.ane_faults import NEURAL_ENGINE
+from coremill.engines.interpreter.engine import Interpreter
+from coremill.engines.interpreter.numerics import Numerics
 from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
-from coremill.engines.numerics import Numerics
 from coremill.errors import CoremillError, warn
 
+_DEFAULT = "COREMILL_ENGINE"  # the variable that says what `auto` means
 _NUMERICS = {"portable": Numerics(), "fp16": Numerics(rounds=True), "ane-sim": NEURAL_ENGINE}
 
 
@@ -18,16 +20,22 @@ def select_engine(name: str = "auto", compute_units: str | None = None) -> Engin
         raise CoremillError(f"There is no engine {name!r}. Choose from: {', '.join(ENGINE_NAMES)}.")
     if compute_units not in (None, *COMPUTE_UNITS):
         raise CoremillError(f"{compute_units!r} is no compute unit. Choose from: {', '.join(COMPUTE_UNITS)}.")
-    is_mac = platform.system() == "Darwin"
+    is_mac, is_named = apple.is_mac(), name != "auto"
+    if not is_named and (name := os.environ.get(_DEFAULT) or name) not in ENGINE_NAMES:
+        raise CoremillError(f"{_DEFAULT} is {name!r}. Unset it, or choose from: {', '.join(ENGINE_NAMES)}.")
     if name == "auto":
         name = "coreml" if is_mac else "portable"
-    elif name != "coreml" and compute_units is not None:
+        if is_mac and (cause := apple.obstacle()):
+            name = "portable"
+            warn(f"Core ML is not used, so the portable engine runs on the CPU. {cause}")
+    elif is_named and name != "coreml" and compute_units is not None:
         warn(f"Compute units apply only to the coreml engine, so {name} runs on the CPU.")
     if name != "coreml":
         return Interpreter(name, _NUMERICS[name])
     if not is_mac:
         raise CoremillError("The coreml engine needs macOS. Use the engine portable, fp16 or ane-sim.")
-    return CoreML(compute_units or "all")
+    apple.require_library()
+    return CoreML(compute_units)
 
 
 def portable_interpreter() -> Interpreter:

@@ -1,1 +1,1 @@
-"""The host: it feeds ports by their roles and runs a manifest's plans. It knows no model and no layout."""
+"""The host: it feeds ports by their roles and runs a manifest's plans. No model or layout is named here."""

@@ -1,15 +1,17 @@
 """The value of an input port, worked out from its role and the step."""
 
+import math
+
 import numpy as np
 
-from coremill.errors import CoremillError
-from coremill.manifest import roles
-from coremill.manifest.schema import EMBEDDINGS
+from coremill.errors import CoremillError, WrongTaskError
+from coremill.formats.manifest import Port, roles
+from coremill.formats.manifest.recipes import SPEAKER
+from coremill.formats.manifest.schema import EMBEDDINGS
+from coremill.formats.tensors import Array
 from coremill.runtime.masks import visible_keys
 from coremill.runtime.step import Step
 from coremill.runtime.tables import Tables
-from coremill.speech.settings import SPEAKER
-from coremill.tensors import Array
 
 
 def _with_own_vectors(rows: Array, step: Step) -> Array:
@@ -31,9 +33,9 @@ def _rotary_rows(role: roles.RotaryRows, step: Step, tables: Tables) -> Array:
     return np.asarray(by_axis[np.array(role.axes), :, np.arange(len(role.axes))].T)
 
 
-def feed(role: roles.Role, step: Step, tables: Tables, context: int) -> Array:
-    """In any shape that holds the port's values in order."""
-    tokens = step.tokens
+def feed(port: Port, step: Step, tables: Tables) -> Array:
+    """In any shape that holds the port's values in order. A mask is as long as its own cache."""
+    role, tokens, per_token = port.role, step.tokens, math.prod(port.shape) // max(step.width, 1)
     match role:
         case roles.TokenIds():
             return tokens.ids
@@ -48,15 +50,15 @@ def feed(role: roles.Role, step: Step, tables: Tables, context: int) -> Array:
         case roles.WriteIndex():
             return np.array([step.slot])
         case roles.WriteMask():
-            return np.eye(context, step.width, -step.slot, dtype=bool)
+            return np.eye(per_token, step.width, -step.slot, dtype=bool)
         case roles.Valid():
             return np.arange(step.width) < step.valid
         case roles.Mask():
-            return np.where(visible_keys(role, step, context), np.float16(0), np.float16(roles.HIDDEN))
+            return np.where(visible_keys(role, step, per_token), np.float16(0), np.float16(roles.MASK_VALUE))
         case roles.Speaker(width):
             return tokens.given.get(SPEAKER, np.zeros(width))
         case roles.SpeakerStep():
             return np.asarray((step.slot + np.arange(step.width) == 0) & (SPEAKER in tokens.given))
         case roles.Given(key) if key in tokens.given:
             return tokens.given[key]
-    raise CoremillError(f"This bundle needs the input {roles.describe(role)}, and nothing here supplies it.")
+    raise WrongTaskError(f"This bundle needs the input {roles.describe(role)}, and nothing here supplies it.")

@@ -2,21 +2,25 @@
 
 import numpy as np
 
-from coremill.manifest.roles import Mask
+from coremill.formats.manifest.roles import Mask
+from coremill.formats.tensors import Array
 from coremill.runtime.step import Step
-from coremill.tensors import Array
 
 
-def visible_keys(role: Mask, step: Step, context: int) -> Array:
+def visible_keys(role: Mask, step: Step, keys: int) -> Array:
     """Boolean [T, keys]. Every token sees itself, so no row is empty."""
     slots = step.slot + np.arange(step.width)
+    if role.span == "both_ways":
+        apart = np.abs(slots[:, None] - slots)
+        return np.asarray((apart == 0) | ((slots < step.valid) & (apart < (role.window or step.width))))
     if role.span == "cache":
-        key_slots = np.arange(context)
+        key_slots = np.arange(keys)
     elif role.span == "block":
         key_slots = slots
-    else:  # the history from this step's slot on is stale, so it is placed in the future
-        history = np.arange(context)
-        key_slots = np.concatenate([np.where(history < step.slot, history, slots[-1] + 1), slots])
+    else:  # each place holds the latest token that fell on it, and one that has none is put in the future
+        places = keys - step.width
+        history = step.slot - 1 - (step.slot - 1 - np.arange(places)) % max(places, 1)
+        key_slots = np.concatenate([np.where(history >= 0, history, slots[-1] + 1), slots])
     distance = slots[:, None] - key_slots
     visible = distance >= 0
     if step.segments is not None:

@@ -1,6 +1,10 @@
 """Run one plan of a manifest on one step."""
 
-from collections.abc import Callable, Mapping
+import copy
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,22 +12,35 @@ import numpy as np
 
 from coremill.engines.base import Engine, Executable, Observer, State
 from coremill.errors import CoremillError
-from coremill.manifest import Call, Manifest, Port, StateEntry, roles
-from coremill.mil import DataType
+from coremill.formats.manifest import Call, Manifest, Port, StateEntry, roles
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import Array
+from coremill.formats.voices import VOICES_FILE
 from coremill.runtime.feeders import feed
+from coremill.runtime.ladder import LoadedFunctions, resized, take_over
 from coremill.runtime.step import Step
 from coremill.runtime.tables import Tables
-from coremill.tensors import Array
+from coremill.runtime.tokenizer import Tokenizer
+from coremill.utils.snapshot import Snapshot, files_of
 
-CallListener = Callable[[Call, Mapping[str, Array], Mapping[str, Array]], None]  # inputs, outputs
+_WEIGHT_SUFFIXES = (".bin", ".safetensors")
+_CHANGED = "changed after the bundle was opened. Open the bundle again."
 
 
 @dataclass
-class Memory:
-    """All that lasts from one step to the next."""
+class HostState:
+    """One sequence's KV caches and recurrent states: all that lasts from one step to the next."""
 
     arrays: dict[str, Array] = field(default_factory=dict)
     states: dict[tuple[StateEntry, ...], State] = field(default_factory=dict)
+    functions: object = None  # keeps those loaded that its length of a ladder needs
+
+
+@dataclass(frozen=True)
+class Hooks:
+    on_step: Callable[[str, Step, HostState], None] | None = None  # before a plan runs
+    on_op: Observer | None = None
+    on_call: Callable[[Call, Mapping[str, Array], Mapping[str, Array]], None] | None = None  # inputs, outputs
 
 
 @dataclass(frozen=True)
@@ -48,36 +65,95 @@ def _in_port_form(values: Array, port: Port) -> Array:
         return values.reshape(shape).astype(DataType(port.type).numpy, copy=False)
 
 
+def _append(cache: Array, rows: Array, step: Step) -> None:
+    """Padding is left out. A cache that is shorter than the sequence is a ring."""
+    slots = cache.shape[-2]
+    kept = np.arange(max(0, step.valid - slots), step.valid)
+    with np.errstate(over="ignore"):
+        cache[..., (step.slot + kept) % slots, :] = rows[..., kept, :]
+
+
+@dataclass
+class _OnFirstUse:
+    """What is read at its first use, by one thread."""
+
+    functions: LoadedFunctions
+    tokenizer: Tokenizer | None = None
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
 class Runner:
-    """`observer` sees every op and `listener` every call, when they are set."""
+    """An open bundle on an engine. It stays the bundle that was opened, or says that its files changed."""
 
     def __init__(self, folder: Path, manifest: Manifest, engine: Engine) -> None:
-        self.folder, self.manifest, self.engine = folder, manifest, engine
-        self.tables = Tables.of_bundle(folder, manifest.tables)
-        self.observer: Observer | None = None
-        self.listener: CallListener | None = None
-        self._executables: dict[Call, Executable] = {}
+        self.folder, self.manifest, self.engine = folder.resolve(), manifest, engine
+        names = [
+            *(each.path for each in manifest.packages),
+            *manifest.table_files,
+        ]
+        files = [file for name in names for file in files_of(self.folder / name)]
+        self._weights = Snapshot((file for file in files if file.suffix in _WEIGHT_SUFFIXES), _CHANGED)
+        others = (self.folder / name for name in (manifest.text.tokenizer, VOICES_FILE) if name)
+        self._files = Snapshot([*(file for file in files if file.name != "Manifest.json"), *others], _CHANGED)
+        self._is_ladder = bool(manifest.ladder_phases)
+        self._hooks, self._loaded = Hooks(), _OnFirstUse(LoadedFunctions(manifest))
+        with self.reading():
+            self.tables = Tables.of_bundle(self.folder, manifest)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around any read of the bundle by path. A change is the truer cause of what else went wrong."""
+        with self._loaded.lock:
+            self._files.require_same()
+            try:
+                yield
+            finally:
+                self._files.require_same()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        with self._loaded.lock:
+            if self._loaded.tokenizer is None:
+                with self.reading():
+                    tokenizer = Tokenizer(self.folder, self.manifest)
+                self._loaded.tokenizer = tokenizer
+            return self._loaded.tokenizer
+
+    def with_hooks(self, hooks: Hooks) -> "Runner":
+        """A runner that shares this one's loaded functions and tables, and reports to `hooks`."""
+        other = copy.copy(self)
+        other._hooks = hooks
+        return other
 
     def executable(self, call: Call) -> Executable:
-        if call not in self._executables:
-            self._executables[call] = self.engine.load(self.folder / call.package, call.function)
-        return self._executables[call]
+        def load() -> Executable:
+            with self.reading():
+                return self.engine.load(self.folder / call.package, call.function)
+
+        with self._loaded.lock:
+            return self._loaded.functions.get(call, load)
 
     def substitute(self, call: Call, executable: Executable) -> None:
         """Run a package from outside the bundle in the place of `call`."""
-        self._executables[call] = executable
+        self._loaded.functions.group(call)[call] = executable
 
-    def run(self, plan: str, step: Step, memory: Memory | None = None) -> Outcome:
-        memory = memory or Memory()
+    def run(self, plan: str, step: Step, state: HostState | None = None) -> Outcome:
+        state, hooks = state or HostState(), self._hooks
+        self._weights.require_not_overwritten()
+        if hooks.on_step:
+            hooks.on_step(plan, step, state)
         values: dict[roles.Role, Array] = {}
+        for call in self.manifest.plans[plan].calls[:1]:
+            with self._loaded.lock:  # before any loading, so that the length that it leaves is let go first
+                state.functions = self._loaded.functions.group(call)
         for call in self.manifest.plans[plan].calls:
             function, executable = self.manifest.function(call), self.executable(call)
-            inputs = {port.name: self._input(port, step, memory, values) for port in function.inputs}
-            if function.states and function.states not in memory.states:
-                memory.states[function.states] = executable.make_state()
-            outputs = executable.run(inputs, memory.states.get(function.states), self.observer)
-            if self.listener:
-                self.listener(call, inputs, outputs)
+            inputs = {port.name: self._input(port, step, state, values) for port in function.inputs}
+            if function.states and function.states not in state.states:
+                take_over(state.states, function.states, executable.make_state())
+            outputs = executable.run(inputs, state.states.get(function.states), hooks.on_op)
+            if hooks.on_call:
+                hooks.on_call(call, inputs, outputs)
             for port in function.outputs:
                 if port.name not in outputs:
                     raise CoremillError(
@@ -85,23 +161,34 @@ class Runner:
                     )
                 values[port.role] = outputs[port.name]
                 if isinstance(port.role, roles.Memory):
-                    memory.arrays[port.role.key] = outputs[port.name]
+                    state.arrays[port.role.key] = outputs[port.name]
         for role, rows in values.items():
-            if isinstance(role, roles.NewRows) and role.key in memory.arrays:
-                with np.errstate(over="ignore"):
-                    memory.arrays[role.key][..., step.slot : step.slot + step.valid, :] = rows[
-                        ..., : step.valid, :
-                    ]
+            if isinstance(role, roles.NewRows) and role.key in state.arrays:
+                _append(state.arrays[role.key], rows, step)
+            elif isinstance(role, roles.NewColumns):
+                state.arrays[role.key][..., step.slot : step.slot + step.valid] = rows[..., : step.valid]
         return Outcome(values)
 
-    def _input(self, port: Port, step: Step, memory: Memory, values: dict[roles.Role, Array]) -> Array:
+    def run_encoder(self, plan: str, given: Mapping[str, Array]) -> dict[str, Array]:
+        """Its results that the decoder is given, in the form of those ports, so that no step has to cast them."""
+        outcome = self.run(plan, Step.of_inputs(given))
+        ports = (
+            (port.role.key, port)
+            for port in self.manifest.inputs("decode")
+            if isinstance(port.role, roles.Given)
+        )
+        return {key: _in_port_form(outcome.result(key), port) for key, port in ports}
+
+    def _input(self, port: Port, step: Step, state: HostState, values: dict[roles.Role, Array]) -> Array:
         if isinstance(port.role, roles.Memory):
-            kept = memory.arrays.get(port.role.key)
+            kept = state.arrays.get(port.role.key)
+            if kept is not None and self._is_ladder and kept.size != math.prod(port.shape):
+                kept = resized(kept, port.shape[-2])
             kept = (
                 np.zeros(port.shape, DataType(port.type).numpy) if kept is None else _in_port_form(kept, port)
             )
-            memory.arrays[port.role.key] = kept
+            state.arrays[port.role.key] = kept
             return kept
         if port.role not in values:
-            values[port.role] = feed(port.role, step, self.tables, self.manifest.context)
+            values[port.role] = feed(port, step, self.tables)
         return _in_port_form(values[port.role], port)

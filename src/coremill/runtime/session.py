@@ -1,15 +1,28 @@
 """One sequence on its way through a decoder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from coremill.errors import CoremillError
-from coremill.manifest import roles
-from coremill.runtime.runner import Memory, Runner
+from coremill.errors import ContextFullError, CoremillError, WrongTaskError
+from coremill.formats.manifest import roles
+from coremill.formats.manifest.schema import MAX_CONTEXT
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import HostState, Outcome, Runner
 from coremill.runtime.step import Step, Tokens
-from coremill.tensors import Array
+
+
+def argmax(logits: Array) -> int:
+    return int(logits.argmax())
+
+
+def check_fit(needed: int, context: int, subject: str = "The prompt") -> None:
+    if needed > context:
+        larger = f", or convert again with `context` above {needed}" if needed < MAX_CONTEXT else ""
+        raise ContextFullError(
+            f"{subject} has {needed} tokens, but this bundle's context is {context}. Shorten it{larger}."
+        )
 
 
 class Session:
@@ -17,15 +30,40 @@ class Session:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self._manifest = runner, runner.manifest
+        if self._manifest.routes:
+            raise self._manifest.cannot("generate tokens")
         if "decode" not in self._manifest.plans:
-            raise CoremillError(f"A bundle in the {self._manifest.layout} layout generates no tokens.")
-        self.memory = Memory()
+            raise WrongTaskError(f"A bundle in the {self._manifest.layout} layout generates no tokens.")
+        self._ladders = {phase: self._manifest.plans_of(phase) for phase in ("decode", "prefill", "score")}
+        self.state = HostState()
         self.ids: list[int] = []
+        self.cached = 0  # how many of the prompt's tokens `start` did not have to feed
         self._next_position = 0
+        self._given: Mapping[str, Array] = {}
+        self._outcome = Outcome({})  # of the latest step
+
+    @staticmethod
+    def after(runner: Runner, prompt: Tokens, state: HostState) -> "Session":
+        """Goes on from a `state` that already holds `prompt`."""
+        session = Session(runner)
+        session.state, session.ids = state, prompt.ids.tolist()
+        session._next_position, session._given = int(prompt.positions.max()) + 1, prompt.given
+        return session
+
+    @property
+    def context(self) -> int:
+        return self._manifest.context_of("decode")
 
     @property
     def room(self) -> int:
-        return self._manifest.context - len(self.ids)
+        return self.context - len(self.ids)
+
+    def start(self, prompt: Tokens) -> Array:
+        """The logits after a whole prompt."""
+        return self.extend(prompt)
+
+    def release(self) -> None:
+        """The reply is over, and nothing more is asked of this session."""
 
     def extend(self, tokens: Tokens) -> Array:
         """Feed `tokens` the fastest way, and give the logits after the last."""
@@ -44,6 +82,18 @@ class Session:
         assert logits is not None
         return np.asarray(logits[-1])
 
+    def generate(self, logits: Array, choose: Callable[[Array], int]) -> Iterator[tuple[int, Array]]:
+        """Each token that follows `logits`, with the scores that it was chosen from, until the context is full.
+
+        A token is fed only when the next one is asked for.
+        """
+        while True:
+            token = choose(logits)
+            yield token, logits
+            if not self.room:
+                return
+            logits = self.extend(replace(Tokens.of([token]), given=self._given))
+
     def logits(self, tokens: Tokens, start: int) -> Array:
         """Prefill `tokens[:start]`, decode the rest, and give the logits after each of those."""
         if not 0 <= start <= len(tokens):
@@ -59,54 +109,65 @@ class Session:
         blocks = self._stacked(self._steps("score", tokens.cut(0, start)))
         return np.concatenate([blocks, self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))])
 
-    def rewind(self, length: int) -> int:
-        """Forget the text tokens from `length` on, and give how many are kept.
+    def results(self, tokens: Tokens, keys: Sequence[str]) -> list[Array]:
+        """Feed `tokens`, and give for each key that result's rows, as [groups, tokens, width]."""
+        steps, done = [], len(self.ids)
+        for _ in self._steps("prefill", self._admit(tokens)):
+            found = (np.array(self._outcome.result(key), ndmin=4)[0] for key in keys)
+            steps.append([rows[:, : len(self.ids) - done] for rows in found])
+            done = len(self.ids)
+        return [np.concatenate(rows, axis=1) for rows in zip(*steps, strict=True)]
 
-        Masks hide stale keys, but a carried tensor cannot be taken back, so then nothing is kept.
-        """
-        if length < len(self.ids):
-            if any(isinstance(port.role, roles.Memory) for port in self._manifest.outputs("decode")):
-                self.memory, length = Memory(), 0
-            del self.ids[length:]
-            self._next_position = length
-        return len(self.ids)
+    def check_ids(self, tokens: Tokens) -> None:
+        rows = self._manifest.vocabulary
+        if len(outside := tokens.ids[(tokens.ids < 0) | (tokens.ids >= rows)]):
+            raise CoremillError(
+                f"Token id {outside[0]} has no row in this model, which has {rows}. "
+                "Check that the tokenizer belongs to the model."
+            )
 
     def _admit(self, tokens: Tokens) -> Tokens:
         """Check `tokens`, and move their positions to follow what came before."""
         manifest = self._manifest
-        if len(tokens) > self.room:
-            needed = len(self.ids) + len(tokens)
-            raise CoremillError(
-                f"The prompt has {needed} tokens, but this bundle's context is {manifest.context}. "
-                f"Shorten it, or convert again with --context above {needed}."
-            )
-        if len(outside := tokens.ids[(tokens.ids < 0) | (tokens.ids >= manifest.vocabulary)]):
-            raise CoremillError(
-                f"Token id {outside[0]} has no row in this model, which has {manifest.vocabulary}. "
-                "Check that the tokenizer belongs to the model."
-            )
+        check_fit(len(self.ids) + len(tokens), self.context)
+        self.check_ids(tokens)
         if tokens.vectors and not any(port.role == roles.Embeddings() for port in manifest.inputs("decode")):
-            raise CoremillError(f"The {manifest.layout} layout takes ids, not vectors. Use --layout native.")
+            raise CoremillError(
+                f'The {manifest.layout} layout takes ids, not vectors. Use `layout="native"`.'
+            )
+        self._given = tokens.given
         return replace(tokens, positions=tokens.positions + self._next_position)
 
     def _steps(self, name: str, tokens: Tokens) -> Iterator[Array | None]:
         """Use plan `name` wherever it can run, and `decode` elsewhere. Yields each step's logits."""
         plans, done = self._manifest.plans, 0
         while done < len(tokens):
-            chosen = name if name in plans and self._can_run(name, len(tokens) - done) else "decode"
+            chosen = self._plan_for(name, len(tokens) - done)
             width = plans[chosen].tokens
             part = tokens.cut(done, min(done + width, len(tokens)))
-            logits = self.runner.run(chosen, Step.padded(part, width, len(self.ids)), self.memory).logits
+            self._outcome = self.runner.run(chosen, Step.padded(part, width, len(self.ids)), self.state)
+            logits = self._outcome.logits
             self.ids += part.ids.tolist()
             self._next_position = max(self._next_position, int(part.positions.max()) + 1)
             done += len(part)
             yield None if logits is None else logits[: len(part)]
 
+    def _plan_for(self, phase: str, waiting: int) -> str:
+        """On a ladder, at the shortest length that holds the step's real tokens."""
+        manifest, filled = self._manifest, len(self.ids)
+        for name in self._ladders.get(phase, ()):
+            if filled + min(waiting, manifest.plans[name].tokens) <= manifest.context_of(name):
+                if self._can_run(name, waiting):
+                    return name
+                break
+        return next(name for name in self._ladders["decode"] if filled < manifest.context_of(name))
+
     def _can_run(self, name: str, waiting: int) -> bool:
         plan = self._manifest.plans[name]
         if plan.whole_prompt:
             return not self.ids and waiting >= plan.tokens
-        return plan.tokens <= self.room  # a block writes its padding too, and must not run past the cache
+        # A block writes its padding too, and must not run past the cache.
+        return len(self.ids) + plan.tokens <= self._manifest.context_of(name)
 
     def _stacked(self, steps: Iterator[Array | None]) -> Array:
         empty = np.empty((0, self._manifest.vocabulary), np.float32)

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from coremill.errors import CoremillError
-from coremill.tensors import Array
+from coremill.formats.tensors import Array
 
 POSITION_AXES = 3  # time, row and column; text has the same position on all three
+
+Embeds = Mapping[int, Array]  # start index -> [count, width]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,16 @@ class Tokens:
             )
         return Tokens(values.astype(np.int64), np.tile(np.arange(len(values)), (POSITION_AXES, 1)))
 
+    @staticmethod
+    def joined(runs: Sequence[Tokens]) -> Tokens:
+        """Each run's positions go on from the highest before it."""
+        positions, vectors, index, position = [], dict[int, Array](), 0, 0
+        for run in runs:
+            positions.append(run.positions + position)
+            vectors |= {index + offset: vector for offset, vector in run.vectors.items()}
+            index, position = index + len(run), position + int(run.positions.max(initial=-1)) + 1
+        return Tokens(np.concatenate([run.ids for run in runs]), np.hstack(positions), vectors)
+
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -50,6 +62,12 @@ class Tokens:
         if not np.isfinite(rows).all():
             raise CoremillError(f"The vectors at index {start} hold NaN or infinity. Check their encoder.")
         return replace(self, vectors={**self.vectors, **dict(enumerate(rows, start))})
+
+    def with_embeds(self, embeds: Embeds | None) -> Tokens:
+        tokens = self
+        for start, vectors in (embeds or {}).items():
+            tokens = tokens.with_vectors(start, vectors)
+        return tokens
 
     def cut(self, start: int, stop: int) -> Tokens:
         vectors = {
@@ -90,6 +108,6 @@ class Step:
         return len(self.tokens)
 
 
-def common_prefix(first: list[int], second: list[int]) -> int:
+def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

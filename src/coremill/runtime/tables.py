@@ -6,14 +6,35 @@ from pathlib import Path
 import numpy as np
 
 from coremill.errors import CoremillError
-from coremill.files import inside
-from coremill.manifest import TableEntry
-from coremill.tensors import Array, LazyTensor
-from coremill.tensors.affine import AffineTensor
-from coremill.tensors.safetensors_file import open_safetensors
+from coremill.formats.coreml.stored_rows import open_piece
+from coremill.formats.manifest import Manifest, TableEntry
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import Array, LazyTensor
+from coremill.formats.tensors.affine import AffineTensor
+from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.utils.files import inside
 
 
-def _open_table(folder: Path, entry: TableEntry) -> LazyTensor:
+def _open_pieces(folder: Path, entry: TableEntry, floats: DataType) -> LazyTensor:
+    (count, width), ends = entry.shape, np.cumsum([piece.rows for piece in entry.pieces]).tolist()
+    if ends[-1] != count:
+        raise CoremillError(
+            f"The manifest's pieces hold {ends[-1]} of a table's {count} rows. Convert the model again."
+        )
+    pieces = [open_piece(inside(folder, p.package, "The manifest"), p, width, floats) for p in entry.pieces]
+
+    def read_rows(start: int, stop: int) -> Array:
+        spans = zip(pieces, [0, *ends], ends, strict=False)
+        return np.concatenate(
+            [p.read_rows(max(start, a) - a, min(stop, b) - a) for p, a, b in spans if a < stop and start < b]
+        )
+
+    return LazyTensor(entry.pieces[0].package, entry.shape, read_rows).scaled(entry.scale)
+
+
+def _open_table(folder: Path, entry: TableEntry, floats: DataType) -> LazyTensor:
+    if entry.pieces:
+        return _open_pieces(folder, entry, floats)
     path = inside(folder, entry.file, "The manifest")
     stored, module = open_safetensors(path), entry.key.removesuffix(".weight")
     try:
@@ -38,8 +59,9 @@ class Tables:
         self._tables = tables
 
     @staticmethod
-    def of_bundle(folder: Path, entries: Mapping[str, TableEntry]) -> "Tables":
-        return Tables({name: _open_table(folder, entry) for name, entry in entries.items()})
+    def of_bundle(folder: Path, manifest: Manifest) -> "Tables":
+        floats = DataType(manifest.precision)
+        return Tables({name: _open_table(folder, entry, floats) for name, entry in manifest.tables.items()})
 
     def __getitem__(self, name: str) -> LazyTensor:
         if name not in self._tables:

@@ -1,1 +1,1 @@
-"""What people do with a bundle: prompts, features and sampling, one file for each task."""
+"""What people do with a bundle: prompts, features and sampling, one folder for each task."""

@@ -1,24 +1,27 @@
 """`coremill chat`"""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
-from coremill.cli.options import engine_options, sampling_options
+from coremill.cli.options import engine_options, reply_options
 
 
 @click.command()
 @click.argument("bundle")
 @click.option("--system", help="A system message.")
-@sampling_options
+@click.option(
+    "--when-full",
+    type=click.Choice(["drop", "refuse"]),
+    default="drop",
+    show_default=True,
+    help="Drop the oldest turns, or refuse the message.",
+)
+@reply_options
 @engine_options
 def command(
-    bundle: str,
-    system: str | None,
-    max_tokens: int | None,
-    engine: str,
-    compute_units: str | None,
-    **sampling: Any,
+    bundle: str, images: tuple[Path, ...], engine: str, compute_units: str | None, **options: Any
 ) -> None:
     """Hold a conversation, keeping the cache between turns.
 
@@ -26,12 +29,7 @@ def command(
     Example:
       coremill chat smollm2 --temperature 0.7
     """
-    from coremill.bundle import open_runner
+    from coremill import load
     from coremill.cli.conversation import converse
-    from coremill.tasks.chat import Chat
-    from coremill.tasks.sampling import Sampler
-    from coremill.tasks.tokenizer import Tokenizer
 
-    runner = open_runner(bundle, engine, compute_units)
-    tokenizer = Tokenizer(runner.folder, runner.manifest)
-    converse(Chat(runner, tokenizer, Sampler(tokenizer.has_token, **sampling), system, max_tokens))
+    converse(load(bundle, engine, compute_units).chat(**options), list(images))

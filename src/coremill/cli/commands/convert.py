@@ -1,78 +1,70 @@
 """`coremill convert`"""
 
+import re
 import shlex
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from coremill import ConvertOptions
 from coremill.cli.console import say, say_json, table
-from coremill.cli.options import COUNT, PATH, json_option
-from coremill.units import format_bytes, format_layers
+from coremill.cli.flags import flag
+from coremill.cli.options import PATH, Decorator, json_option, together
+from coremill.utils.units import format_bytes, format_layers
+
+if TYPE_CHECKING:
+    from coremill.builder.options import Option
 
 _BUILT_IN = "\0"  # the value of a bare --calibrate, which no path can be
 
 
+def _flag_for(option: "Option[Any]") -> Decorator:
+    """The library checks each value, and fills in the defaults."""
+    name, settings = flag(option.name), dict[str, Any](default=None, metavar=option.metavar)
+    shown = option.shown_default or (option.kind is not bool and option.default)
+    help = option.help + f"  [default: {shown}]" * bool(shown)
+    if option.kind is bool:
+        settings["is_flag"] = True
+        name += f"/--no-{name[2:]}" * (option.default is None)
+    elif option.kind is tuple:
+        settings = {"metavar": option.metavar, "is_flag": False, "flag_value": _BUILT_IN, "multiple": True}
+        help += " Repeatable."
+    elif option.kind is str and option.choices:
+        settings["type"] = click.Choice(option.choices)
+    elif option.name == "context":
+        settings["type"] = lambda text: text if "," in str(text) else click.INT(text)
+    elif option.kind in (int, float):
+        settings["type"] = option.kind
+    return click.option(name, help=re.sub(r"`(\w+)`", lambda keyword: flag(keyword[1]), help), **settings)
+
+
 @click.command()
-@click.argument("model")
+@click.argument("model", required=False, metavar="MODEL")
 @click.option("-o", "--output", type=PATH, required=True, help="The bundle's folder.")
-@click.option("--layout", help="native (default), anemll, embeds, plapre, surya or pointer.")
-@click.option(
-    "--context", type=COUNT, help="Tokens.  [default: 1024; 4096 with a vision tower; 512 in other layouts]"
-)
-@click.option("--batch", type=COUNT, help="Tokens in a prefill block.  [default: 64]")
-@click.option("--chunks", type=COUNT, help="Packages to split the layers into.  [default: by size]")
-@click.option("--cache", type=click.Choice(["state", "io"]), help="A Core ML state, or inputs and outputs.")
-@click.option("--precision", type=click.Choice(["fp16", "fp32"]), help="[default: fp16; embeds: fp32]")
-@click.option("--separate", is_flag=True, default=None, help="Save prefill and decode as separate packages.")
-@click.option("--max-questions", type=COUNT, help="For pointer: questions in one pass.  [default: 16]")
-@click.option("--max-options", type=COUNT, help="For pointer: options in one question.  [default: 32]")
-@click.option(
-    "--lut", type=int, metavar="BITS", help="Store the layers as palettes of 1, 2, 3, 4, 6 or 8 bits."
-)
-@click.option("--bits", type=float, help="As --lut, with each weight's width chosen to meet this average.")
-@click.option("--group", type=COUNT, help="Output rows that share one palette.  [default: 8]")
-@click.option(
-    "--head-lut", type=int, metavar="BITS", help="The head's width; 16 is none.  [default: 8 with --lut]"
-)
-@click.option("--embedding-lut", type=int, metavar="BITS", help="The width of embeddings inside a package.")
-@click.option("--int8", is_flag=True, default=None, help="Store weights as int8 with a scale for each row.")
-@click.option(
-    "--int8-tables", is_flag=True, default=None, help="Store the host's embedding tables in 8 bits."
-)
-@click.option(
-    "--calibrate",
-    is_flag=False,
-    flag_value=_BUILT_IN,
-    multiple=True,
-    metavar="[FILE]",
-    help="Fit palettes on built-in samples, or on text, image or audio files. Repeatable.",
-)
-@click.option(
-    "--fit-range/--no-fit-range", default=None, help="Rescale activations to fit fp16.  [default: by family]"
-)
-@click.option("--patches", type=COUNT, help="The largest image for a Qwen3.5 tower.  [default: up to 4096]")
-@click.option("--prompt-length", type=COUNT, help="Tokens in surya's prefill.  [default: the sample's]")
-@click.option("--prefix", help="For anemll: the start of each file's name.  [default: by architecture]")
-@click.option("--compile", is_flag=True, help="On macOS, also write each package as an .mlmodelc.")
-@click.option("--adapter", metavar="DIR", help="A PEFT LoRA adapter to merge: a folder or a hub id.")
-@click.option("--revision", help="A hub model's branch, tag or commit.")
-@click.option("--force", is_flag=True, help="Replace an existing bundle.")
-@click.option("--dry-run", is_flag=True, help="Show the packages, their layers and sizes. Reads no weight.")
+@together(*map(_flag_for, ConvertOptions.fields().values()))
 @json_option
-def command(model: str, output: Path, calibrate: tuple[str, ...], as_json: bool, **options: Any) -> None:
+def command(
+    model: str | None, output: Path, calibrate: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
     """Turn a hub id or a checkpoint folder into a bundle.
 
     \b
     Example:
       coremill convert HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2
     """
-    from coremill.conversion.pipeline import convert
+    from coremill import convert
+    from coremill.cli.inventory import steps_table
 
     started = time.perf_counter()
     files = [file for file in calibrate if file != _BUILT_IN]
+    if model is None:  # a bare --calibrate before the model takes it for a file
+        model = next((name for name in reversed(files) if not Path(name).is_file()), None)
+        if model is None:
+            raise click.UsageError("Missing argument 'MODEL'.", click.get_current_context())
+        files.remove(model)
     summary = convert(model, output, calibrate=files or bool(calibrate), **options)
     if as_json:
         say_json({**asdict(summary), "path": str(summary.path)})
@@ -89,6 +81,8 @@ def command(model: str, output: Path, calibrate: tuple[str, ...], as_json: bool,
             for name, size in summary.sizes.items()
         )
     )
+    if len(summary.steps) > 1 or (summary.steps and options["dry_run"]):
+        say(steps_table(summary.steps))
     if summary.bits_per_weight:
         say(
             "Bits per weight: "

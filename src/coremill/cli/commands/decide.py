@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
 
+from coremill import CoremillError, WrongTaskError
 from coremill.cli.console import say_json
+from coremill.cli.flags import as_flags
 from coremill.cli.options import engine_options
-from coremill.errors import CoremillError
-from coremill.files import read_bytes
+from coremill.cli.request_files import parse_request, request_lines
+from coremill.utils.files import read_bytes, user_path
 
 
 def _responses(
@@ -19,8 +20,10 @@ def _responses(
     for number, parse in lines.items():
         try:
             yield decide(parse())
+        except WrongTaskError:
+            raise
         except CoremillError as error:
-            yield {"error": str(error), "line": number}
+            yield {"error": as_flags(str(error)), "line": number}
 
 
 @click.command()
@@ -40,22 +43,22 @@ def command(
     Example:
       coremill decide d1a request.json
     """
-    from coremill.bundle import open_runner
-    from coremill.tasks.decide.decider import Decider
-    from coremill.tasks.decide.request_files import parse_request, request_lines
+    from coremill import load
 
-    decider = Decider(open_runner(bundle, engine, compute_units))
+    opened = load(bundle, engine, compute_units)
     name = "Standard input" if request == "-" else request
-    data = sys.stdin.buffer.read() if request == "-" else read_bytes(Path(request).expanduser())
+    data = sys.stdin.buffer.read() if request == "-" else read_bytes(user_path(request))
     if (lines := request_lines(data, name)) is None:
         value = parse_request(data, name)
         try:
-            say_json(decider.decide(value, truncate))
+            say_json(opened.decide(value, truncate=truncate))
+        except WrongTaskError:
+            raise
         except CoremillError as error:
             raise CoremillError(f"{name}: {error}") from error
         return
     responses = []
-    for response in _responses(lines, lambda value: decider.decide(value, truncate)):
+    for response in _responses(lines, lambda value: opened.decide(value, truncate=truncate)):
         responses.append(response)
         if not as_json:
             say_json(response)

@@ -7,6 +7,7 @@ import click
 
 from coremill.cli.console import say, say_json
 from coremill.cli.options import PATH, engine_options, json_option
+from coremill.utils.files import user_path
 
 
 @click.command()
@@ -22,9 +23,9 @@ def command(bundle: str, recording: Path, engine: str, compute_units: str | None
       coremill diagnose smollm2 my-calls
     """
     from coremill.bundle import open_runner
-    from coremill.hosts.diagnosis import diagnose
+    from coremill.checks.diagnosis.diagnose import diagnose
 
-    found = diagnose(open_runner(bundle, engine, compute_units), recording.expanduser())
+    found = diagnose(open_runner(bundle, engine, compute_units), user_path(recording))
     if as_json:
         say_json(asdict(found))
     elif found.passed:

@@ -9,19 +9,25 @@ import click
 from coremill.cli.console import note, say, say_json, table
 from coremill.cli.options import (
     COUNT,
+    PATH,
+    conversation,
     engine_options,
+    json_file,
     json_option,
     prompt_options,
-    required_prompt,
-    sampling_options,
+    reply_options,
 )
-from coremill.cli.replies import note_speed, say_streaming
+from coremill.cli.replies import note_speed, say_reply
 
 
 @click.command()
 @click.argument("bundle_path", metavar="BUNDLE")
 @prompt_options
-@sampling_options
+@click.option("--messages", type=PATH, callback=json_file, help="A JSON file of the conversation so far.")
+@click.option("--tools", type=PATH, callback=json_file, help="A JSON file of tools that the model may call.")
+@click.option("--tool-choice", type=click.Choice(["auto", "none", "required"]), help="[default: auto]")
+@reply_options
+@click.option("--logprobs", type=int, metavar="N", help="With --json: each token's, and its N best rivals'.")
 @click.option(
     "--end-id", "end_ids", type=int, multiple=True, help="Stop on this id, not the model's own. Repeatable."
 )
@@ -37,6 +43,8 @@ def command(
     bundle_path: str,
     prompt: str | None,
     prompt_file: Path | None,
+    messages: Any,
+    images: tuple[Path, ...],
     end_ids: tuple[int, ...],
     max_tokens: int | None,
     top: int | None,
@@ -52,16 +60,17 @@ def command(
     Example:
       coremill generate smollm2 --prompt "What is the capital of France?"
       coremill generate smollm2 --raw --prompt "Roses are" --top 5 --expect " red"
+      coremill generate smollm2 --prompt "Name a city." --json-schema city.json
     """
-    from coremill.bundle import load
+    from coremill import load
 
-    text = required_prompt(prompt, prompt_file)
+    asked = conversation(prompt, prompt_file, messages, images, options["raw"])
     if top or expect is not None:
         max_tokens = max_tokens or 1
     bundle = load(bundle_path, engine, compute_units)
-    reply = bundle.stream(text, max_tokens=max_tokens, end_ids=end_ids or None, **options)
+    reply = bundle.stream(asked, max_tokens=max_tokens, end_ids=end_ids or None, **options)
     if not as_json:
-        say_streaming(reply)
+        say_reply(reply)
     result = reply.result()
     report, chosen = asdict(result), reply.candidate(result.tokens[0])
     if top:

@@ -4,9 +4,9 @@ from dataclasses import asdict
 
 import click
 
+from coremill import COMPUTE_UNITS
 from coremill.cli.console import say_json
 from coremill.cli.options import json_option
-from coremill.engines.names import COMPUTE_UNITS
 
 
 @click.command()
@@ -27,8 +27,8 @@ def command(path: str, placement: bool, compute_units: str | None, as_json: bool
     Example:
       coremill inspect smollm2
     """
+    from coremill.checks.inspection.description import describe
     from coremill.cli.inventory import say_description
-    from coremill.inspection.description import describe
 
     if compute_units and not placement:
         raise click.UsageError("--compute-units is for --placement. Add that, or leave it out.")

@@ -1,15 +1,17 @@
 """`coremill lint`"""
 
 import textwrap
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
 
 from coremill.cli.console import say, say_json
+from coremill.cli.flags import as_flags
 from coremill.cli.options import json_option
 
 if TYPE_CHECKING:
-    from coremill.linting.findings import Finding
+    from coremill import Finding, LintReport
 
 
 def _say_finding(finding: "Finding") -> None:
@@ -35,6 +37,10 @@ def _say_finding(finding: "Finding") -> None:
     say()
 
 
+def _with_flags(report: "LintReport") -> "LintReport":
+    return replace(report, findings=[replace(each, cure=as_flags(each.cure)) for each in report.findings])
+
+
 @click.command()
 @click.argument("path")
 @click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
@@ -49,14 +55,16 @@ def command(path: str, strict: bool, ignore: tuple[str, ...], as_json: bool) -> 
     Example:
       coremill lint smollm2
     """
-    from coremill.linting.procedure import lint
+    from coremill import lint
 
-    report = lint(path, ignore=[id for ids in ignore for id in ids.split(",")], strict=strict)
+    report = _with_flags(lint(path, ignore=[id for ids in ignore for id in ids.split(",")], strict=strict))
     if as_json:
         say_json(report.to_json())
     else:
         for finding in report.findings:
             _say_finding(finding)
+        for line in (*(f"Damaged: {each}" for each in report.damaged_files), *report.notes):
+            say(line)
         say(f"{path}: {report.summary()}")
         say("The rules come from others' reports. Only a device can show where a model runs.")
     return 0 if report.passed else 1

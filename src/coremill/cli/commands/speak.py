@@ -1,22 +1,47 @@
 """`coremill speak`"""
 
-from dataclasses import asdict
+import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from coremill import CoremillError
 from coremill.cli.console import say, say_json
 from coremill.cli.options import COUNT, PATH, engine_options, json_option
+from coremill.utils.files import user_path
+
+_CODEC = (
+    "the folder that holds KanadeDecoder.mlpackage and Vocoder.mlpackage, from 42futures/plapre-pico-coreml "
+    "on the Hugging Face hub"
+)
+_SHOWN = ("text", "codes", "tokens", "stop_reason")
+
+
+def _pipe(clips: Iterable[Any], rate: int) -> None:
+    from coremill import stream_sound
+
+    for piece in stream_sound(clips, rate):
+        sys.stdout.buffer.write(piece)
+        sys.stdout.buffer.flush()
 
 
 @click.command()
 @click.argument("bundle")
 @click.argument("text")
-@click.option("-o", "--output", type=PATH, required=True, help=".json or .npy for codes; with --codec, .wav.")
+@click.option(
+    "-o",
+    "--output",
+    type=PATH,
+    required=True,
+    help=".wav, .flac, .mp3 or .opus; .json or .npy for codes; - streams a WAV, a sentence at a time.",
+)
 @click.option("--voice", metavar="NAME", help="One of the bundle's voices.  [default: the first]")
-@click.option("--speaker", type=PATH, metavar="FILE", help="Your own speaker vector, as .json or .npy.")
-@click.option("--codec", type=PATH, metavar="DIR", help="Holds the KanadeDecoder and Vocoder packages.")
+@click.option(
+    "--speaker", type=PATH, metavar="FILE", help="A recording of a voice, or its vector as .json or .npy."
+)
+@click.option("--codec", type=PATH, metavar="DIR", help=f"In place of the bundle's own: {_CODEC}.")
 @click.option("--split-sentences", is_flag=True, help="Say each sentence alone, as a long text needs.")
 @click.option("--max-tokens", type=COUNT, help="For each utterance; 25 make a second.  [default: 500]")
 @click.option("--temperature", type=float, help="0 takes the best token.  [default: 0.8]")
@@ -33,6 +58,7 @@ def command(
     output: Path,
     engine: str,
     compute_units: str | None,
+    split_sentences: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
@@ -40,22 +66,36 @@ def command(
 
     \b
     Example:
-      coremill convert syvai/plapre-pico -o plapre
-      coremill speak plapre "Hej, hvordan har du det?" -o hej.json --voice ida
+      coremill convert syvai/plapre-pico --sound -o plapre
+      coremill speak plapre "Hej, hvordan har du det?" -o hej.wav --voice ida
     """
-    from coremill.bundle import load
-    from coremill.tasks.speak.output import check_output, save_speech
+    from coremill import load
+    from coremill.cli.speech_files import is_for_sound, save_speech
 
-    output = output.expanduser()
-    check_output(output, has_codec=options["codec"] is not None)
+    is_piped, output = str(output) == "-", user_path(output)
     given = {name: value for name, value in options.items() if value is not None}
-    speech = load(bundle, engine, compute_units).speak(text, **given)
+    if is_piped and (as_json or sys.stdout.isatty()):
+        raise CoremillError("With -o -, standard output holds a WAV. Pipe it to a player, without --json.")
+    has_sound = is_piped or is_for_sound(output)
+    if "codec" in given and not has_sound:
+        raise CoremillError(
+            f"--codec makes sound, but {output} is for codes. Name a .wav file, or leave it out."
+        )
+    opened = load(bundle, engine, compute_units)
+    rate = opened.sample_rate
+    if has_sound and not (opened.makes_sound or "codec" in given):
+        raise CoremillError(
+            f"This bundle writes codec indices, and has no codec to turn them into sound. Convert it again with "
+            f"--sound, or add --codec with {_CODEC}. Or write the indices to a .json or .npy file."
+        )
+    if is_piped:
+        return _pipe((said.audio for said in opened.stream_speech(text, **given)), rate)
+    speech = opened.speak(text, split_sentences=split_sentences, sound=has_sound, **given)
     save_speech(speech, output)
     if as_json:
         summary = {"codes": speech.codes, "stop_reason": speech.stop_reason, "engine": speech.engine}
-        say_json(
-            {"output": str(output), **summary, "utterances": [asdict(said) for said in speech.utterances]}
-        )
+        utterances = [{key: getattr(said, key) for key in _SHOWN} for said in speech.utterances]
+        say_json({"output": str(output), **summary, "utterances": utterances})
     else:
-        sound = "" if speech.audio is None else f", {len(speech.audio) / speech.sample_rate:.1f} s"
+        sound = "" if speech.audio is None else f", {len(speech.audio) / rate:.1f} s"
         say(f"Wrote {output}: {len(speech.codes)} codes{sound} ({speech.engine})")

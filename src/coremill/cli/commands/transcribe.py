@@ -3,13 +3,23 @@
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from coremill.cli.console import note, say, say_json
+from coremill import ContextFullError, CoremillError, OptionError, WrongTaskError
+from coremill.cli.console import note, note_error, say, say_json
+from coremill.cli.flags import as_flags
 from coremill.cli.options import COUNT, engine_options, json_option
-from coremill.errors import CoremillError
+
+if TYPE_CHECKING:
+    from coremill import Transcript
+
+
+def _route_taken(transcript: "Transcript") -> str:
+    probability = transcript.route_probability
+    cause = "as asked" if probability is None else f"as the router gave {probability:.3f}"
+    return f", by the {transcript.route} model, {cause}" if transcript.route else ""
 
 
 @click.command()
@@ -19,45 +29,67 @@ from coremill.errors import CoremillError
 )
 @click.option("--language", help="Such as English or da.  [default: the model decides]")
 @click.option("--context-text", help="Names, terms or background that help the model to spell.")
-@click.option("--max-tokens", type=COUNT, help="For each segment.  [default: up to the context]")
+@click.option(
+    "--format", type=click.Choice(["text", "srt", "vtt"]), default="text", help="Plain text, or subtitles."
+)
+@click.option("--word-times", is_flag=True, help="Time each word, for the JSON and for subtitles.")
+@click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
+@click.option("--timestamps/--no-timestamps", default=True, help="Have Whisper write times.  [default: on]")
+@click.option("--temperature", type=float, default=0.0, help="From 0 to 1. 0 takes the best token.")
+@click.option(
+    "--fallback/--no-fallback", default=True, help="Have Whisper try a doubtful window again.  [default: on]"
+)
+@click.option("--carry-text", is_flag=True, help="Prompt each of Whisper's windows with the text before it.")
+@click.option(
+    "--route", help="The model to use, such as base or adapted.  [default: the bundle's router decides]"
+)
+@click.option("--max-tokens", type=COUNT, help="For each window or segment.  [default: by the context]")
 @engine_options
 @json_option
 def command(
     bundle: str,
     files: tuple[Path, ...],
+    format: str,
     engine: str,
     compute_units: str | None,
     as_json: bool,
     **options: Any,
 ) -> int:
-    """Write down the speech in WAV, FLAC, Ogg or MP3 files.
+    """Write down the speech in sound files and videos.
 
     \b
     Example:
-      coremill convert Qwen/Qwen3-ASR-1.7B -o qwen3-asr
-      coremill transcribe qwen3-asr interview.mp3
+      coremill convert openai/whisper-base -o whisper
+      coremill transcribe whisper interview.mp3
+      coremill transcribe whisper interview.mp3 --format srt --word-times > interview.srt
     """
-    from coremill.bundle import open_runner
-    from coremill.tasks.audio.transcriber import Transcriber
+    from coremill import load
 
-    transcriber = Transcriber(open_runner(bundle, engine, compute_units), **options)
+    if format != "text" and len(files) > 1 and not as_json:
+        raise click.UsageError(
+            f"--format {format} prints the subtitles of one file. Give one, or add --json."
+        )
+    opened = load(bundle, engine, compute_units)
     results: list[dict[str, Any]] = []
     for number, file in enumerate(files, 1):
         if len(files) > 1:
             note(f"[{number}/{len(files)}] {file}")
         started, name = time.perf_counter(), click.format_filename(file)
         try:
-            transcript = transcriber.transcribe(file)
+            transcript = opened.transcribe(file, **options)
+        except (ContextFullError, OptionError, WrongTaskError):  # no other file would fare better
+            raise
         except CoremillError as error:
-            note(f"Error: {error}")
-            results.append({"audio": name, "error": click.format_filename(str(error))})
+            note_error(error)
+            results.append({"audio": name, "error": click.format_filename(as_flags(str(error)))})
             continue
-        results.append({"audio": name, **asdict(transcript)})
+        subtitles = {} if format == "text" else {"subtitles": transcript.subtitles(format)}
+        results.append({"audio": name, **asdict(transcript), **subtitles})
         if not as_json:
-            say(transcript.text)
+            say(subtitles.get("subtitles", transcript.text).removesuffix("\n"))
         note(
-            f"[{transcript.engine}: {transcript.segments[-1].end:.1f} s of {transcript.language or 'audio'} "
-            f"in {time.perf_counter() - started:.1f} s]"
+            f"[{transcript.engine}: {transcript.duration:.1f} s of {transcript.language or 'audio'} "
+            f"in {time.perf_counter() - started:.1f} s{_route_taken(transcript)}]"
         )
     if as_json:
         say_json(results)

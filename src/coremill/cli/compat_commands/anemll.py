@@ -7,6 +7,7 @@ import click
 
 from coremill.cli.console import note, say
 from coremill.cli.options import COUNT, PATH, Decorator
+from coremill.utils.files import user_path
 
 _STEP = click.IntRange(1, 8)
 _TRIAL_PROMPT, _TRIAL_TOKENS = "What is a llama?", 24
@@ -73,11 +74,12 @@ def command(
     Example:
       coremill compat anemll --model HuggingFaceTB/SmolLM2-135M-Instruct --output smollm2 --lut2 6
     """
+    from coremill.builder.compress.scheme import warn_if_narrow
+    from coremill.builder.options import PLAIN
     from coremill.compat.anemll.steps import CHAT, COMPILE, run_steps
-    from coremill.compress.recipe import PLAIN, warn_if_narrow
-    from coremill.conversion.compiling import can_compile, require_compiler
+    from coremill.engines.compiling import can_compile, require_compiler
 
-    output, steps = output.expanduser(), {only} if only else set(range(restart, CHAT + 1))
+    output, steps = user_path(output), {only} if only else set(range(restart, CHAT + 1))
     if only == COMPILE:
         require_compiler()
     if COMPILE in steps and not can_compile():

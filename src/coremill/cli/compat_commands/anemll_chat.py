@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from coremill import CoremillError
 from coremill.cli.console import note
 from coremill.cli.options import COUNT, PATH, engine_options
 from coremill.cli.replies import note_speed, say_streaming
-from coremill.errors import CoremillError
 
 
 def _typed_prompts() -> Iterator[str]:

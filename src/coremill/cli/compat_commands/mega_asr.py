@@ -7,8 +7,8 @@ import click
 
 from coremill.cli.console import say
 from coremill.cli.options import COUNT, PATH
-from coremill.files import size_on_disk
-from coremill.units import format_bytes
+from coremill.utils.files import size_on_disk, user_path
+from coremill.utils.units import format_bytes
 
 
 @click.command(context_settings={"show_default": True})
@@ -30,6 +30,6 @@ def command(output: Path, **options: Any) -> None:
     """
     from coremill.compat.mega_asr import export_decoder
 
-    output = output.expanduser()
+    output = user_path(output)
     export_decoder(output=output, **options)
     say(f"Wrote {output}: {format_bytes(size_on_disk(output))}")

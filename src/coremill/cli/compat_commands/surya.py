@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from coremill import ENGINE_NAMES
 from coremill.cli.console import note, say_json
 from coremill.cli.options import COUNT, PATH, Decorator, together
-from coremill.engines.names import ENGINE_NAMES
 
 if TYPE_CHECKING:
     from coremill.compat.surya.checks import Checks, Findings

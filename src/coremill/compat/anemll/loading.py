@@ -6,11 +6,12 @@ from pathlib import Path
 import msgspec
 
 from coremill.errors import CoremillError
-from coremill.hub import Location
-from coremill.manifest import Manifest
-from coremill.published.folder import open_published
-from coremill.published.meta import META_NAME, Meta, chunks_named, read_meta, stem_of
-from coremill.text_files import TOKENIZER_NAME, describe_text
+from coremill.formats.anemll.folder import open_anemll
+from coremill.formats.anemll.meta import META_NAME, Meta, chunks_named, read_meta
+from coremill.formats.manifest import Manifest
+from coremill.formats.tokenizer import TOKENIZER_NAME, describe_text
+from coremill.utils.files import stem_of
+from coremill.utils.hub import Location
 
 
 def _described(meta: Path | None, folder: Path, embed: str | None, ffn: str | None, head: str | None) -> Meta:
@@ -45,7 +46,7 @@ def open_models(
     tokenizer: Path | None,
 ) -> tuple[Path, Manifest]:
     folder = (folder or (meta.parent if meta else Path())).absolute()
-    folder, manifest = open_published(Location(folder), _described(meta, folder, embed, ffn, head))
+    folder, manifest = open_anemll(Location(folder), _described(meta, folder, embed, ffn, head))
     if tokenizer is None:
         return folder, manifest
     if not (file := tokenizer.absolute() / TOKENIZER_NAME).is_file():

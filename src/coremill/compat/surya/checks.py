@@ -3,24 +3,26 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from coremill.checks.metrics import compare
+from coremill.checks.verification.families.qwen3_5 import Qwen35Family
+from coremill.checks.verification.target import load_reference
+from coremill.checks.verification.verify import FP16_LIMIT
 from coremill.compat.surya.exports import layer_counts
 from coremill.compat.surya.project import Project
 from coremill.engines.base import Engine
-from coremill.imaging.settings import VISION
-from coremill.manifest import roles
-from coremill.runtime.runner import Memory, Outcome, Runner
+from coremill.formats.manifest import roles
+from coremill.formats.manifest.recipes import VISION
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Hooks, HostState, Outcome, Runner
+from coremill.runtime.session import Session, argmax
 from coremill.runtime.step import Step, Tokens, common_prefix
-from coremill.tasks.vision import image_vectors, with_image
-from coremill.tensors import Array
-from coremill.verification.image_reference import expect_reading
-from coremill.verification.metrics import compare
-from coremill.verification.procedure import FP16_LIMIT
-from coremill.verification.reference import load_reference
+from coremill.tasks.ocr.vision import image_vectors, with_image
 
 _HOST_DUTIES = [
     "tokenize the prompt and decode the reply",
@@ -68,34 +70,30 @@ class Checks:
         reference = load_reference(project.location)
         if dtype == "float16":
             reference.model.half()
-        self._native = expect_reading(reference, project.page, project.view, project.ids, steps)
+        self._native = Qwen35Family().read(reference, project.page, project.view, project.ids, steps)
         self._prompt = with_image(Tokens.of(project.ids), project.view, self._native.vectors)
 
     def _native_logits(self, steps: int) -> Array:
-        return self._native.logits[self._length - 1 + steps : self._length + steps]
+        return self._native.expected.logits[self._length - 1 + steps : self._length + steps]
 
-    def _native_memory(self, slots: int) -> Memory:
+    def _native_memory(self, slots: int) -> HostState:
         padding = ((0, 0), (0, 0), (0, slots - self._length), (0, 0))
-        return Memory(
+        return HostState(
             {
                 key: np.pad(values, padding) if key.startswith(("keys", "values")) else values.copy()
-                for key, values in self._native.memory.items()
+                for key, values in self._native.expected.memory.items()
             }
         )
-
-    def _step(self, runner: Runner, memory: Memory, token: int, taken: int) -> Outcome:
-        """The position goes on from the prompt's highest, which after an image is not the cache slot."""
-        position = np.full((3, 1), self._prompt.positions.max() + 1 + taken)
-        step = Step(Tokens(np.array([token]), position), valid=1, slot=self._length + taken)
-        return runner.run("decode", step, memory)
 
     def _first_call(self, runner: Runner, plan: str) -> Outcome:
         if plan == "prefill":
             return runner.run(plan, Step(self._prompt, self._length))
-        return self._step(runner, self._native_memory(runner.manifest.context), self._native.tokens[0], 0)
+        # The position goes on from the prompt's highest, which after an image is not the cache slot.
+        token = Tokens(np.array(self._native.tokens[:1]), np.full((3, 1), self._prompt.positions.max() + 1))
+        return runner.run(plan, Step(token, 1, self._length), self._native_memory(runner.manifest.context))
 
     def _first_of(self, kind: str) -> str:
-        return next(key for key in self._native.memory if key.startswith(kind))
+        return next(key for key in self._native.expected.memory if key.startswith(kind))
 
     def decode_parity(self) -> Findings:
         project, native = self._project, self._native_logits(1)
@@ -109,7 +107,7 @@ class Checks:
         found.compare("fixed cache", fixed, native, "fixed_native_max_abs_diff", "fixed_native_mean_abs_diff")
         found.compare("fixed against growing", fixed, _scores(growing), "fixed_growing_max_abs_diff")
         (full, linear), key = layer_counts(runner.manifest), self._first_of("keys")
-        keys = np.concatenate([self._native.memory[key], growing.values[roles.NewRows(key)]], axis=2)
+        keys = np.concatenate([self._native.expected.memory[key], growing.values[roles.NewRows(key)]], axis=2)
         found.report.update(
             fixed_custom_next_argmax=int(fixed.argmax()),
             full_layers=full,
@@ -137,8 +135,8 @@ class Checks:
     def smoke(self, plan: str, package: Path) -> Findings:
         seen: list[str] = []
         with self._project.packages({plan: package}, self._engine) as runner:
-            runner.listener = lambda call, inputs, outputs: seen.extend(outputs)
-            theirs = _scores(self._first_call(runner, plan))
+            hooks = Hooks(on_call=lambda call, inputs, outputs: seen.extend(outputs))
+            theirs = _scores(self._first_call(runner.with_hooks(hooks), plan))
         with self._project.own_graph(plan) as runner:
             ours = _scores(self._first_call(runner, plan))
         found = Findings({"package": str(package), "prompt_tokens": self._length})
@@ -146,12 +144,11 @@ class Checks:
         found.report["outputs_seen"] = sorted(seen)
         return found
 
-    def _loop(self, found: Findings, runner: Runner, memory: Memory, first_logits: Array) -> None:
+    def _loop(self, found: Findings, runner: Runner, memory: HostState, first_logits: Array) -> None:
         native, decode = self._native.tokens, self._project.tokenizer.decode
-        logits, tokens = [first_logits], [int(first_logits.argmax())]
-        for taken in range(len(native) - 1):
-            logits.append(_scores(self._step(runner, memory, tokens[-1], taken)))
-            tokens.append(int(logits[-1].argmax()))
+        reply = Session.after(runner, self._prompt, memory).generate(first_logits[-1], argmax)
+        steps = list(islice(reply, len(native)))
+        tokens, logits = [token for token, _ in steps], [scores for _, scores in steps]
         agreed = common_prefix(tokens, native)
         found.report.update(
             prompt_tokens=self._length,
@@ -165,8 +162,8 @@ class Checks:
         )
         if tokens != native:
             found.mismatches.append(f"Only the first {agreed} of {len(native)} tokens agree.")
-        ours = np.concatenate(logits[: agreed + 1])  # up to here, both sides had the same inputs
-        found.compare("logits", ours, self._native.logits[self._length - 1 :][: len(ours)])
+        ours = np.stack(logits[: agreed + 1])  # up to here, both sides had the same inputs
+        found.compare("logits", ours, self._native.expected.logits[self._length - 1 :][: len(ours)])
 
     def iterative(self, package: Path) -> Findings:
         found = Findings({"package": str(package)})
@@ -177,7 +174,7 @@ class Checks:
     def combined(self, by_plan: Mapping[str, Path]) -> Findings:
         """Prefill and decode, after the vision package if there is one and transformers' tower if not."""
         found = Findings({f"{plan}_package": str(package) for plan, package in by_plan.items()})
-        prompt, memory, view = self._prompt, Memory(), self._project.view
+        prompt, memory, view = self._prompt, HostState(), self._project.view
         with self._project.packages(by_plan, self._engine) as runner:
             if VISION in by_plan:
                 vectors = image_vectors(runner, view)

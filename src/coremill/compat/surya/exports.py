@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from coremill.checkpoint.shards import open_tensors
+from coremill.builder.checkpoint.shards import open_tensors
 from coremill.compat.surya.project import Project
-from coremill.manifest import Manifest
-from coremill.package.writer import replace_package
+from coremill.formats.manifest import Manifest
+from coremill.utils.files import user_path
 
 _MODES = {"vision": "vision", "prefill": "prefill", "decode": "decode_step"}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
@@ -46,12 +46,12 @@ def _own_keys(project: Project, plan: str, manifest: Manifest) -> dict[str, Any]
 
 def export(project: Project, plan: str, folder: Path) -> dict[str, Any]:
     """An earlier package of the same name is replaced, as the script does."""
+    project.require_room(0)
     job = project.job()
-    job.measure()  # fits ranges, as `convert` does; the ports keep their true values
-    draft, manifest = job.draft()
+    manifest = job.outline().manifest
     (call,) = manifest.plans[plan].calls
-    package = folder.expanduser().resolve() / call.package
-    replace_package(draft.programs[call.package], package)
+    package = user_path(folder).resolve() / call.package
+    job.write_package(call.package, package)
     description = {
         "model_id": project.model_id,
         "mode": _MODES[plan],

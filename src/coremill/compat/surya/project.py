@@ -3,22 +3,27 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from coremill.checkpoint import locate_checkpoint
+from PIL import Image, ImageDraw
+
+from coremill.builder.options import ConvertOptions
+from coremill.builder.reading import locate_checkpoint
 from coremill.conversion.job import Job
-from coremill.conversion.saving import save_contents
 from coremill.engines.base import Engine
 from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
-from coremill.imaging.wording import SAMPLE_INSTRUCTION
-from coremill.layouts.parts.draft import Draft
-from coremill.manifest import Manifest
+from coremill.formats.models.surya import SAMPLE_INSTRUCTION, SAMPLE_LINES, SAMPLE_SIZE
 from coremill.runtime.runner import Runner
-from coremill.tasks.image_files import sample_page
-from coremill.tasks.tokenizer import Tokenizer
-from coremill.tasks.vision import view_of
+from coremill.runtime.tokenizer import Tokenizer
+from coremill.tasks.ocr.image_files import Page
+from coremill.tasks.ocr.vision import view_of, vision_recipe
+
+
+def sample_page() -> Page:
+    picture = Image.new("RGB", SAMPLE_SIZE, "white")
+    ImageDraw.Draw(picture).text((40, 80), SAMPLE_LINES, fill="black")
+    return Page("The sample", picture)
 
 
 def _check_ports(runner: Runner, plan: str, package: Path) -> None:
@@ -39,9 +44,10 @@ class Project:
     def __init__(self, model_id: str, cache_length: int) -> None:
         self.model_id, self.cache_length = model_id, cache_length
         self.location, self._config = locate_checkpoint(model_id, None)
-        _, manifest = Job(self.location, self._config, "surya", {"prompt_length": 1}).draft()
+        shortest = ConvertOptions(layout="surya", prompt_length=1)
+        manifest = Job(self.location, self._config, shortest).outline().manifest
         self.tokenizer, self.page = Tokenizer(self.location.folder, manifest), sample_page()
-        self.view = view_of(self.page, manifest)
+        self.view = view_of(self.page, vision_recipe(manifest))
         self.ids = self.view.prompt_ids(self.tokenizer, SAMPLE_INSTRUCTION)
 
     def require_room(self, steps: int) -> None:
@@ -53,20 +59,23 @@ class Project:
 
     def job(self, precision: str = "fp16", cache_length: int | None = None) -> Job:
         options = {"precision": precision, "context": cache_length or self.cache_length}
-        return Job(self.location, self._config, "surya", {**options, "prompt_length": len(self.ids)})
+        return Job(
+            self.location,
+            self._config,
+            ConvertOptions(layout="surya", prompt_length=len(self.ids), **options),
+        )
 
     @contextmanager
-    def _saved(self, draft: Draft, manifest: Manifest, engine: Engine) -> Iterator[Runner]:
+    def _saved(self, job: Job, packages: list[str], engine: Engine) -> Iterator[Runner]:
         with tempfile.TemporaryDirectory(prefix="coremill-") as folder:
-            save_contents(draft, manifest, self.location.folder, Path(folder))
-            yield Runner(Path(folder), manifest, engine)
+            yield Runner(Path(folder), job.write(Path(folder), only=packages).manifest, engine)
 
     @contextmanager
     def own_graph(self, plan: str, cache_length: int | None = None) -> Iterator[Runner]:
         """One plan, built at fp32 and run by the interpreter."""
-        draft, manifest = self.job("fp32", cache_length).draft()
-        programs = {call.package: draft.programs[call.package] for call in manifest.plans[plan].calls}
-        with self._saved(replace(draft, programs=programs), manifest, select_engine("portable")) as runner:
+        job = self.job("fp32", cache_length)
+        packages = [call.package for call in job.outline().manifest.plans[plan].calls]
+        with self._saved(job, packages, select_engine("portable")) as runner:
             yield runner
 
     @contextmanager
@@ -75,10 +84,9 @@ class Project:
         for package in by_plan.values():
             if not package.exists():
                 raise CoremillError(f"{package} does not exist. Write it with one of the export commands.")
-        draft, manifest = self.job().draft()
-        with self._saved(replace(draft, programs={}), manifest, engine) as runner:
+        with self._saved(self.job(), [], engine) as runner:
             for plan, package in by_plan.items():
-                (call,) = manifest.plans[plan].calls
+                (call,) = runner.manifest.plans[plan].calls
                 runner.substitute(call, engine.load(package, None))
                 _check_ports(runner, plan, package)
             yield runner

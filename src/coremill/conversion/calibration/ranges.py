@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coremill import progress
-from coremill.conversion.calibration.subjects import Subject
+from coremill.builder.graph.scales import ScaleKeys, Scales
+from coremill.conversion.calibration.graphs import CalibrationGraph
 from coremill.conversion.calibration.sweep import cut
 from coremill.errors import UnsupportedError
-from coremill.graph.scales import Scales, Sites
-from coremill.mil import Argument, Operation
-from coremill.tensors import Array
-from coremill.tensors.casting import FP16_MAX
+from coremill.formats.mil import Argument, Operation
+from coremill.formats.tensors import Array
+from coremill.formats.tensors.casting import FP16_MAX
+from coremill.utils import progress
 
 _CEILING = 16384.0  # N4: a quarter of fp16's range, as other inputs will peak higher than the sample
 _FLOOR = 2.0**-7  # N8: at this RMS, fewer than 1% of a bell curve's values are subnormal
@@ -38,37 +38,37 @@ class _Meter:
             self.makers[variable] = operation.name
 
 
-def fit_ranges(subject: Subject, scales: Scales) -> list[Array]:
-    """Add the scales of `subject`'s sites to `scales`. Gives the samples' results, which come with it."""
-    meter, samples = _Meter(), subject.fresh_inputs()
-    for segment in progress.track("Measuring ranges", cut(subject.function, [subject.result])):
-        segment.advance(samples, meter)
-    made = [(value, subject.scales.made.get(value, ())) for value in meter.makers]
-    demands = sorted([*made, *subject.scales.moved], key=lambda demand: len(demand[1]))  # products last
-    for value, sites in demands:
-        if not (meter.peaks[value] <= FP16_MAX or (sites and math.isfinite(meter.peaks[value]))):
+def fit_ranges(graph: CalibrationGraph, scales: Scales) -> list[Array]:
+    """Add the scales of `graph`'s sites to `scales`. Gives the samples' results, which come with it."""
+    meter, samples = _Meter(), graph.fresh_inputs()
+    for piece in progress.track("Measuring ranges", cut(graph.function, [graph.result])):
+        piece.advance(samples, meter)
+    made = [(value, graph.scales.made.get(value, ())) for value in meter.makers]
+    demands = sorted([*made, *graph.scales.moved], key=lambda demand: len(demand[1]))  # products last
+    for value, scale_keys in demands:
+        if not (meter.peaks[value] <= FP16_MAX or (scale_keys and math.isfinite(meter.peaks[value]))):
             raise UnsupportedError(
                 f"{meter.makers[value]} reaches {meter.peaks[value]:.3g}, past fp16's {FP16_MAX:.0f}, where no "
-                "scale can be applied without changing the result. Convert with --precision fp32."
+                'scale can be applied without changing the result. Convert with `precision="fp32"`.'
             )
 
-    def shift(sites: Sites, by: int) -> None:
-        scales.exponents[sites[-1]] = scales.exponents.get(sites[-1], 0) + by
+    def shift(scale_keys: ScaleKeys, by: int) -> None:
+        scales.exponents[scale_keys[-1]] = scales.exponents.get(scale_keys[-1], 0) + by
 
     def keep_under(ceiling: float, lowest: float) -> None:
-        for value, sites in demands:
-            if sites and (excess := meter.peaks[value] * scales.of(sites) / ceiling) > 1:
+        for value, scale_keys in demands:
+            if scale_keys and (excess := meter.peaks[value] * scales.of(scale_keys) / ceiling) > 1:
                 shift(
-                    sites,
-                    -int(min(math.ceil(math.log2(excess)), scales.exponents.get(sites[-1], 0) - lowest)),
+                    scale_keys,
+                    -int(min(math.ceil(math.log2(excess)), scales.exponents.get(scale_keys[-1], 0) - lowest)),
                 )
 
-    for value, sites in demands:
-        if sites and 0 < (typical := meter.typical[value] * scales.of(sites)) < _FLOOR:
-            room = _HIGHEST_EXPONENT - scales.exponents.get(sites[-1], 0)
-            shift(sites, min(math.ceil(math.log2(_FLOOR / typical)), room))
+    for value, scale_keys in demands:
+        if scale_keys and 0 < (typical := meter.typical[value] * scales.of(scale_keys)) < _FLOOR:
+            room = _HIGHEST_EXPONENT - scales.exponents.get(scale_keys[-1], 0)
+            shift(scale_keys, min(math.ceil(math.log2(_FLOOR / typical)), room))
     keep_under(_RAISED_CEILING, lowest=0)
     keep_under(_CEILING, lowest=-math.inf)
-    for value, sites in reversed(subject.scales.moved):
-        scales.peaks.update(dict.fromkeys(sites, meter.peaks[value]))
-    return [values[subject.result.name] for values in samples]
+    for value, scale_keys in reversed(graph.scales.moved):
+        scales.peaks.update(dict.fromkeys(scale_keys, meter.peaks[value]))
+    return [values[graph.result.name] for values in samples]

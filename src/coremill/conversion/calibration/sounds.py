@@ -1,19 +1,36 @@
-"""Samples for the audio encoder, and voices for the speaker's projection."""
+"""Samples for the audio encoder and the codec, and voices for the speaker's projection."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from coremill.speech.settings import SPEAKER, AudioSettings
-from coremill.tasks.audio.encoding import window_inputs
-from coremill.tasks.audio.features import HOP
-from coremill.tasks.audio.recordings import RATE, open_recording
-from coremill.tasks.audio.splitting import split_at_pauses
-from coremill.tensors import Array
+from coremill.formats.manifest.recipes import SPEAKER, AttendedRecipe, AudioRecipe, CodecRecipe
+from coremill.formats.tensors import Array
+from coremill.tasks.speak.sound import digits
+from coremill.tasks.transcribe.encoding import padded_inputs, window_inputs
+from coremill.tasks.transcribe.recordings import RATE, open_recording
+from coremill.tasks.transcribe.splitting import split_at_pauses
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac", ".wma")
+SUFFIXES = (
+    ".wav",
+    ".flac",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".mp3",
+    ".aif",
+    ".aiff",
+    ".m4a",
+    ".aac",
+    ".wma",
+    ".webm",
+    ".mp4",
+    ".mov",
+    ".caf",
+)
 _SYLLABLE = RATE // 5
 _FORMANTS = (300, 900, 2300), (850, 2200, 3200)  # hertz: the lowest and highest of each
 _VOICE_RMS = 1.21  # of the numbers in Plapre's own voices
@@ -44,15 +61,34 @@ def _clips(file: Path, length: int, count: int) -> Iterator[Array]:
         yield from islice(split_at_pauses(recording.blocks, max(length, RATE)), count)
 
 
-def audio_calls(settings: AudioSettings, files: Sequence[Path], most: int) -> list[dict[str, Array]]:
+def audio_calls(recipe: AudioRecipe, files: Sequence[Path], most: int) -> list[dict[str, Array]]:
     """Up to `most` windows, shared among the starts of `files`, or else four made-up ones."""
-    length, chosen = settings.window_frames * HOP, files[:most]
+    length, chosen = recipe.window_frames * recipe.features.hop, files[:most]
     clips = [clip for file in chosen for clip in _clips(file, length, most // len(chosen))]
-    return [next(window_inputs(settings, clip)) for clip in clips or (_babble(length, n) for n in range(4))]
+    return [next(window_inputs(recipe, clip)) for clip in clips or (_babble(length, n) for n in range(4))]
+
+
+def window_calls(recipe: AttendedRecipe, files: Sequence[Path], most: int) -> list[dict[str, Array]]:
+    """As `audio_calls`. Most made-up ones end early, as a short clip does."""
+    length, chosen = recipe.window_samples, files[:most]
+    clips = [clip[:length] for file in chosen for clip in _clips(file, length, most // len(chosen))]
+    return [
+        padded_inputs(recipe, clip) for clip in clips or (_babble(length // (n + 1), n) for n in range(4))
+    ]
 
 
 def speaker_calls(width: int) -> list[dict[str, Array]]:
     return [
         {SPEAKER: row}
         for row in np.random.default_rng(0).normal(0, _VOICE_RMS, (4, width)).astype(np.float32)
+    ]
+
+
+def codec_calls(recipe: CodecRecipe, width: int) -> list[dict[str, Array]]:
+    """Random indices, as a quantiser of this kind uses nearly all of its codes, each run in another voice."""
+    random, size = np.random.default_rng(0), recipe.windows[0]
+    runs = random.integers(math.prod(recipe.levels), size=(4, size))
+    return [
+        {"digits": digits(recipe, codes), "valid": np.ones(size, np.float32), **voice}
+        for codes, voice in zip(runs, speaker_calls(width), strict=True)
     ]

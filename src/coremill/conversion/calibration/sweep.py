@@ -1,22 +1,22 @@
 """Run one function on many samples, a weight at a time, so that only one weight is ever in memory."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from coremill.engines.base import Observer
 from coremill.engines.select import portable_interpreter
-from coremill.mil import Argument, Constant, Function, Immediate, Operation, Variable
-from coremill.tensors import Array
+from coremill.formats.mil import Argument, Constant, Function, Immediate, Operation, Variable
+from coremill.formats.tensors import Array
 
 Values = dict[str, Array]  # one sample's live values, by name
 
 
 @dataclass(frozen=True)
-class Segment:
-    """At most one conv, which comes first, and the ops up to the next."""
+class GraphSlice:
+    """A run of ops. Unless it was cut elsewhere, that is a conv and the ops up to the next."""
 
     function: Function
-    live: frozenset[str]  # what later segments read
+    live: frozenset[str]  # what later slices read
 
     @property
     def conv(self) -> Operation | None:
@@ -27,7 +27,15 @@ class Segment:
     def weight(self) -> Argument | None:
         return self.conv.inputs["weight"][0] if self.conv else None
 
-    def with_weight(self, values: Array) -> "Segment":
+    @property
+    def residual(self) -> str | None:
+        """The value that the conv's result is added to, if nothing else is done with it first."""
+        conv, *rest = self.function.operations
+        added = [*rest[0].arguments()] if rest and rest[0].type == "add" else []
+        others = [v.name for v in self.function.inputs if v in added and v.type == conv.outputs[0].type]
+        return others[0] if others and conv.outputs[0] in added else None
+
+    def with_weight(self, values: Array) -> "GraphSlice":
         conv, *rest = self.function.operations
         changed = replace(conv, inputs={**conv.inputs, "weight": (Immediate(values),)})
         return replace(self, function=replace(self.function, operations=[changed, *rest]))
@@ -44,11 +52,15 @@ class Segment:
                 del values[name]
 
 
-def cut(function: Function, kept: Collection[Variable] = ()) -> list[Segment]:
-    """`kept` names the values that are still there after the last segment."""
+def cut(
+    function: Function,
+    kept: Collection[Variable] = (),
+    starts_at: Callable[[Operation], bool] = lambda operation: operation.type == "conv",
+) -> list[GraphSlice]:
+    """`kept` names the values that are still there after the last slice."""
     operations = function.operations
-    starts = sorted({0, *(index for index, operation in enumerate(operations) if operation.type == "conv")})
-    segments, needed, stop = [], set(kept), len(operations)
+    starts = sorted({0, *(index for index, operation in enumerate(operations) if starts_at(operation))})
+    pieces, needed, stop = [], set(kept), len(operations)
     for start in reversed(starts):
         run, live = operations[start:stop], frozenset(variable.name for variable in needed)
         made = [variable for operation in run for variable in operation.outputs]
@@ -57,6 +69,6 @@ def cut(function: Function, kept: Collection[Variable] = ()) -> list[Segment]:
         )
         inputs = [variable for variable in read if variable not in made]
         outputs = [variable for variable in made if variable in needed]
-        segments.append(Segment(Function("main", function.opset, inputs, [], run, outputs), live))
+        pieces.append(GraphSlice(Function("main", function.opset, inputs, [], run, outputs), live))
         needed, stop = (needed - set(made)) | set(inputs), start
-    return segments[::-1]
+    return pieces[::-1]

@@ -5,8 +5,8 @@ from typing import Any, SupportsFloat
 
 import numpy as np
 
+from coremill.formats.tensors import Array
 from coremill.tasks.decide.request import Choice, Question, YesNo
-from coremill.tensors import Array
 
 
 def _rounded(value: SupportsFloat) -> float:

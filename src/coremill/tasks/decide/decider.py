@@ -7,28 +7,29 @@ from typing import Any
 import numpy as np
 
 from coremill.errors import CoremillError
+from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
 from coremill.tasks.decide.answers import answer
-from coremill.tasks.decide.encoding import Encoder, Packed, Settings
+from coremill.tasks.decide.encoding import Packed, RequestPacker
 from coremill.tasks.decide.request import read_request
-from coremill.tasks.tokenizer import Tokenizer
-from coremill.tensors import Array
 
 
 class Decider:
     def __init__(self, runner: Runner) -> None:
         self._runner, manifest = runner, runner.manifest
-        self.settings = manifest.settings_for("decide", Settings, "answer closed questions, as D1A does")
-        self._tokenizer = Tokenizer(runner.folder, manifest)
-        self.encoder = Encoder(self._tokenizer, self.settings, manifest.context)
+        if manifest.settings.decide is None:
+            raise manifest.cannot("answer closed questions")
+        self.recipe = manifest.settings.decide
+        self._tokenizer = runner.tokenizer
+        self.packer = RequestPacker(self._tokenizer, self.recipe, manifest.context)
 
     def probabilities(self, packed: Packed, use_case: str | None = None) -> list[Array]:
         """For each question, over its own options. An overflow leaves them NaN."""
-        settings, context = self.settings, self._runner.manifest.context
-        temperature = settings.use_case_temperatures.get(use_case or "", settings.temperature)
+        recipe, context = self.recipe, self._runner.manifest.context
+        temperature = recipe.use_case_temperatures.get(use_case or "", recipe.temperature)
         results = []
-        for row in packed.passes(context, settings.max_questions):
-            logits = self._runner.run("decide", row.step(context, settings)).result("logits")
+        for row in packed.passes(context, recipe.max_questions):
+            logits = self._runner.run("decide", row.step(context, recipe)).result("logits")
             for branch, scores in zip(row.branches, logits.astype(np.float64), strict=False):
                 real = scores[: len(branch.option_ends)]
                 with np.errstate(invalid="ignore"):
@@ -38,12 +39,12 @@ class Decider:
 
     def decide(self, value: Any, truncate: bool = False) -> dict[str, Any]:
         started, request = time.perf_counter(), read_request(value)
-        packed = self.encoder.encode(request, truncate)
+        packed = self.packer.encode(request, truncate)
         results = self.probabilities(packed, request.use_case)
         if not all(np.isfinite(probabilities).all() for probabilities in results):
             raise CoremillError(
-                f"{self._runner.folder} gave scores that are not finite. Run `coremill verify` to find the op, "
-                "or convert again with --precision fp32."
+                f"{self._runner.folder} gave scores that are not finite. Run `verify()` to find the op, "
+                'or convert again with `precision="fp32"`.'
             )
         answers = {
             name: answer(question, probabilities)
@@ -51,7 +52,7 @@ class Decider:
         }
         written = len(self._tokenizer.encode(json.dumps(answers)))
         response = {
-            "model": request.model,
+            "model": self.recipe.default_model if request.model is None else request.model,
             "answers": answers,
             "usage": {"input_tokens": len(packed.ids), "output_tokens": written},
             "latency_ms": round(1000 * (time.perf_counter() - started), 1),

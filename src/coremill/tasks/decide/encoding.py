@@ -3,32 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated
 
-import msgspec
 import numpy as np
 
-from coremill.errors import CoremillError
-from coremill.manifest.schema import Size
+from coremill.errors import ContextFullError, CoremillError
+from coremill.formats.manifest.recipes import DecideRecipe
 from coremill.runtime.step import POSITION_AXES, Step, Tokens
+from coremill.runtime.tokenizer import Tokenizer
 from coremill.tasks.decide.request import Question, Request, render
-from coremill.tasks.tokenizer import Tokenizer
 
 _BARRED = re.compile(r"<\|(\w+)\|>", re.ASCII)
-_Temperature = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class Settings(msgspec.Struct, frozen=True):
-    """The manifest's `decide` settings."""
-
-    leading_ids: tuple[int, ...]
-    delimiter_ids: tuple[int, int, int, int, int]  # state, question, option open, option close, decide
-    pad_id: int
-    escaped_tokens: tuple[str, ...]
-    temperature: _Temperature
-    use_case_temperatures: dict[str, _Temperature]
-    max_questions: Size
-    max_options: Size
 
 
 @dataclass(frozen=True)
@@ -61,11 +45,11 @@ class Packed:
             row.append(branch)
         yield replace(self, branches=row)
 
-    def step(self, length: int, settings: Settings) -> Step:
+    def step(self, length: int, recipe: DecideRecipe) -> Step:
         ids, start = self.ids, len(self.state)
         segments, positions = np.full(length, -1), np.zeros(length, np.int64)
         segments[:start], positions[:start] = 0, np.arange(start)
-        grid = (settings.max_questions, settings.max_options)
+        grid = (recipe.max_questions, recipe.max_options)
         decide, options, valid = np.zeros(grid[0], np.int32), np.zeros(grid, np.int32), np.zeros(grid, bool)
         for number, branch in enumerate(self.branches):
             stop, count = start + len(branch.ids), len(branch.option_ends)
@@ -75,24 +59,24 @@ class Packed:
             options[number, :count], valid[number, :count] = np.add(start, branch.option_ends), True
             start = stop
         tokens = Tokens(
-            np.pad(ids, (0, length - len(ids)), constant_values=settings.pad_id),
+            np.pad(ids, (0, length - len(ids)), constant_values=recipe.pad_id),
             np.tile(positions, (POSITION_AXES, 1)),
             given={"decide": decide, "opts": options, "opt_valid": valid},
         )
         return Step(tokens, valid=len(ids), segments=segments)
 
 
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, settings: Settings, context: int) -> None:
-        self._tokenizer, self._settings, self._context = tokenizer, settings, context
-        others = [token for token in settings.escaped_tokens if not _BARRED.fullmatch(token)]
+class RequestPacker:
+    def __init__(self, tokenizer: Tokenizer, recipe: DecideRecipe, context: int) -> None:
+        self._tokenizer, self._recipe, self._context = tokenizer, recipe, context
+        others = [token for token in recipe.escaped_tokens if not _BARRED.fullmatch(token)]
         self._special = re.compile("|".join(map(re.escape, sorted(others, key=len, reverse=True))) or "(?!)")
 
     def _text(self, text: str) -> list[int]:
         """A look-alike of a special token is broken up with `¦`, as it was in training."""
         escaped = self._special.sub(lambda match: f"{match[0][0]}¦{match[0][1:]}", text)
         ids = self._tokenizer.encode(_BARRED.sub(r"<¦\1¦>", escaped))
-        if forged := [id for id in ids if id in self._settings.delimiter_ids]:
+        if forged := [id for id in ids if id in self._recipe.delimiter_ids]:
             raise CoremillError(
                 f"The tokenizer reads part of the request as {self._tokenizer.decode(forged[:1], True)}, "
                 "which separates questions and options. Reword that part."
@@ -100,12 +84,12 @@ class Encoder:
         return ids
 
     def _branch(self, name: str, question: Question) -> Branch:
-        _, opening, option_open, option_close, decide = self._settings.delimiter_ids
+        _, opening, option_open, option_close, decide = self._recipe.delimiter_ids
         options = question.options
-        if len(options) > self._settings.max_options:
+        if len(options) > self._recipe.max_options:
             raise CoremillError(
                 f"Question {name!r} has {len(options)} options, and this bundle takes "
-                f"{self._settings.max_options}. Convert again with --max-options {len(options)}."
+                f"{self._recipe.max_options}. Convert again with `max_options={len(options)}`."
             )
         ids, ends = [opening, *self._text(render(question.instructions))], []
         for option in options:
@@ -115,20 +99,20 @@ class Encoder:
 
     def encode(self, request: Request, truncate: bool = False) -> Packed:
         """The document must fit beside the longest question."""
-        marks = [*self._settings.leading_ids, self._settings.delimiter_ids[0]]
+        marks = [*self._recipe.leading_ids, self._recipe.delimiter_ids[0]]
         document = self._text(request.document)
         branches = {name: self._branch(name, question) for name, question in request.questions.items()}
         longest = max(branches, key=lambda name: len(branches[name].ids))
         asking = len(marks) + len(branches[longest].ids)
-        room, cure = self._context - asking, f"convert again with --context {asking + len(document)} or more"
+        room, cure = self._context - asking, f"convert again with `context={asking + len(document)}` or more"
         if room < min(len(document), 1):
-            raise CoremillError(
+            raise ContextFullError(
                 f"Question {longest!r} takes {asking} tokens, which leaves the document no room in this "
                 f"bundle's context of {self._context}. Shorten the question, or {cure}."
             )
         if len(document) > room and not truncate:
-            raise CoremillError(
+            raise ContextFullError(
                 f"The document has {len(document)} tokens, and this bundle's context of {self._context} has "
-                f"room for {room} beside question {longest!r}. Shorten it, cut it with --truncate, or {cure}."
+                f"room for {room} beside question {longest!r}. Shorten it, cut it with `truncate=True`, or {cure}."
             )
         return Packed([*marks, *document[:room]], list(branches.values()), max(len(document) - room, 0))

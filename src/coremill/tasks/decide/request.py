@@ -7,15 +7,18 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from coremill.errors import CoremillError
-from coremill.files import parse_json
+from coremill.utils.files import parse_json
 
 MOST_OPTIONS = 255
+_MOST_LEVELS = 200  # `render` calls itself for each
 
 _OneOrMore = msgspec.Meta(min_length=1, max_length=MOST_OPTIONS)
 
 
 def render(value: Any, depth: int = 0) -> str:
     """Any JSON value as text."""
+    if depth > _MOST_LEVELS:
+        raise CoremillError(f"The request nests JSON more than {_MOST_LEVELS} levels deep. Flatten it.")
     indent = "  " * depth
     if isinstance(value, list):
         return "\n".join(f"{indent}- {render(item, depth + 1).lstrip()}" for item in value)
@@ -66,7 +69,7 @@ Question = YesNo | Choice | Score
 class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
     state: Any
     questions: Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
-    model: str = "d1a-latest"
+    model: str | msgspec.UnsetType = msgspec.UNSET
     use_case: str | None = None
 
 
@@ -74,7 +77,7 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
 class Request:
     document: str
     questions: dict[str, Question]
-    model: str
+    model: str | None
     use_case: str | None
 
 
@@ -109,4 +112,5 @@ def read_request(value: Any) -> Request:
         for name, question in envelope.questions.items()
     }
     use_case = envelope.use_case and envelope.use_case.strip()
-    return Request(render(envelope.state), questions, envelope.model, use_case)
+    model = None if envelope.model is msgspec.UNSET else envelope.model
+    return Request(render(envelope.state), questions, model, use_case)

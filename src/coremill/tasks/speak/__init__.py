@@ -1,1 +1,1 @@
-"""From Danish text to codec indices, and from those to sound."""
+"""From text to codec indices, and from those to sound."""

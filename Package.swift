@@ -1,0 +1,46 @@
+// swift-tools-version: 6.0
+
+import PackageDescription
+
+#if os(Linux)
+    // Linux has none of Apple's frameworks. There, modules of the same names pass the work to Python's coremill,
+    // so that the library compiles unchanged and can be tested.
+    let packages: [Package.Dependency] = []
+    let imports: [Target.Dependency] = ["Compression", "CoreML", "CryptoKit", "Hub", "Jinja", "Tokenizers"]
+    let linuxOnly: [Target] = [
+        .target(name: "PythonBridge", path: "swift/StandIns/PythonBridge", exclude: ["server.py"]),
+        .target(name: "Compression", dependencies: ["PythonBridge"], path: "swift/StandIns/Compression"),
+        .target(name: "CoreML", dependencies: ["PythonBridge"], path: "swift/StandIns/CoreML"),
+        .target(name: "CryptoKit", path: "swift/StandIns/CryptoKit"),
+        .target(name: "Hub", dependencies: ["PythonBridge"], path: "swift/StandIns/Hub"),
+        .target(name: "Jinja", dependencies: ["PythonBridge"], path: "swift/StandIns/Jinja"),
+        .target(name: "Tokenizers", dependencies: ["Hub", "PythonBridge"], path: "swift/StandIns/Tokenizers"),
+        .executableTarget(name: "host-benchmark", dependencies: ["CoreMill"], path: "swift/Benchmark"),
+    ]
+#else
+    let packages: [Package.Dependency] = [
+        .package(url: "https://github.com/huggingface/swift-transformers.git", from: "1.3.3"),
+        .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2"),
+    ]
+    let imports: [Target.Dependency] = [
+        .product(name: "Hub", package: "swift-transformers"),
+        .product(name: "Tokenizers", package: "swift-transformers"),
+        .product(name: "Jinja", package: "swift-jinja"),
+    ]
+    let linuxOnly: [Target] = []
+#endif
+
+let package = Package(
+    name: "coremill",
+    platforms: [.iOS(.v18), .macOS(.v15)],
+    products: [
+        .library(name: "CoreMill", targets: ["CoreMill"]),
+        .executable(name: "coremill-swift", targets: ["coremill-swift"]),
+    ],
+    dependencies: packages,
+    targets: linuxOnly + [
+        .target(name: "CoreMill", dependencies: imports, path: "swift/Sources/CoreMill"),
+        .executableTarget(name: "coremill-swift", dependencies: ["CoreMill"], path: "swift/Sources/coremill-swift"),
+        .testTarget(name: "CoreMillTests", dependencies: ["CoreMill"], path: "swift/Tests/CoreMillTests"),
+    ]
+)

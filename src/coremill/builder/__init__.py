@@ -1,0 +1,1 @@
+"""From a checkpoint to programs. Nothing here runs a program or touches a package."""

@@ -1,0 +1,65 @@
+"""BERT: learned positions, attention in both directions, and a norm after each residual add."""
+
+import re
+
+from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm
+from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
+from coremill.builder.checkpoint import Checkpoint, Config, Weights
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.encoder_block import PostNormBlock
+from coremill.builder.layers.network import Network
+from coremill.builder.layers.text_encoder import FirstTextEncoderLayer, TextEncoderLayer
+from coremill.errors import CoremillError
+
+_NAMES = BlockNames(
+    norms=("attention.output.LayerNorm", "output.LayerNorm"),
+    mlp=("intermediate.dense", "output.dense"),
+    qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
+    output="attention.output.dense",
+)
+
+
+def own_name(name: str) -> str:
+    """Checkpoints with a head wrap the encoder, and the oldest have TensorFlow's names for a norm."""
+    name = re.sub(r"^(ro)?berta?\.", "", name)
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
+def read_encoder(config: Config, weights: Weights, first_position: int = 0) -> Network:
+    config.choice("position_embedding_type", ["absolute"], "absolute")
+    config.refuse("is_decoder", "a causal mask")
+    hidden, inner, heads = map(config.size, ("hidden_size", "intermediate_size", "num_attention_heads"))
+    if hidden % heads:
+        raise CoremillError(
+            f"{config.describe('num_attention_heads')} is {heads}, which does not divide {hidden}."
+        )
+    epsilon = config.number("layer_norm_eps", 1e-12)
+    first, *rest = read_encoder_blocks(
+        weights / "encoder.layer",
+        _NAMES,
+        count=config.layer_count(),
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_heads=heads,
+        activation=read_activation(config, default="gelu"),
+        epsilon=epsilon,
+        kind=PostNormBlock,
+    )
+    tables, count = weights / "embeddings", config.integer("max_position_embeddings", 512, first_position + 1)
+    words = tables.take("word_embeddings.weight", tables.peek("word_embeddings.weight").shape[0], hidden)
+    types = tables.take("token_type_embeddings.weight", config.size("type_vocab_size", 2), hidden)
+    positions = tables.take("position_embeddings.weight", count, hidden).rows(first_position, count)
+    positions = positions.map(" + type 0", lambda rows: rows + types.floats()[0])
+    norm = read_layer_norm(tables / "LayerNorm", hidden, epsilon)
+    blocks = FirstTextEncoderLayer(first, positions, norm), *map(TextEncoderLayer, rest)
+    weights.ignore("pooler.*", "cls.*", "lm_head.*", "embeddings.position_ids", "embeddings.token_type_ids")
+    return Network(
+        Decoder(
+            Table("embeddings", words), blocks, lambda x: x, both_ways=True, positions=count - first_position
+        )
+    )
+
+
+def read(checkpoint: Checkpoint) -> Network:
+    return read_encoder(checkpoint.config, checkpoint.weights)

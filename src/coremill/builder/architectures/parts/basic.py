@@ -1,0 +1,93 @@
+"""Projections, norms, and the two ends of a decoder."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from coremill.builder.checkpoint import Config, Weights
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.heads import VocabularyHead
+from coremill.builder.layers.linear import Linear
+from coremill.builder.layers.mlp import BY_CONFIG_NAME, Activation
+from coremill.builder.layers.network import Network
+from coremill.builder.layers.norms import LayerNorm, RmsNorm
+from coremill.errors import CoremillError, warn
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors import LazyTensor
+
+
+def read_linear(
+    weights: Weights, rows: int, columns: int, bias: bool = False, part: Part = Part.BODY
+) -> Linear:
+    return Linear(weights.take("weight", rows, columns), weights.take("bias", rows) if bias else None, part)
+
+
+def _is_channels_last(weights: Weights, rows: int, channels: int, *kernel: int) -> bool:
+    """Whether a convolution's weight is stored as MLX has it."""
+    return weights.peek("weight").shape == (rows, *kernel, channels) != (rows, channels, *kernel)
+
+
+def read_conv(weights: Weights, rows: int, channels: int, *kernel: int) -> LazyTensor:
+    """A convolution's weight as [rows, channels, *kernel], in whichever order it is stored."""
+    if not _is_channels_last(weights, rows, channels, *kernel):
+        return weights.take("weight", rows, channels, *kernel)
+    stored, row_shape = weights.take("weight", rows, *kernel, channels), (channels, *kernel)
+    if channels == 1:  # no value moves
+        return stored.with_row_shape(*row_shape)
+    return stored.map(" (channels first)", lambda values: np.moveaxis(values, -1, 1), row_shape)
+
+
+def read_rms_norm(weights: Weights, width: int, epsilon: float) -> RmsNorm:
+    return RmsNorm(weights.take("weight", width), epsilon)
+
+
+def read_layer_norm(weights: Weights, width: int, epsilon: float) -> LayerNorm:
+    return LayerNorm(weights.take("weight", width), weights.take("bias", width), epsilon)
+
+
+def read_activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
+    return BY_CONFIG_NAME[config.choice(key, BY_CONFIG_NAME, default)]
+
+
+def read_embedding(config: Config, weights: Weights, scale: float = 1.0) -> Table:
+    """The tensor decides the vocabulary, as configs go stale when tokens are added."""
+    name = "embed_tokens.weight"
+    rows = weights.take(name, weights.peek(name).shape[0], config.size("hidden_size"))
+    return Table("embeddings", rows, scale)
+
+
+def _read_head(config: Config, weights: Weights, embedding: Table, cap: float | None) -> VocabularyHead:
+    tied, table = config.flag("tie_word_embeddings"), embedding.rows
+    if not weights.has("lm_head.weight"):
+        if not tied:
+            raise CoremillError(
+                f"{weights.source} has no lm_head.weight, and its config does not tie the head to the embeddings. "
+                'If the model was trained tied, set "tie_word_embeddings": true in config.json.'
+            )
+        weight = replace(table, name=f"{table.name} (as the head)")
+        return VocabularyHead(Linear(weight, part=Part.HEAD), cap, lambda: True)
+    weight = weights.take("lm_head.weight", *table.shape)
+
+    @cache
+    def is_tied() -> bool:
+        return tied and all(
+            np.array_equal(a, b) for a, b in zip(weight.blocks(), table.blocks(), strict=True)
+        )
+
+    def warn_if_untied() -> None:
+        if tied and not is_tied():
+            warn(
+                f"{config.file} ties the head to the embeddings, but a different head is stored. It is used."
+            )
+
+    weights.value_checks.append(warn_if_untied)
+    return VocabularyHead(Linear(weight, part=Part.HEAD), cap, is_tied)
+
+
+def language_model(
+    config: Config, weights: Weights, decoder: Decoder, logit_cap: float | None = None
+) -> Network:
+    """`decoder`, with the head that goes with its embeddings."""
+    return Network(decoder, (_read_head(config, weights, decoder.embedding, logit_cap),))

@@ -1,0 +1,135 @@
+"""Rotary settings, from either spelling of the config."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from coremill.builder.checkpoint import Config
+from coremill.builder.layers.rotary import Rotary
+from coremill.errors import CoremillError, warn
+from coremill.formats.tensors import Array
+
+_ALSO_AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+_TRAINED_LENGTH = "original_max_position_embeddings"
+
+
+def _rotary(frequencies: Array, gain: float = 1.0) -> Rotary:
+    return Rotary(tuple(frequencies.tolist()), gain)
+
+
+def _plain(rope: Config, head_dim: int) -> Array:
+    width = int(head_dim * rope.number("partial_rotary_factor", 1.0))
+    if width % 2 or not 0 < width <= head_dim:
+        raise CoremillError(
+            f"{rope.file} would rotate {width} of a head's {head_dim} values, which cannot be."
+        )
+    return np.asarray(rope.number("rope_theta", 10000.0) ** -(np.arange(0, width, 2) / width))
+
+
+def _trained_length(rope: Config) -> int:
+    return rope.size(_TRAINED_LENGTH if rope.has(_TRAINED_LENGTH) else "max_position_embeddings")
+
+
+def _stretch(rope: Config) -> float:
+    return (
+        rope.number("factor")
+        if rope.has("factor")
+        else rope.size("max_position_embeddings") / _trained_length(rope)
+    )
+
+
+def _default(rope: Config, head_dim: int) -> Rotary:
+    return _rotary(_plain(rope, head_dim))
+
+
+def _linear(rope: Config, head_dim: int) -> Rotary:
+    return _rotary(_plain(rope, head_dim) / rope.number("factor"))
+
+
+def _proportional(rope: Config, head_dim: int) -> Rotary:
+    """The whole head's frequencies and pairs, of which only the first ones turn."""
+    whole = _plain(replace(rope, values={**rope.values, "partial_rotary_factor": 1.0}), head_dim)
+    turning = int(rope.number("partial_rotary_factor", 1.0) * head_dim // 2)
+    return _rotary(whole * (np.arange(len(whole)) < turning) / rope.number("factor", 1.0))
+
+
+def _llama3(rope: Config, head_dim: int) -> Rotary:
+    """Dims that turn few times in the trained length are slowed; those that turn often are kept."""
+    plain = _plain(rope, head_dim)
+    turns = plain * _trained_length(rope) / math.tau
+    kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
+    return _rotary(plain * (kept + (1 - kept) / rope.number("factor")))
+
+
+def _yarn(rope: Config, head_dim: int) -> Rotary:
+    """As llama3, but blended by dim, and with a gain."""
+    plain, factor = _plain(rope, head_dim), _stretch(rope)
+
+    def dim_that_turns(times: float) -> float:
+        base = rope.number("rope_theta", 10000.0)
+        return len(plain) * math.log(_trained_length(rope) / (times * math.tau), base)
+
+    first, last = dim_that_turns(rope.number("beta_fast", 32)), dim_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    gain = magnitude(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        gain = magnitude(rope.number("mscale")) / magnitude(rope.number("mscale_all_dim"))
+    return _rotary(plain * (1 - slowed + slowed / factor), rope.number("attention_factor", gain))
+
+
+def _longrope(rope: Config, head_dim: int) -> Rotary:
+    """The short factors alone, which hold up to the trained length."""
+    plain, trained, factors = _plain(rope, head_dim), _trained_length(rope), rope.numbers("short_factor")
+    if len(factors) != len(plain) or min(factors) <= 0:
+        raise CoremillError(f"{rope.describe('short_factor')} must hold {len(plain)} positive numbers.")
+    gain = rope.number("attention_factor", math.sqrt(1 + math.log(max(_stretch(rope), 1), max(trained, 2))))
+    return replace(_rotary(plain / factors, gain), longest_context=trained)
+
+
+_KINDS: dict[str, Callable[[Config, int], Rotary]] = {
+    "default": _default,
+    "linear": _linear,
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "proportional": _proportional,
+    "yarn": _yarn,
+}
+
+
+def rope_section(config: Config, layer_type: str | None = None) -> Config:
+    """`rope_scaling` or `rope_parameters`, with the settings that older configs keep at the top level."""
+    rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters", {})
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        rope = rope.section(layer_type or "full_attention")
+    outer = {key: config.values[key] for key in _ALSO_AT_TOP_LEVEL if config.has(key)}
+    trained = {_TRAINED_LENGTH: config.values[_TRAINED_LENGTH]} if config.has(_TRAINED_LENGTH) else {}
+    return replace(rope, values={**outer, **rope.values, **trained})
+
+
+def warn_of_two_bases(config: Config) -> None:
+    """Libraries differ in which they read, so the model may have been trained with either."""
+    places = [config, *(config.section(key, {}) for key in ("rope_parameters", "rope_scaling"))]
+    stated = {
+        f"{place.prefix}rope_theta": place.number("rope_theta") for place in places if place.has("rope_theta")
+    }
+    if len(set(stated.values())) > 1:
+        listed = " and ".join(f"{key} {value:.10g}" for key, value in stated.items())
+        warn(
+            f"{config.file} states more than one rotary base: {listed}. "
+            f"{rope_section(config).number('rope_theta', 10000.0):.10g} is taken, as transformers takes it. "
+            "If the model was trained with another, correct the config."
+        )
+
+
+def read_rotary(rope: Config, head_dim: int) -> Rotary:
+    kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
+    return _KINDS[kind](rope, head_dim)

@@ -1,0 +1,115 @@
+"""Qwen3.5 with its vision tower, such as Surya OCR 2."""
+
+import math
+from dataclasses import replace
+
+from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm, read_linear
+from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
+from coremill.builder.architectures.parts.images import (
+    head_count,
+    read_patch_projection,
+    read_pixels,
+    read_preprocessor,
+)
+from coremill.builder.architectures.qwen3_5_text import read_text_model
+from coremill.builder.checkpoint import Checkpoint, Config, Weights
+from coremill.builder.layers.mlp import Mlp, gelu
+from coremill.builder.layers.network import Network
+from coremill.builder.layers.vision import GridEncoder, Tower
+from coremill.builder.options import ConvertOptions
+from coremill.errors import CoremillError, UnsupportedError
+from coremill.formats.manifest.recipes import GridRecipe
+from coremill.formats.models import surya
+
+_EPSILON = 1e-6
+_PATCHES = 4096  # a megapixel. The cost of attention grows with the square of this
+_TOWER_DEFAULTS = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "num_position_embeddings": 2304,
+}
+_USUAL_PREPROCESSOR: dict[str, object] = {
+    "size": {"shortest_edge": 1 << 16, "longest_edge": 1 << 24},
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_BICUBIC = 3
+_NAMES = BlockNames(("norm1", "norm2"), ("mlp.linear_fc1", "mlp.linear_fc2"), ("attn.qkv",), "attn.proj")
+
+
+def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
+    config, preprocessor = checkpoint.config, read_preprocessor(checkpoint, _USUAL_PREPROCESSOR)
+    sizes = [tower.size(key) for key in ("patch_size", "spatial_merge_size", "temporal_patch_size")]
+    for key, size in zip(("patch_size", "merge_size", "temporal_patch_size"), sizes, strict=True):
+        if preprocessor.size(key, size) != size:
+            raise CoremillError(
+                f"{preprocessor.describe(key)} must be {size}, as in config.json. Correct it."
+            )
+    if not preprocessor.flag("do_resize", True):
+        raise UnsupportedError(f"{preprocessor.describe('do_resize')} is false. coremill needs it true.")
+    limits = preprocessor.section("size", {})
+    return GridRecipe(
+        image_id=config.integer("image_token_id", 248056),
+        start_id=config.integer("vision_start_token_id", 248053),
+        end_id=config.integer("vision_end_token_id", 248054),
+        pixels=read_pixels(preprocessor, _CLIP_MEAN, _CLIP_STD, _BICUBIC),
+        patch=sizes[0],
+        merge=sizes[1],
+        frames=sizes[2],
+        min_pixels=preprocessor.integer("min_pixels", limits.integer("shortest_edge", 56 * 56)),
+        max_pixels=preprocessor.size("max_pixels", limits.size("longest_edge", 28 * 28 * 1280)),
+        head_dim=tower.size("hidden_size") // head_count(tower, "num_heads", multiple=4),
+        rope_theta=tower.section("rope_parameters", {}).number("rope_theta", 10000.0),
+        patches=_PATCHES,
+        ocr=surya.OCR,
+        turn=surya.TURN,
+    )
+
+
+def _read_encoder(checkpoint: Checkpoint, weights: Weights, text_width: int) -> GridEncoder:
+    config = checkpoint.config.section("vision_config").with_defaults(**_TOWER_DEFAULTS)
+    config.refuse("deepstack_visual_indexes", "image features in later layers")
+    recipe, width = _read_recipe(checkpoint, config), config.size("hidden_size")
+    inner, merged = config.size("intermediate_size"), recipe.merge**2
+
+    blocks = read_encoder_blocks(
+        weights / "blocks",
+        _NAMES,
+        count=config.layer_count("depth"),
+        hidden_size=width,
+        intermediate_size=inner,
+        num_heads=config.size("num_heads"),
+        activation=read_activation(config, default="gelu_pytorch_tanh"),
+        epsilon=_EPSILON,
+    )
+    tower = Tower(
+        read_patch_projection(weights / "patch_embed.proj", width, recipe.frames, *[recipe.patch] * 2),
+        blocks,
+        read_layer_norm(weights / "merger.norm", width, _EPSILON),
+        merged,
+        Mlp(
+            read_linear(weights / "merger.linear_fc1", merged * width, merged * width, True),
+            read_linear(weights / "merger.linear_fc2", text_width, merged * width, True),
+            gelu,
+        ),
+    )
+    rows = config.size("num_position_embeddings")
+    table = weights.take("pos_embed.weight", rows, width)
+    return GridEncoder(tower, table.rows(0, math.isqrt(rows) ** 2), recipe)
+
+
+def read(checkpoint: Checkpoint) -> Network:
+    text = checkpoint.config.text_section()
+    network = read_text_model(text, checkpoint.weights)
+    for prefix in ("visual", "vision_tower"):  # transformers' name, and MLX's
+        if any(name.startswith(f"{prefix}.") for name in checkpoint.weights.tensors):
+            encoder = _read_encoder(checkpoint, checkpoint.weights / prefix, text.size("hidden_size"))
+            preferences = ConvertOptions(context=4096).over(network.preferences)
+            return replace(network, components=(encoder,), preferences=preferences)
+    return network  # mlx-lm keeps this config and drops the tower

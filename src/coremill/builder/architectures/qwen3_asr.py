@@ -1,0 +1,143 @@
+"""Qwen3-ASR, the base of Mega-ASR: an audio encoder before a Qwen3 decoder, in either checkpoint layout."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coremill.builder.architectures import qwen3
+from coremill.builder.architectures.parts.basic import (
+    read_activation,
+    read_conv,
+    read_layer_norm,
+    read_linear,
+)
+from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
+from coremill.builder.checkpoint import Checkpoint, Config, Weights
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.decoder import Layer
+from coremill.builder.layers.encoder_block import EncoderBlock, run_blocks
+from coremill.builder.layers.linear import Linear
+from coremill.builder.layers.mlp import Mlp, gelu
+from coremill.builder.layers.network import DeclareInput, Network
+from coremill.builder.options import ConvertOptions
+from coremill.errors import CoremillError
+from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
+from coremill.formats.mil.weights import Part
+from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
+from coremill.formats.tensors import LazyTensor
+
+_EPSILON = 1e-5
+_KERNEL = (3, 3)
+_NAMES = BlockNames(("self_attn_layer_norm", "final_layer_norm"), ("fc1", "fc2"))
+_LONGEST_TIMESCALE = 1e4
+
+
+def _sinusoids(width: int, steps: int) -> LazyTensor:
+    """[width, steps]: sines, then cosines."""
+    angles = np.outer(np.geomspace(1, 1 / _LONGEST_TIMESCALE, width // 2), np.arange(steps))
+    return LazyTensor.of("(audio sinusoids)", np.vstack([np.sin(angles), np.cos(angles)]).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class ConvSubsample:
+    """A 3x3 convolution that halves both the bands and the frames."""
+
+    weight: LazyTensor
+    bias: LazyTensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return gelu(x.conv(self.weight, self.bias, Part.EXACT, stride=2, padding=1))
+
+
+@dataclass(frozen=True)
+class AudioEncoder:
+    """Attention never leaves a window, so one window's graph serves any length."""
+
+    subsample: tuple[ConvSubsample, ...]
+    embed: Linear
+    blocks: tuple[EncoderBlock, ...]
+    norm: Layer
+    project: Layer
+    recipe: AudioRecipe
+    name: str = AUDIO
+    tables: tuple[Table, ...] = ()
+
+    def __call__(self, given: DeclareInput) -> dict[str, Tensor]:
+        chunks = self.recipe.window_chunks
+        x = given("features", (chunks, 1, self.recipe.mel_bands, self.recipe.chunk_frames))
+        for conv in self.subsample:  # the chunks are a batch, so that none sees its neighbour
+            x = conv(x)
+        width, steps = self.embed.weight.shape[0], x.shape[3]
+        x = self.embed(x.reshape(chunks, -1, 1, steps))
+        x = x + x.graph.weight(_sinusoids(width, steps), 1, width, 1, steps)
+        x = x.transpose(2, 1, 0, 3).reshape(1, width, 1, chunks * steps)
+        x = run_blocks(self.blocks, x, given("mask", (1, 1, 1, chunks * steps)))
+        return {"vectors": self.project(self.norm(x))}
+
+
+def own_name(name: str) -> str:
+    """The original release has the projector inside the tower."""
+    return name.replace("audio_tower.proj", "multi_modal_projector.linear_")
+
+
+def _read_subsample(weights: Weights, rows: int, channels: int) -> ConvSubsample:
+    return ConvSubsample(read_conv(weights, rows, channels, *_KERNEL), weights.take("bias", rows))
+
+
+def _read_recipe(outer: Config, config: Config) -> AudioRecipe:
+    chunk = 2 * config.size("n_window")
+    chunks = config.integer("n_window_infer", least=chunk) // chunk
+    return AudioRecipe(
+        outer.integer("audio_token_id", 151676),
+        config.size("num_mel_bins"),
+        chunk,
+        chunks,
+        FRAMES_PER_VECTOR,
+        FEATURES,
+        PROMPT,
+    )
+
+
+def _read_encoder(outer: Config, all_weights: Weights, text_width: int) -> AudioEncoder:
+    config, weights = outer.section("audio_config"), all_weights / "audio_tower"
+    width, inner, heads = map(config.size, ("d_model", "encoder_ffn_dim", "encoder_attention_heads"))
+    if width % heads or width % 2:
+        raise CoremillError(f"{config.describe('d_model')} must be even, and a multiple of {heads} heads.")
+    recipe, channels = _read_recipe(outer, config), config.size("downsample_hidden_size")
+    activation = read_activation(config, "activation_function", "gelu")
+
+    blocks = read_encoder_blocks(
+        weights / "layers",
+        _NAMES,
+        count=config.layer_count("encoder_layers"),
+        hidden_size=width,
+        intermediate_size=inner,
+        num_heads=heads,
+        activation=activation,
+        epsilon=_EPSILON,
+    )
+    return AudioEncoder(
+        tuple(_read_subsample(weights / f"conv2d{n}", channels, channels if n > 1 else 1) for n in (1, 2, 3)),
+        read_linear(weights / "conv_out", width, channels * -(-recipe.mel_bands // recipe.frames_per_vector)),
+        blocks,
+        read_layer_norm(weights / "ln_post", width, _EPSILON),
+        Mlp(
+            read_linear(all_weights / "multi_modal_projector.linear_1", width, width, True),
+            read_linear(all_weights / "multi_modal_projector.linear_2", text_width, width, True),
+            activation,
+        ),
+        recipe,
+    )
+
+
+def read(checkpoint: Checkpoint) -> Network:
+    config = checkpoint.config
+    if config.has("thinker_config"):  # the original release
+        config = config.section("thinker_config")
+    config.section("text_config")  # without it there are no sizes
+    text = config.text_section().with_defaults(tie_word_embeddings=True)
+    network = qwen3.read_text_model(text, checkpoint.weights)
+    encoder = _read_encoder(config, checkpoint.weights, text.size("hidden_size"))
+    # N1: its norms and attention are reported to overflow fp16.
+    return replace(network, components=(encoder,), preferences=ConvertOptions(fit_range=True))

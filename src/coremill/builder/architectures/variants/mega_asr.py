@@ -1,0 +1,137 @@
+"""Mega-ASR's release: Qwen3-ASR, an adapter for degraded sound, and a router that says when it applies."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coremill.builder.architectures.parts.basic import read_layer_norm, read_linear
+from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
+from coremill.builder.architectures.variants import Release, Route, Variant
+from coremill.builder.checkpoint import Weights
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.convolution import Conv1d
+from coremill.builder.layers.decoder import Layer
+from coremill.builder.layers.encoder_block import EncoderBlock, additive_mask, run_blocks
+from coremill.builder.layers.linear import Linear, to_rows
+from coremill.builder.layers.mlp import Mlp, gelu
+from coremill.builder.layers.network import DeclareInput, Windowed
+from coremill.builder.layers.speech_encoder import with_positions
+from coremill.errors import CoremillError
+from coremill.formats.manifest.recipes import ROUTER, RouterRecipe
+from coremill.formats.mil import DataType
+from coremill.formats.models import mega_asr
+from coremill.formats.tensors import Array, LazyTensor
+from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.utils.hub import Location
+
+_EPSILON = 1e-5
+_LONGEST_TIMESCALE = 1e4
+_WINDOWS = (1024, 4096, 16384)  # frames. G6: the last is the longest axis that every Neural Engine takes
+_NAMES = BlockNames(("norm1", "norm2"), ("linear1", "linear2"), qkv=("self_attn.in_proj",))
+
+
+def _positions(stored: LazyTensor, steps: int) -> LazyTensor:
+    """The stored table, and past its end the formula that made it."""
+    _, length, width = stored.shape
+
+    def read_rows(start: int, stop: int) -> Array:
+        angles = np.outer(
+            np.arange(length, max(length, steps)), _LONGEST_TIMESCALE ** -(np.arange(0, width, 2) / width)
+        )
+        later = np.stack([np.sin(angles), np.cos(angles)], 2).reshape(-1, width)
+        return np.vstack([stored.floats()[0], later], dtype=np.float32)[start:stop]
+
+    return LazyTensor(f"{stored.name} (extended)", (steps, width), read_rows)
+
+
+@dataclass(frozen=True)
+class QualityClassifier:
+    convolutions: tuple[Conv1d, ...]
+    positions: LazyTensor
+    blocks: tuple[EncoderBlock, ...]
+    norm: Layer
+    query: Linear
+    classify: Layer
+
+    def __call__(self, given: DeclareInput, frames: int) -> dict[str, Tensor]:
+        x = given("features", (1, self.convolutions[0].weight.shape[1], 1, frames))
+        valid = given("valid", (1, 1, 1, frames))
+        for convolution in self.convolutions:  # padding must be the zeros that lie past a clip's end
+            x = gelu(convolution(x * valid))
+            valid = valid.reshape(1, 1, -1, 2).slice(3, 0, 1).reshape(1, 1, 1, -1)
+        mask, (_, width, _, steps) = additive_mask(valid), x.shape
+        x = self.norm(run_blocks(self.blocks, with_positions(x, _positions(self.positions, steps)), mask))
+        shares = (self.query(x) + mask).apply("softmax", axis=-1)
+        pooled = x.reshape(1, 1, width, steps).matmul(shares, transpose_y=True).reshape(1, width, 1, 1)
+        return {"probabilities": to_rows(self.classify(pooled)).reshape(1, -1).apply("softmax", axis=-1)}
+
+
+def _sizes(weights: Weights, name: str, rank: int) -> tuple[int, ...]:
+    if len(shape := weights.peek(name).shape) != rank:
+        raise CoremillError(f"{weights.source}: tensor {name} has shape {list(shape)}. Download it again.")
+    return shape
+
+
+def _read_convolution(weights: Weights, index: int, rows: int, channels: int) -> Conv1d:
+    """With the batch norm that follows it folded in."""
+    own, norm = weights / index, weights / (index + 1)
+    weight, bias = own.take("weight", rows, channels, 3), own.take("bias", rows)
+    gain, shift, mean, variance = (
+        norm.take(name, rows).floats() for name in ("weight", "bias", "running_mean", "running_var")
+    )
+    norm.ignore("num_batches_tracked")
+    gain /= np.sqrt(variance + _EPSILON)
+    return Conv1d(
+        LazyTensor.of(f"{weight.name} (normalised)", weight.floats() * gain[:, None, None]),
+        LazyTensor.of(f"{bias.name} (normalised)", (bias.floats() - mean) * gain + shift),
+        stride=2,
+    )
+
+
+def _read_router(weights: Weights) -> Windowed:
+    """Sizes come from the tensors, as the file's own config is reported to be wrong."""
+    narrow, bands, _ = _sizes(weights, "frontend.conv.0.weight", 3)
+    inner, width = _sizes(weights, "transformer.layers.0.linear1.weight", 2)
+    hidden, length = _sizes(weights, "classifier.0.weight", 2)[0], _sizes(weights, "pos_encoder.pe", 3)[1]
+    if width % mega_asr.HEADS:
+        raise CoremillError(f"{weights.source} is {width} wide, which {mega_asr.HEADS} heads do not divide.")
+    classifier = QualityClassifier(
+        (
+            _read_convolution(weights / "frontend.conv", 0, narrow, bands),
+            _read_convolution(weights / "frontend.conv", 4, width, narrow),
+        ),
+        weights.take("pos_encoder.pe", 1, length, width),
+        read_encoder_blocks(
+            weights / "transformer.layers",
+            _NAMES,
+            count=1,
+            hidden_size=width,
+            intermediate_size=inner,
+            num_heads=mega_asr.HEADS,
+            activation=gelu,
+            epsilon=_EPSILON,
+        ),
+        read_layer_norm(weights / "transformer.norm", width, _EPSILON),
+        read_linear(weights / "pooling.query", 1, width, True),
+        Mlp(
+            read_linear(weights / "classifier.0", hidden, width, True),
+            read_linear(weights / "classifier.3", len(mega_asr.ROUTES), hidden, True),
+            gelu,
+        ),
+    )
+    weights.check_no_unused()
+    recipe = RouterRecipe(_WINDOWS, bands, mega_asr.FEATURES, mega_asr.ROUTES, mega_asr.THRESHOLD)
+    return Windowed(ROUTER, recipe, classifier, (), DataType.FP32)
+
+
+def _release(location: Location) -> Release | None:
+    if not (path := location.folder / mega_asr.ROUTER_FILE).exists():
+        return None
+    tensors = {name.replace("in_proj_", "in_proj."): each for name, each in open_safetensors(path).items()}
+    router = _read_router(Weights(tensors, str(path), described_by="architecture"))
+    base = Route(location.subfolder(mega_asr.BASE_FOLDER))
+    adapted = replace(base, adapter=location.subfolder(mega_asr.ADAPTER_FOLDER))
+    return Release("mega_asr", router, dict(zip(mega_asr.ROUTES, (base, adapted), strict=True)))
+
+
+VARIANT = Variant((), files=(mega_asr.ROUTER_FILE,), release=_release)

@@ -1,0 +1,56 @@
+"""What Plapre adds to a Llama checkpoint: a projection for speaker vectors, perhaps some voices, and its codec."""
+
+from dataclasses import replace
+
+from coremill.builder.architectures.parts.basic import read_linear
+from coremill.builder.architectures.parts.kanade import read_sound
+from coremill.builder.architectures.variants import Variant
+from coremill.builder.checkpoint import Checkpoint, Weights
+from coremill.builder.layers.network import Network
+from coremill.builder.layers.speaker import SpeakerEncoder
+from coremill.errors import CoremillError
+from coremill.formats.manifest.recipes import SpeakerRecipe
+from coremill.formats.mil.weights import Part
+from coremill.formats.models.plapre import (
+    CODEC_CONFIG,
+    PROJECTION_FILE,
+    PROMPT,
+    PUBLISHED_SOUND,
+    VOCODER_FILE,
+)
+from coremill.formats.tensors.torch_file import open_torch_file
+from coremill.formats.voices import VOICES_FILE, read_voices
+from coremill.utils.hub import Location
+
+
+def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
+    path = checkpoint.folder / PROJECTION_FILE
+    if not path.exists():
+        return network
+    tensors = open_torch_file(path)
+    if tensors.keys() != {"weight", "bias"}:
+        raise CoremillError(
+            f"{path} must hold a linear layer's weight and bias, not {', '.join(tensors) or 'nothing'}. "
+            "Download it again."
+        )
+    named = {key: replace(tensor, name=f"speaker_proj.{key}") for key, tensor in tensors.items()}
+    width = named["weight"].shape[-1]
+    project = read_linear(Weights(named, str(path)), checkpoint.config.size("hidden_size"), width, bias=True)
+    if (checkpoint.folder / VOICES_FILE).exists():
+        read_voices(checkpoint.folder / VOICES_FILE, width)  # so that a damaged file stops the conversion
+    speaker = SpeakerEncoder(replace(project, part=Part.EXACT), SpeakerRecipe(width, PROMPT))
+    sound = read_sound(checkpoint.sources, speaker.recipe) if checkpoint.sources else ()
+    return replace(network, components=(speaker, *sound), companions=(VOICES_FILE,))
+
+
+def _published_sound(location: Location) -> dict[str, str]:
+    return PUBLISHED_SOUND if (location.folder / PROJECTION_FILE).exists() else {}
+
+
+VARIANT = Variant(
+    ("llama",),
+    _with_speaker,
+    files=(PROJECTION_FILE,),
+    sound=_published_sound,
+    sound_files=(CODEC_CONFIG, VOCODER_FILE),
+)

@@ -1,0 +1,100 @@
+"""An open checkpoint: its config, and its tensors with a record of which were used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from coremill.builder.checkpoint.config import Config
+from coremill.errors import CoremillError, UnsupportedError
+from coremill.formats.tensors import LazyTensor
+from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import DTYPES, StoredTensor
+from coremill.utils.hub import Location
+
+Naming = Callable[[str], str]  # from a stored name to the one that an architecture asks for
+
+_NEVER_NEEDED = ("*rotary_emb.inv_freq", "*rotary_pos_emb.inv_freq", "mtp.*")
+_PLAIN_FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
+
+
+def by_plain_name(
+    tensors: Mapping[str, LazyTensor], source: str, naming: Naming = plain_name
+) -> dict[str, LazyTensor]:
+    renamed: dict[str, LazyTensor] = {}
+    for name, tensor in tensors.items():
+        if (other := renamed.setdefault(naming(name), tensor)) is not tensor:
+            raise CoremillError(f"{source} holds one tensor twice, as {other.name} and {name}. Remove one.")
+    return renamed
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Keyed by plain name. `weights / "layers.0"` is a view that shares the record."""
+
+    tensors: Mapping[str, LazyTensor]
+    source: str
+    prefix: str = ""
+    used: set[str] = field(default_factory=set)
+    value_checks: list[Callable[[], None]] = field(default_factory=list)  # a dry run leaves these out
+    described_by: str = "config.json"
+
+    def __truediv__(self, part: str | int) -> Weights:
+        return replace(self, prefix=f"{self.prefix}{part}.")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.tensors
+
+    def peek(self, name: str) -> LazyTensor:
+        """The tensor, to look at. It still has to be taken or ignored."""
+        if not self.has(name):
+            raise CoremillError(
+                f"{self.source} has no tensor {self.prefix}{name}, which its {self.described_by} calls for. "
+                "Check that the config and the weights belong together, and that no file is missing."
+            )
+        return self.tensors[self.prefix + name]
+
+    def take(self, name: str, *shape: int) -> LazyTensor:
+        tensor = self.peek(name)
+        if isinstance(tensor, StoredTensor) and tensor.dtype not in _PLAIN_FLOATS:
+            raise UnsupportedError(
+                f"{self.source}: tensor {tensor.name} is {tensor.dtype}, with no scales that coremill can "
+                "read. Use the model's bf16 or fp16 release."
+            )
+        if tensor.shape != shape:
+            raise CoremillError(
+                f"{self.source}: tensor {tensor.name} has shape {list(tensor.shape)}, but {self.described_by} calls "
+                f"for {list(shape)}. Check that the config and the weights belong together."
+            )
+        self.used.add(self.prefix + name)
+        return tensor
+
+    def ignore(self, *patterns: str) -> None:
+        self.used.update(
+            name for name in self.tensors if any(fnmatchcase(name, self.prefix + p) for p in patterns)
+        )
+
+    def check_no_unused(self) -> None:
+        self.ignore(*_NEVER_NEEDED)
+        if unused := sorted(t.name for name, t in self.tensors.items() if name not in self.used):
+            listed = ", ".join(unused[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
+            raise CoremillError(
+                f"{self.source} holds tensors that its {self.described_by} does not explain: {listed}. "
+                "Check that the config and the weights belong together."
+            )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    config: Config
+    weights: Weights
+    sources: Mapping[str, Location] = field(
+        default_factory=dict
+    )  # of components, by the option that names it
+
+    @property
+    def folder(self) -> Path:
+        return self.location.folder

@@ -1,0 +1,149 @@
+"""GPTQ for palettes: fit to the layer's outputs rather than to its weights.
+
+Each rounding error is passed on to the columns that are still to be rounded. Scales on the
+rows and the columns spend the tables' few entries where errors cost most. Given the Hessian of the outputs too,
+errors are also passed on to later rows, as in YAQA.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coremill.builder.compress.palette import Palette, group_runs, representable
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import Array
+from coremill.utils.threads import in_parallel
+
+# A short sample overstates how far inputs can stand in for each other, and misses inputs that are rarely lit.
+_OWN_DAMPING = 0.05  # of each input's energy
+_COMMON_DAMPING = 0.3  # of the median input's energy
+_BLOCK_COLUMNS = 64
+_COLUMN_SCALE_RANGE = (1 / 4, 4)  # the scale multiplies activations, which must stay within fp16
+_ROW_BATCHES = 64  # rows that are rounded together pass nothing to each other
+_TINY = 1e-30
+
+
+def damping(energy: Array) -> Array:
+    """What to add to a measured covariance's diagonal, which is `energy`."""
+    energy = energy.astype(np.float64)
+    return np.asarray(
+        _OWN_DAMPING * energy + _COMMON_DAMPING * np.median(energy) + 1e-6 * energy.max() + _TINY
+    )
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """Of the output error, which is the inputs' covariance. All weights with the same inputs share it."""
+
+    order: Array  # the columns, most energetic first
+    covariance: Array  # in that order, damped, and over `scale`
+    scale: float
+    feedback: Array  # in that order: how much of column i's error later column j takes up
+    importance: Array  # in that order: the cost of a unit error that remains
+
+    @staticmethod
+    def of(damped: Array) -> "Hessian":
+        order, scale = np.argsort(-np.diag(damped), kind="stable"), float(np.diag(damped).max())
+        # The covariance is U D Ut with U unit upper triangular: a Cholesky factor, taken in reverse order.
+        backwards = damped[np.ix_(order[::-1], order[::-1])] / np.float64(scale)
+        factor = np.linalg.cholesky(backwards)[::-1, ::-1]
+        pivots = np.diag(factor)
+        feedback = (factor / pivots).astype(np.float32)
+        return Hessian(order, backwards[::-1, ::-1].astype(np.float32), scale, feedback, scale * pivots**2)
+
+    def solve(self, rows: Array) -> Array:
+        """`rows` times the covariance's inverse."""
+        solved = np.linalg.solve(self.covariance, rows[:, self.order].T / np.float32(self.scale)).T
+        return np.asarray(solved[:, np.argsort(self.order)])
+
+
+@dataclass(frozen=True)
+class RowFeedback:
+    """A `Hessian`'s parts for some of a weight's rows, from the covariance of the loss's gradients."""
+
+    rows: Array
+    feedback: Array
+
+
+def _scales(weights: Array, importance: Array, group: int, dtype: DataType) -> tuple[Array, Array]:
+    squares = np.square(weights, dtype=np.float64) + _TINY
+    # Theory for bell curves gives a power of 1/4. That leaves heavy tails, and 1/8 measures better.
+    spread = np.mean(squares / squares.mean(axis=1, keepdims=True), axis=0)
+    columns = (spread / importance) ** 0.125
+    columns = np.clip(columns / np.median(columns), *_COLUMN_SCALE_RANGE)
+    rows = np.sqrt(np.mean(squares / columns**2, axis=1)).reshape(-1, group)
+    rows = np.maximum(rows / rows.max(axis=1, keepdims=True), 1 / 16)
+    rows /= rows.min(axis=1, keepdims=True)  # at least 1, so the product is never larger before its scale
+    return representable(rows.reshape(-1), dtype, "row scales"), representable(
+        columns, dtype, "column scales"
+    )
+
+
+def _round(weights: Array, steps: Array, tables: Array, hessian: Hessian) -> Array:
+    from coremill.builder.compress.clustering import assign_with_feedback, revisit
+
+    feedback = hessian.feedback
+    codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
+    for start in range(0, weights.shape[1], _BLOCK_COLUMNS):
+        block = slice(start, start + _BLOCK_COLUMNS)
+        exact, step, within = (
+            np.array(a, order="C") for a in (weights[:, block], steps[:, block], feedback[block, block])
+        )
+        target = exact + errors[:, :start] @ feedback[:start, block]
+        block_codes, block_errors = np.empty(exact.shape, np.uint8), np.empty_like(exact)
+        assign_with_feedback(exact, target, step, tables, within, block_codes, block_errors)
+        codes[:, block], errors[:, block] = block_codes, block_errors
+    revisit(steps, tables, hessian.covariance, errors @ hessian.covariance, codes)
+    return codes
+
+
+def _round_both_ways(weights: Array, steps: Array, tables: Array, hessian: Hessian, feedback: Array) -> Array:
+    """Each row has a table, and `feedback` is [rows, rows]."""
+    codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
+    size = max(4, len(weights) // _ROW_BATCHES)
+    for start in range(0, len(weights), size):
+        batch = slice(start, start + size)
+        shares = np.linalg.solve(feedback[batch, batch].T, feedback[:start, batch].T)
+        codes[batch] = _round(weights[batch] + shares @ errors[:start], steps[batch], tables[batch], hessian)
+        errors[batch] = weights[batch] - np.take_along_axis(tables[batch], codes[batch], 1) * steps[batch]
+    return codes
+
+
+def fit_gptq(
+    weights: Array,
+    hessian: Hessian,
+    bits: int,
+    group: int,
+    dtype: DataType,
+    name: str,
+    outputs: Sequence[RowFeedback] = (),
+) -> Palette:
+    """`weights` is float32 [rows, columns]. `outputs`, if there are any, cover all the rows."""
+    from coremill.builder.compress.clustering import fit_tables
+
+    order, importance = hessian.order, hessian.importance / hessian.importance.mean()
+    row_scales, column_scales = _scales(weights[:, order], importance, group, dtype)
+    column_costs = importance * column_scales**2
+    codes = np.empty(weights.shape, np.uint8)
+    tables = np.empty((len(weights) // group, 1 << bits), np.float32)
+
+    def fit(run: slice) -> None:
+        rows = slice(run.start * group, run.stop * group)
+        wanted = np.take(weights[rows], order, axis=1)
+        steps = row_scales[rows, None] * column_scales
+        row_costs = np.square(row_scales[rows], dtype=np.float64).reshape(-1, group)
+        fit_tables((wanted / steps).reshape(*row_costs.shape, -1), row_costs, column_costs, tables[run])
+        tables[run] = representable(tables[run], dtype, name)
+        if not outputs:
+            codes[rows, order] = _round(wanted, steps, tables[run], hessian)
+
+    def round_rows(block: RowFeedback) -> None:
+        places, steps = np.ix_(block.rows, order), row_scales[block.rows, None] * column_scales
+        codes[places] = _round_both_ways(
+            weights[places], steps, tables[block.rows // group], hessian, block.feedback
+        )
+
+    list(in_parallel(fit, group_runs(len(tables), group * min(weights.shape[1], 2048))))
+    list(in_parallel(round_rows, outputs))
+    return Palette(codes, tables, row_scales, column_scales[np.argsort(order)])

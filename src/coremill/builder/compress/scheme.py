@@ -1,0 +1,77 @@
+"""Which weights are compressed, and how far."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coremill.builder.compress.allocation import allocate
+from coremill.builder.options import PLAIN, WIDTHS, ConvertOptions
+from coremill.errors import warn
+from coremill.formats.mil import DataType
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors import LazyTensor
+
+_SMALLEST_GOOD_GROUP = 4  # Q2: smaller groups are two to four times slower
+
+
+def warn_if_narrow(width: int | None, cure: str) -> None:
+    """For layers whose palettes are not calibrated."""
+    if width and width <= 4:
+        warn(f"At 4 bits or fewer, a model loses much of its quality without calibration. {cure}")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    options: ConvertOptions
+    spare_bytes: int | None = None  # for widening the layers' most sensitive weights
+
+    @property
+    def mixes_widths(self) -> bool:
+        return self.options.bits is not None or (
+            self.spare_bytes is not None and self.options.lut is not None
+        )
+
+    def choose_widths(self, sensitivities: Mapping[LazyTensor, float], dtype: DataType) -> dict[str, int]:
+        """By tensor name, for weights of the layers."""
+        tensors, width = {tensor.name: tensor for tensor in sensitivities}, self.palette_width(Part.BODY)
+        by_name = {tensor.name: value for tensor, value in sensitivities.items()}
+        assert width
+
+        def stored_bytes(name: str, bits: int) -> float:
+            rows = tensors[name].shape[0]
+            entries = rows // (self.group_for(rows) or 1) << bits
+            return sum(
+                -(-n // 512) * 64 for n in (tensors[name].size * bits, entries * dtype.bits)
+            )  # as aligned
+
+        if self.spare_bytes is not None:
+            return allocate(by_name, stored_bytes, width, self.spare_bytes)
+        spare = ((self.options.bits or width) - width) * sum(tensor.size for tensor in sensitivities)
+        return allocate(by_name, lambda name, bits: tensors[name].size * bits, width, spare)
+
+    @property
+    def uses_palettes(self) -> bool:
+        return any(self.palette_width(part) for part in Part)
+
+    def palette_width(self, part: Part) -> int | None:
+        """For `bits`, the widest that is within the average; sensitive weights then get more."""
+        body = (
+            self.options.lut
+            if self.options.bits is None
+            else max(width for width in WIDTHS if width <= self.options.bits)
+        )
+        head = self.options.head_lut or (8 if body else None)  # every error in the head lands on a logit
+        widths = {Part.BODY: body, Part.HEAD: head, Part.EMBEDDING: self.options.embedding_lut}
+        width = (widths | {Part.FINE: body and 8}).get(part)
+        return None if width == PLAIN else width
+
+    def uses_int8(self, part: Part) -> bool:
+        return self.options.int8 and (
+            part in (Part.BODY, Part.FINE) or (part is Part.HEAD and self.options.head_lut is None)
+        )
+
+    def group_for(self, rows: int) -> int | None:
+        """The largest group within `group` that divides `rows`, unless that would be too small."""
+        candidates = range(
+            min(self.options.group, rows), min(self.options.group, _SMALLEST_GOOD_GROUP) - 1, -1
+        )
+        return next((group for group in candidates if rows % group == 0), None)

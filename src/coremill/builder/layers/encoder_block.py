@@ -1,0 +1,90 @@
+"""Blocks in which a token sees those before and after it, for encoders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from coremill.builder.graph import Tensor, concat
+from coremill.builder.graph.forms import join_heads, split_heads
+from coremill.builder.layers.decoder import Layer
+from coremill.builder.layers.linear import Linear
+from coremill.builder.layers.rotary import rotate
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (1, 1, T, width)
+
+_SCORES_AT_ONCE = 1 << 22  # a page has thousands of patches, and all heads' scores would take a gigabyte
+WEIGHT_SUM = 64.0
+_HIDDEN = 1e4  # N10: finite in fp16, even with a score added
+
+
+def additive_mask(visible: Tensor) -> Tensor:
+    """From 1 for a key that may be seen, and 0 for one that may not."""
+    return (visible - 1) * _HIDDEN
+
+
+def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
+    """Softmax probabilities over thousands of keys fall under fp16's normal range (N8), so it is written out
+    and kept times `WEIGHT_SUM`."""
+    scores = q.matmul(k, transpose_y=True).unscaled()
+    if mask is not None:
+        scores = scores + mask
+    weights = (scores - scores.largest(3)).apply("exp")
+    return weights.combine("real_div", weights.sum(3) * (1 / WEIGHT_SUM))
+
+
+@dataclass(frozen=True)
+class EncoderAttention:
+    q: Linear
+    k: Linear
+    v: Linear
+    output: Linear
+    heads: int
+
+    def __call__(self, x: Tensor, mask: Tensor | None, rotation: Rotation | None) -> Tensor:
+        head_dim = self.q.weight.shape[0] // self.heads
+        q, k, v = (split_heads(part(x), head_dim) for part in (self.q, self.k, self.v))
+        if rotation:
+            q, k = self.rotated(q, rotation), self.rotated(k, rotation)
+        return self.output(join_heads(self.mixed(q * head_dim**-0.5, k, v, mask)))
+
+    def rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
+        return rotate(x, *rotation)
+
+    def mixed(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Each is (1, heads, T, head_dim), and so is the result."""
+        step, mixed = max(1, _SCORES_AT_ONCE // (q.shape[2] * k.shape[2])), []
+        for first in range(0, self.heads, step):
+            heads = (1, first, min(first + step, self.heads))
+            own_mask = mask.slice(*heads) if mask and mask.shape[1] > 1 else mask
+            queries, keys, values = (part.slice(*heads) for part in (q, k, v))
+            mixed.append(attention_weights(queries, keys, own_mask).matmul(values) * (1 / WEIGHT_SUM))
+        return concat(mixed, 1)
+
+
+@dataclass(frozen=True)
+class EncoderBlock:
+    attention_norm: Layer
+    attention: EncoderAttention
+    mlp_norm: Layer
+    mlp: Layer
+
+    def __call__(self, x: Tensor, mask: Tensor | None, rotation: Rotation | None) -> Tensor:
+        x = self.attention(self.attention_norm(x), mask, rotation) + x
+        return self.mlp(self.mlp_norm(x)) + x
+
+
+class PostNormBlock(EncoderBlock):
+    """Each norm follows its residual sum."""
+
+    def __call__(self, x: Tensor, mask: Tensor | None, rotation: Rotation | None) -> Tensor:
+        x = self.attention_norm(self.attention(x, mask, rotation) + x)
+        return self.mlp_norm(self.mlp(x) + x)
+
+
+def run_blocks(
+    blocks: Sequence[EncoderBlock], x: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None
+) -> Tensor:
+    """`mask` is additive, and (1, 1, T, T) or (1, 1, 1, T). It may have a plane for each head."""
+    for number, block in enumerate(blocks):
+        with x.graph.scope(f"block_{number}"):
+            x = block(x, mask, rotation)
+    return x

@@ -1,0 +1,69 @@
+"""Everything that an architecture reads from a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.heads import Head
+from coremill.builder.options import ConvertOptions
+from coremill.formats.manifest.recipes import Recipe, WindowedRecipe
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import Shape
+
+DeclareInput = Callable[[str, Shape], Tensor]  # for a float input that the task supplies
+Kind = TypeVar("Kind")
+
+
+class Component(Protocol):
+    """A part that runs apart from the decoder, in a package of its own: a vision tower, say."""
+
+    @property
+    def name(self) -> str:
+        """Of its package, its plan and its recipe."""
+
+    @property
+    def tables(self) -> tuple[Table, ...]: ...
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How a host prepares its inputs."""
+
+    def __call__(self, given: DeclareInput) -> Mapping[str, Tensor]:
+        """Its outputs by name, each (1, width, 1, count). Those called `vectors` go into a prompt."""
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """A component with a function for each of its recipe's windows. Its outputs have their ports' shapes.
+
+    With a `dtype`, it keeps that whatever the bundle's precision, and is never compressed.
+    """
+
+    name: str
+    recipe: WindowedRecipe
+    build: Callable[[DeclareInput, int], Mapping[str, Tensor]]
+    sources: tuple[str, ...]  # the options that name the checkpoints of its weights
+    dtype: DataType | None = None
+    tables: tuple[Table, ...] = ()
+
+    def __call__(self, given: DeclareInput) -> Mapping[str, Tensor]:
+        """At the smallest window."""
+        return self.build(given, min(self.recipe.windows))
+
+
+@dataclass(frozen=True)
+class Network:
+    """The first head is the model's own. A layout may take another: a classifier still has its vocabulary."""
+
+    decoder: Decoder | None
+    heads: tuple[Head, ...] = ()
+    components: tuple[Component, ...] = ()
+    preferences: ConvertOptions = field(default_factory=ConvertOptions)  # defaults that suit this family
+    companions: tuple[str, ...] = ()  # the checkpoint's own text files that the bundle carries
+
+    def find(self, kind: type[Kind]) -> Kind | None:
+        """The first head or component of that class."""
+        return next((part for part in (*self.heads, *self.components) if isinstance(part, kind)), None)

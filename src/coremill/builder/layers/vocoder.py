@@ -1,0 +1,167 @@
+"""A source-filter vocoder: pitch from a mel spectrogram, and sound from that spectrogram and a source."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coremill.builder.graph import Tensor, concat
+from coremill.builder.layers.convolution import Conv1d, Upsampling, stretched
+from coremill.builder.layers.linear import Linear, to_channels
+from coremill.builder.layers.network import DeclareInput
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors import Array, LazyTensor
+from coremill.formats.tensors.casting import FP16_MAX
+
+FFT, FFT_HOP = 16, 4
+BINS = FFT // 2 + 1
+_LARGEST_MAGNITUDE, _LOUDEST = 100, 0.9897  # the second is 0.99, rounded down to fp16
+
+
+def _mel_and_valid(given: DeclareInput, frames: int, first: Conv1d) -> tuple[Tensor, Tensor]:
+    mel = to_channels(given("mel", (1, frames, first.weight.shape[1])))
+    return mel, given("valid", (1, frames)).reshape(1, 1, 1, frames)
+
+
+@dataclass(frozen=True)
+class PitchPredictor:
+    convs: Sequence[Conv1d]
+    output: Linear
+
+    @property
+    def reach(self) -> int:
+        return sum(conv.weight.shape[2] // 2 for conv in self.convs)
+
+    def __call__(self, given: DeclareInput, size: int) -> dict[str, Tensor]:
+        x, valid = _mel_and_valid(given, size, self.convs[0])
+        for conv in self.convs:
+            x = conv(x * valid).apply("elu", alpha=1.0)
+        return {"hertz": self.output(x).apply("abs").reshape(1, size)}
+
+
+@dataclass(frozen=True)
+class Snake:
+    """x + sin²(αx) / α, which keeps zero at zero."""
+
+    alpha: LazyTensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # Where the inverse is past fp16's range, α is so small that the whole term is negligible.
+        inverse = self.alpha.map(" (inverse)", lambda a: np.clip(1 / (a + 1e-9), -FP16_MAX, FP16_MAX))
+        sine = (x * x.graph.weight(self.alpha, 1, x.shape[1], 1, 1)).apply("sin")
+        # In this order, as the square of a small sine would fall under fp16's range.
+        return sine * x.graph.weight(inverse, 1, x.shape[1], 1, 1) * sine + x
+
+
+@dataclass(frozen=True)
+class ResidualStack:
+    steps: Sequence[tuple[Snake, Conv1d, Snake, Conv1d]]
+
+    def __call__(self, x: Tensor, valid: Tensor) -> Tensor:
+        """`x` is zero wherever `valid` is, and so is the result."""
+        for first_snake, first, second_snake, second in self.steps:
+            x = second(second_snake(first(first_snake(x)) * valid)) * valid + x
+        return x
+
+
+@dataclass(frozen=True)
+class VocoderStage:
+    """`context` is the frames that it needs on either side of the window. Later stages need fewer."""
+
+    upsample: Upsampling
+    read_source: Conv1d
+    source_stack: ResidualStack
+    stacks: Sequence[ResidualStack]
+    context: int
+
+
+def _frames(x: Tensor, first: int, count: int, of: int) -> Tensor:
+    """Some of the `of` frames that `x` spans. N16: they are not cut along the last axis."""
+    return x.reshape(1, x.shape[1], of, -1).slice(2, first, first + count).reshape(1, x.shape[1], 1, -1)
+
+
+def _middle(x: Tensor, count: int, of: int) -> Tensor:
+    return _frames(x, (of - count) // 2, count, of)
+
+
+def _step_later(x: Tensor) -> Tensor:
+    return x.between_zeros(3, 1, 0).slice(3, 0, x.shape[3])
+
+
+def _step_earlier(x: Tensor, frames: int) -> Tensor:
+    return _frames(x.between_zeros(3, x.shape[3] // frames - 1, 1), 1, frames, frames + 1)
+
+
+def _fixed_conv(name: str, weight: Array, padding: tuple[int, int]) -> Conv1d:
+    return Conv1d(LazyTensor.of(name, weight.astype(np.float32)), None, Part.EXACT, padding=padding)
+
+
+def _fourier_convs() -> tuple[Conv1d, Conv1d, Conv1d]:
+    """The STFT, its inverse, and the envelope that the inverse is divided by.
+
+    The samples of a hop are channels, which keeps every axis short (G6). A spectrum is its real rows and then
+    its imaginary ones.
+    """
+    hann = np.hanning(FFT + 1)[:-1]
+    angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(FFT)) / FFT
+    basis = (
+        (np.concatenate([np.cos(angles), -np.sin(angles)]) * hann).round(12).reshape(2 * BINS, -1, FFT_HOP)
+    )
+    shares = np.tile([1, *[2] * (BINS - 2), 1], 2)[:, None, None] / FFT
+    return (
+        _fixed_conv("stft", basis.transpose(0, 2, 1), (2, 1)),
+        _fixed_conv("inverse stft", (basis * shares)[:, ::-1].transpose(2, 0, 1), (1, 2)),
+        _fixed_conv("stft envelope", (hann**2).reshape(1, -1, FFT_HOP)[:, ::-1].transpose(2, 0, 1), (1, 2)),
+    )
+
+
+@dataclass(frozen=True)
+class Vocoder:
+    """A window with its context gives what the whole utterance would, as all outside the utterance is kept zero."""
+
+    first: Conv1d
+    stages: Sequence[VocoderStage]
+    last: Conv1d
+
+    @property
+    def hop(self) -> int:
+        return FFT_HOP * math.prod(stage.upsample.stride for stage in self.stages)
+
+    def __call__(self, given: DeclareInput, size: int) -> dict[str, Tensor]:
+        whole = frames = size + 2 * self.stages[0].context
+        mel, valid_frames = _mel_and_valid(given, whole, self.first)
+        source = given("source", (1, whole, self.hop)).reshape(1, -1, FFT_HOP)
+        stft, inverse_stft, envelope = _fourier_convs()
+
+        def valid_at(x: Tensor) -> Tensor:
+            return stretched(_middle(valid_frames, frames, whole), x.shape[3] // frames)
+
+        def one_longer(valid: Tensor) -> Tensor:
+            """A centred STFT has one step more than the samples have hops."""
+            return valid.combine("maximum", _step_later(valid))
+
+        spectrum = stft(to_channels(source))
+        spectrum = spectrum * one_longer(valid_at(spectrum))
+        x = self.first(mel * valid_frames) * valid_frames
+        for number, stage in enumerate(self.stages):
+            with x.graph.scope(f"stage_{number}"):
+                x, frames = _middle(x, size + 2 * stage.context, frames), size + 2 * stage.context
+                x = stage.upsample(x.apply("leaky_relu", alpha=0.1))
+                x = x * (valid := valid_at(x))
+                if stage is self.stages[-1]:  # the utterance gains a reflected step at its start
+                    is_start = (valid - _step_later(valid)).apply("relu")
+                    x, valid = _step_later(x) + _step_earlier(x, frames) * is_start, one_longer(valid)
+                stride, kernel = stage.read_source.stride, stage.read_source.weight.shape[2]
+                read = replace(stage.read_source, padding=(stride // 2, kernel - stride - stride // 2))
+                x = stage.source_stack(read(_middle(spectrum, frames, whole)) * valid, valid) + x
+                first, *others = (stack(x, valid) for stack in stage.stacks)
+                x = sum(others, first) * (1 / len(stage.stacks))
+
+        logarithms, angles = self.last(x.apply("leaky_relu", alpha=0.01)).split(1, BINS, BINS)
+        magnitudes = logarithms.combine("minimum", math.log(_LARGEST_MAGNITUDE)).apply("exp") * valid
+        angles = angles.apply("sin")
+        sound = inverse_stft(concat([magnitudes * angles.apply(part) for part in ("cos", "sin")], 1))
+        sound = sound.combine("real_div", envelope(valid).combine("maximum", 0.5))  # it is 0 only in padding
+        sound = _middle(sound, size, frames).apply("clip", alpha=-_LOUDEST, beta=_LOUDEST)
+        return {"sound": sound.transpose(0, 3, 2, 1).reshape(1, size, self.hop)}

@@ -1,0 +1,177 @@
+"""From a recording to a voice's vector: the first layers of WavLM, a ConvNeXt, and attentive pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from coremill.builder.graph import Tensor, concat
+from coremill.builder.layers.convolution import Conv1d
+from coremill.builder.layers.encoder_block import EncoderBlock, additive_mask
+from coremill.builder.layers.linear import Linear
+from coremill.builder.layers.mlp import Mlp, gelu
+from coremill.builder.layers.network import DeclareInput
+from coremill.builder.layers.norms import LayerNorm
+from coremill.formats.mil import DataType
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors import Array, LazyTensor
+
+KERNELS, STRIDES = (10, 3, 3, 3, 3, 2, 2), (5, 2, 2, 2, 2, 2, 2)  # of the front's convolutions
+RATE, HOP, SPAN = 16000, 320, 400  # of the front's frames
+LEAD, ROW = (
+    10,
+    509,
+)  # at 24 kHz: a row gives the first convolution's steps of one frame, with the resampler's margins
+_STEPS, _SHARED_STEPS = (
+    64,
+    15,
+)  # of the first convolution: a frame's own, and those that it takes from the next
+_GAIN = (
+    8  # N8: lifts a quiet recording, and the norm's epsilon, clear of fp16's subnormals. The norm cancels it
+)
+_VARIANCES = 1e-4, 1e4
+
+
+def _resampled(rows: Tensor) -> Tensor:
+    """From 24 to 16 kHz with torchaudio's default filter: a sinc of six zero crossings under a Hann window."""
+    cutoff = 0.99 * 2 / 3
+    crossings = np.clip(cutoff * (np.arange(-LEAD, LEAD + 3) - np.array([[0], [1.5]])), -6, 6)
+    taps = (cutoff * np.sinc(crossings) * np.cos(crossings * np.pi / 12) ** 2).round(12)
+    weight = LazyTensor.of("resampler", (_GAIN * taps[:, None]).astype(np.float32))
+    phases = Conv1d(weight, None, Part.EXACT, stride=3, padding=(0, 0))(rows)
+    return phases.transpose(0, 2, 3, 1).reshape(1, 1, rows.shape[2], -1)
+
+
+def _mean(x: Tensor) -> Tensor:
+    return x.rearranged("reduce_mean", (*x.shape[:2], 1, 1), axes=[2, 3], keep_dims=True)
+
+
+@dataclass(frozen=True)
+class WaveFront:
+    """Each frame is a row of its own, which keeps every axis short (G6)."""
+
+    convs: Sequence[Conv1d]
+    over_time: LayerNorm
+
+    def _normalized(self, x: Tensor, valid: Tensor) -> Tensor:
+        """Over the recording's own steps. `layer_norm` takes the variance, which would underflow in fp16."""
+        graph, norm, own = x.graph, self.over_time, valid.reshape(1, 1, -1, 1)
+        shared = own.between_zeros(2, 1, 0) * graph.constant(np.arange(_STEPS) < _SHARED_STEPS)
+        counts = shared.combine("maximum", own.between_zeros(2, 0, 1))
+        share = _mean(counts)
+        root = share.apply("sqrt")
+        mean = _mean(x * counts.combine("real_div", share))
+        centred = (x - mean) * counts.combine("real_div", root)
+        normal = centred.apply("layer_norm", axes=[2, 3], epsilon=norm.epsilon * _GAIN**2)
+        gain, bias = (graph.weight(each, 1, x.shape[1], 1, 1) for each in (norm.weight, norm.bias))
+        return normal * (gain * root) + bias
+
+    def __call__(self, rows: Tensor, valid: Tensor) -> Tensor:
+        """(1, 1, frames + 1, ROW) to (1, channels, 1, frames)."""
+        frames = valid.shape[3]
+        x = gelu(self._normalized(self.convs[0](_resampled(rows)).unscaled(), valid))
+        x = concat([x.slice(2, 0, frames), x.slice(2, 1, frames + 1).slice(3, 0, _SHARED_STEPS)], 3)
+        for conv in self.convs[1:]:
+            x = gelu(conv(x))
+        return x.reshape(1, -1, 1, frames)
+
+
+@dataclass(frozen=True)
+class RelativeBias:
+    """T5's buckets: exact for near keys, and growing up to `max_distance`."""
+
+    table: LazyTensor  # [buckets, heads]
+    max_distance: int
+
+    def _by_distance(self, frames: int) -> Array:
+        distances, half = np.arange(1 - frames, frames), self.table.shape[0] // 2
+        sizes, exact = np.abs(distances), half // 2
+        shares = np.log(np.maximum(sizes, exact) / exact) / math.log(self.max_distance / exact)
+        far = np.minimum(exact + (shares * (half - exact)).astype(int), half - 1)
+        buckets = np.where(sizes < exact, sizes, far) + half * (distances > 0)
+        return np.asarray(self.table.floats()[buckets].T)
+
+    def __call__(self, valid: Tensor) -> Tensor:
+        """(1, heads, frames, frames)"""
+        graph, frames, heads = valid.graph, valid.shape[3], self.table.shape[1]
+        shape = (heads, 2 * frames - 1)
+        table = LazyTensor(self.table.name, shape, lambda start, stop: self._by_distance(frames)[start:stop])
+        keys = graph.constant(np.arange(frames) + frames - 1, DataType.INT32)
+        queries = graph.constant(np.arange(frames)[:, None], DataType.INT32)
+        return graph.weight(table, 1, *shape).gather(keys - queries, 2)
+
+
+@dataclass(frozen=True)
+class GatedBlock:
+    """Each query scales the relative bias by a gate, which it takes from its head's part of the input."""
+
+    block: EncoderBlock
+    gate: Linear
+    gain: LazyTensor
+
+    def __call__(self, x: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+        _, heads, frames, _ = bias.shape
+        sums = self.gate(x.reshape(heads, -1, 1, frames)).reshape(heads, 2, -1, frames).sum(2)
+        first, second = (half.reshape(1, heads, frames, 1) for half in sums.apply("sigmoid").split(1, 1, 1))
+        gate = first * (second * x.graph.weight(self.gain, 1, heads, 1, 1) - 1) + 2
+        return self.block(x, bias * gate + mask, None)
+
+
+@dataclass(frozen=True)
+class WavLm:
+    front: WaveFront
+    front_norm: LayerNorm
+    project: Linear
+    positions: Conv1d
+    norm: LayerNorm
+    bias: RelativeBias
+    blocks: Sequence[GatedBlock]
+
+    def __call__(self, rows: Tensor, valid: Tensor) -> list[Tensor]:
+        """Each block's output."""
+        x = self.project(self.front_norm(self.front(rows, valid))) * valid
+        x, bias, mask = self.norm(gelu(self.positions(x)) + x), self.bias(valid), additive_mask(valid)
+        outputs = []
+        for number, block in enumerate(self.blocks):
+            with x.graph.scope(f"block_{number}"):
+                outputs.append(x := block(x, bias, mask))
+        return outputs
+
+
+@dataclass(frozen=True)
+class ConvNextBlock:
+    conv: Conv1d
+    norm: LayerNorm
+    mlp: Mlp
+    gain: LazyTensor
+
+    def __call__(self, x: Tensor, valid: Tensor) -> Tensor:
+        return self.mlp(self.norm(self.conv(x * valid))) * x.graph.weight(self.gain, 1, x.shape[1], 1, 1) + x
+
+
+@dataclass(frozen=True)
+class VoiceEncoder:
+    features: WavLm
+    layers: Sequence[int]  # those whose outputs are averaged, from 0
+    embed: Conv1d
+    embed_norm: LayerNorm
+    blocks: Sequence[ConvNextBlock]
+    final_norm: LayerNorm
+    score: Mlp
+    project: Linear
+    norm: LayerNorm
+
+    def __call__(self, given: DeclareInput, size: int) -> dict[str, Tensor]:
+        rows = given("samples", (1, size + 1, ROW)).reshape(1, 1, size + 1, ROW)
+        valid = given("valid", (1, size)).reshape(1, 1, 1, size)
+        outputs = self.features(rows, valid)
+        first, *others = (outputs[layer] for layer in self.layers)
+        x = self.embed_norm(self.embed(sum(others, first) * (valid * (1 / len(self.layers)))))
+        for block in self.blocks:
+            x = block(x, valid)
+        x = self.final_norm(x)
+        weights = (self.score(x).unscaled() + additive_mask(valid)).apply("softmax", axis=-1)
+        centred = x - (mean := (weights * x).sum(3))  # first, as the mean square less the mean's would cancel
+        variance = (weights * centred * centred).sum(3).apply("clip", alpha=_VARIANCES[0], beta=_VARIANCES[1])
+        return {"vector": self.norm(self.project(concat([mean, variance.apply("sqrt")], 1))).reshape(1, -1)}

@@ -1,0 +1,113 @@
+"""A text's vector in one pass, with a function for each of a few lengths. The functions share their weights."""
+
+from pathlib import Path
+
+from tokenizers import normalizers
+
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.heads import PoolingHead
+from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.parts.caches import NoCache
+from coremill.builder.layouts.parts.chunks import ScaledHiddenLink, choose_chunks, wanted_after
+from coremill.builder.layouts.parts.contexts import PortContext
+from coremill.builder.layouts.parts.one_pass import build_pass, core_package
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.options import ConvertOptions
+from coremill.errors import CoremillError, OptionError, warn
+from coremill.formats.manifest import Plan, roles
+from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR, EmbedRecipe, Pooling
+from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, has_tokenizer, load_tokenizer
+
+_SHORTEST = 16
+_MOST_LENGTHS = 6  # Q10: each function that a device loads may hold its own copy of the weights
+
+
+def _lengths(context: int) -> list[int]:
+    """Each is about twice the one before."""
+    doubled = (_SHORTEST << step for step in range(context.bit_length()))
+    return [*(length for length in doubled if length * 5 <= context * 4), context][-_MOST_LENGTHS:]
+
+
+def _pooling(bundle: BundleBuilder, head: PoolingHead, named: Pooling | None) -> Pooling:
+    if head.pooling and named not in (None, head.pooling):
+        raise OptionError(
+            f"`pooling` is {named!r}, but {bundle.source.model} was made for {head.pooling!r}. Leave it out.",
+            "pooling",
+        )
+    if pooling := head.pooling or named:
+        return pooling
+    raise OptionError(
+        f"{bundle.source.model} has no modules.json to say how its tokens' vectors become one. Name that with "
+        "`pooling`: mean, first or last.",
+        "pooling",
+    )
+
+
+def _frame(bundle: BundleBuilder, folder: Path, lowercase: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The ids that the tokenizer puts before and after a text. Lowercasing goes into the bundle's tokenizer."""
+    if not has_tokenizer(folder):
+        raise CoremillError(f"{bundle.source.model} has no {TOKENIZER_NAME}. {NO_TOKENIZER_CURE}")
+    tokenizer = load_tokenizer(folder / TOKENIZER_NAME)
+    own = tokenizer.normalizer
+    steps = list(own) if isinstance(own, normalizers.Sequence) else [own] * (own is not None)  # type: ignore[call-overload]
+    if lowercase and not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+        bundle.files[TOKENIZER_NAME] = tokenizer.to_str().encode()
+    probe = tokenizer.encode("a")
+    places = [place for place, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    if not places:
+        raise CoremillError(
+            f"The tokenizer of {bundle.source.model} makes no token of 'a'. Download it again."
+        )
+    return tuple(probe.ids[: places[0]]), tuple(probe.ids[places[-1] + 1 :])
+
+
+def _check_context(bundle: BundleBuilder, head: PoolingHead, added: int) -> None:
+    context, most = bundle.context, bundle.decoder.positions
+    if context <= added or (most and context > most):
+        span = f"{added + 1} to {most}" if most else f"at least {added + 1}"
+        raise OptionError(f"`context` is {context}, and this model takes {span} tokens.", "context")
+    if head.limit and context < head.limit:
+        warn(
+            f"The model reads {head.limit} tokens of a text, and this bundle will read {context}. Longer texts "
+            "get other vectors than the source gives. `context` sets the limit."
+        )
+
+
+def _build_chunk(bundle: BundleBuilder, head: PoolingHead, layers: range, tokens: int) -> Ports:
+    ports = bundle.function(f"embed_{tokens}", tokens)
+
+    def pool(x: Tensor) -> Tensor:
+        return head(x, ports.input(POOL_WEIGHTS, roles.Given(POOL_WEIGHTS), (1, 1, 1, tokens)))
+
+    ctx = PortContext(bundle, ports, NoCache(), wanted_after(bundle, layers))
+    return build_pass(ctx, layers, ScaledHiddenLink(), VECTOR, pool)
+
+
+def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    assert bundle.folder
+    head = bundle.network.find(PoolingHead) or PoolingHead()
+    pooling = _pooling(bundle, head, options.pooling)
+    leading, trailing = _frame(bundle, bundle.folder, head.lowercase)
+    _check_context(bundle, head, len(leading + trailing))
+    lengths, runs, calls = _lengths(bundle.context), choose_chunks(bundle, options.chunks), []
+    for number, layers in enumerate(runs, 1):
+        functions = [_build_chunk(bundle, head, layers, tokens) for tokens in lengths]
+        calls.append(bundle.add_package(core_package(number, len(runs)), *functions))
+    for tokens, own in zip(lengths, zip(*calls, strict=True), strict=True):
+        bundle.plans[own[0].function] = Plan(tokens, own)
+    recipe = EmbedRecipe(
+        plans=tuple(call.function for call in calls[0]),
+        width=functions[0].outputs[roles.Result(VECTOR)].shape[-1],
+        leading_ids=leading,
+        trailing_ids=trailing,
+        pooling=pooling,
+        pools_prompt=head.pools_prompt,
+        normalize=head.normalize,
+        prompts=dict(head.prompts),
+        default_prompt=head.default_prompt,
+    )
+    bundle.add_settings(embed=recipe)
+
+
+LAYOUT = Layout(lay_out, takes=("chunks", "pooling"))

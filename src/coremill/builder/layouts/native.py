@@ -1,0 +1,163 @@
+"""coremill's own layout: chunks of layers and a head, each with a prefill and a decode function."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+
+from coremill.builder.layers.context import KVSpec
+from coremill.builder.layers.linear import to_rows
+from coremill.builder.layers.speech_encoder import SpeechEncoder
+from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
+from coremill.builder.layouts.parts.caches import (
+    Cache,
+    ReadOnlyCache,
+    SlicedStateCache,
+    one_padded_state,
+    sliding_caches,
+)
+from coremill.builder.layouts.parts.chunks import ScaledHiddenLink, choose_chunks, fill_packages, wanted_after
+from coremill.builder.layouts.parts.components import add_component, sized_components
+from coremill.builder.layouts.parts.contexts import PortContext
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.parts.speech_encoder import add_speech_encoder
+from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
+from coremill.errors import OptionError
+from coremill.formats.manifest import Call, Plan, roles
+from coremill.formats.mil.weights import Part
+
+_HEAD_PIECE_ROWS = 16384  # G6, G7: the longest axis that every Neural Engine takes
+_SHARED_PIECE_ROWS = 64  # at least, so that a piece's scales are in the weight file too
+
+_LINK = ScaledHiddenLink()
+
+
+def _build_chunk(
+    options: ConvertOptions, layers: range, state_name: str, bundle: BundleBuilder, ports: Ports
+) -> Ports:
+    has_rings = options.cache == "io" and (len(options.ladder) > 1 if options.ring is None else options.ring)
+    rings = sliding_caches(bundle.decoder) if has_rings else {}
+    cache: Cache = ReadOnlyCache(ports, bundle.context, rings)
+    if options.cache == "state":
+        specs = bundle.decoder.needs(KVSpec, layers)
+        cache = SlicedStateCache(ports, one_padded_state(ports, state_name, specs, bundle.context))
+    ctx = PortContext(bundle, ports, cache, wanted_after(bundle, layers))
+    ctx.ring_windows = rings.values()
+    _LINK.send(ports, _LINK.run(ctx, layers))
+    return ports
+
+
+def _build_head(pieces: Sequence[range], bundle: BundleBuilder, ports: Ports) -> Ports:
+    decoder = bundle.decoder
+    with ports.graph.scope("head"):
+        x = decoder.norm(_LINK.receive(ports, decoder.hidden_size, len(decoder.blocks)))
+        for piece in pieces:
+            logits = to_rows(bundle.head(x, piece.start, piece.stop))
+            ports.output(f"logits_{-(-piece.start // _HEAD_PIECE_ROWS)}", roles.Logits(piece.start), logits)
+    return ports
+
+
+def _head_packages(bundle: BundleBuilder, least_rows: int) -> list[list[range]]:
+    bounds = [*range(0, bundle.head.rows, _HEAD_PIECE_ROWS), bundle.head.rows]
+    if len(bounds) > 2 and bounds[-1] - bounds[-2] < least_rows:
+        bounds[-2] -= least_rows
+    pieces = [range(first, last) for first, last in pairwise(bounds)]
+    alone = (_build_head([piece], bundle, bundle.function("main", 1)).graph.finish() for piece in pieces)
+    sizes = [sum(constant.type.byte_count for constant in set(function.constants())) for function in alone]
+    return [pieces[run.start : run.stop] for run in fill_packages(sizes, len(pieces))]
+
+
+def _share_embeddings(bundle: BundleBuilder, pieces: Sequence[tuple[str, range]]) -> None:
+    table, weight = bundle.tables[TOKEN_TABLES].pop(bundle.decoder.embedding.name), bundle.head.project.weight
+    if not bundle.tables[TOKEN_TABLES]:
+        del bundle.tables[TOKEN_TABLES]
+    kernels = weight.with_row_shape(weight.shape[1], 1, 1)
+    bundle.shared_tables[table] = [
+        (package, bundle.store.matrix(kernels.rows(rows.start, rows.stop), Part.HEAD))
+        for package, rows in pieces
+    ]
+
+
+def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    *shorter, longest = options.ladder
+    if shorter and options.separate:
+        raise OptionError(
+            "`separate` would store the weights again for each length of `context`. Give one.", "separate"
+        )
+    widths = {"decode": 1, "prefill": min(options.batch, options.ladder[0])}
+    # By the end of its plans' and functions' names. The longest comes first, as it sizes the rotary tables.
+    lengths = {"": longest} | {f"_{length}": length for length in shorter}
+
+    def add(
+        stem: str, build: Callable[[BundleBuilder, Ports], Ports], names: Sequence[tuple[str, str]]
+    ) -> dict[str, Call]:
+        def function(phase: str, ending: str) -> Ports:
+            ports = bundle.function("main" if options.separate else phase + ending, widths[phase])
+            return build(replace(bundle, context=lengths[ending]), ports)
+
+        if options.separate:  # S12: some models have failed on iPhones with several functions and a state
+            return {
+                phase: bundle.add_package(f"{stem}_{phase}.mlpackage", function(phase, ""))[0]
+                for phase, _ in names
+            }
+        calls = bundle.add_package(f"{stem}.mlpackage", *(function(*name) for name in names))
+        return {call.function: call for call in calls}
+
+    body = [
+        add(
+            f"chunk_{number}",
+            partial(_build_chunk, options, layers, f"kv_cache_{number}"),
+            [(phase, ending) for ending in lengths for phase in widths],
+        )
+        for number, layers in enumerate(choose_chunks(bundle, options.chunks), 1)
+    ]
+    # Only scoring needs the head's prefill function, which is not worth a second copy of its weights.
+    head_phases = ["decode"] if options.separate else list(widths)
+    shares = bool(options.share_embeddings) and bundle.head.is_tied()
+    head_packages = _head_packages(bundle, _SHARED_PIECE_ROWS * shares)
+    head = [
+        add(f"head_{number}", partial(_build_head, pieces), [(phase, "") for phase in head_phases])
+        for number, pieces in enumerate(head_packages, 1)
+    ]
+    if shares:
+        held = zip(head, head_packages, strict=True)
+        _share_embeddings(
+            bundle, [(calls["decode"].package, rows) for calls, pieces in held for rows in pieces]
+        )
+
+    # Each plan's functions, and whether the head follows.
+    phases = {"prefill": ("prefill", False), "decode": ("decode", True), "score": ("prefill", True)}
+    for ending, length in lengths.items():
+        for phase, (kind, has_head) in phases.items():
+            if kind in head_phases or not has_head:
+                calls = [*(each[kind + ending] for each in body), *(each[kind] for each in head if has_head)]
+                plan = Plan(widths[kind], tuple(calls), context=length, phase=phase)
+                bundle.plans[phase + ending] = plan if ending else Plan(plan.tokens, plan.calls)
+
+
+def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    if options.prefix is not None:  # Xcode puts every model of a target in one folder
+        bundle.prefix = f"{checked_prefix(options.prefix)}_"
+    if bundle.network.decoder:
+        _add_decoder(bundle, options)
+    for component in sized_components(bundle, options.patches):
+        if isinstance(component, SpeechEncoder):
+            add_speech_encoder(bundle, component)
+        else:
+            add_component(bundle, component)
+
+
+LAYOUT = Layout(
+    lay_out,
+    takes=(
+        "batch",
+        "chunks",
+        "cache",
+        "ring",
+        "separate",
+        "patches",
+        "prefix",
+        "share_embeddings",
+        *SOUND_OPTIONS,
+    ),
+)

@@ -1,0 +1,122 @@
+"""A bundle that a layout is putting together. No weight is read until it is saved."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from coremill.builder.graph import Graph, WeightStore
+from coremill.builder.graph.forms import Forms
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.heads import VocabularyHead
+from coremill.builder.layers.network import Network
+from coremill.builder.layers.rotary import Rotary
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.options import ConvertOptions
+from coremill.errors import CoremillError, UnsupportedError
+from coremill.formats.manifest import Call, PackageEntry, Plan, Settings, Source
+from coremill.formats.mil import Constant, Opset, Program
+from coremill.formats.mil.program import About
+from coremill.formats.mil.weights import CompressedWeight
+from coremill.formats.tensors import LazyTensor
+from coremill.version import VERSION
+
+TOKEN_TABLES = "embeddings.safetensors"
+POSITION_TABLES = "positions.safetensors"
+
+
+def checked_prefix(prefix: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,99}", prefix):
+        raise CoremillError(f"`prefix` is {prefix!r}. It starts file names, so use letters, digits, - and _.")
+    return prefix
+
+
+def _about(source: Source, made_from: Sequence[str]) -> About:
+    """A folder's path is its owner's business, and would ship in an app."""
+    model = (
+        f"{source.model} at {source.revision[:12]}" if source.revision else f"a {source.architecture} model"
+    )
+    licenses = [source.components[name].license for name in made_from] or [source.license]
+    license = ", ".join(dict.fromkeys(filter(None, licenses)))
+    return About(f"Part of {model}, converted with coremill.", license, VERSION)
+
+
+@dataclass
+class BundleBuilder:
+    network: Network
+    source: Source
+    context: int
+    store: WeightStore
+    folder: Path | None = None  # the source's, with its tokenizer
+    forms: Forms = field(default_factory=Forms)
+    prefix: str = ""  # of each package's name
+    programs: dict[str, Program] = field(default_factory=dict)  # by path
+    packages: list[PackageEntry] = field(default_factory=list)
+    plans: dict[str, Plan] = field(default_factory=dict)
+    tables: dict[str, dict[str, Table]] = field(default_factory=dict)  # by file, then by name
+    # Tables that lie in the packages: for each run of rows, its package and its weight there.
+    shared_tables: dict[Table, list[tuple[str, Constant | CompressedWeight]]] = field(default_factory=dict)
+    settings: Settings = field(default_factory=Settings)
+    files: dict[str, bytes] = field(default_factory=dict)  # anything else that the contract asks for
+    _rotaries: dict[Rotary, tuple[str, str]] = field(default_factory=dict)
+
+    @property
+    def decoder(self) -> Decoder:
+        if self.network.decoder is None:
+            raise UnsupportedError(f'{self.source.model} has no decoder. Use `layout="native"`.')
+        return self.network.decoder
+
+    @property
+    def head(self) -> VocabularyHead:
+        if (head := self.network.find(VocabularyHead)) is None:
+            raise UnsupportedError(f"{self.source.model} generates no tokens. Leave out `layout`.")
+        return head
+
+    def add_settings(self, **settings: object) -> None:
+        self.settings = msgspec.structs.replace(self.settings, **settings)
+
+    def function(self, name: str, tokens: int, opset: Opset = Opset.IOS18) -> Ports:
+        return Ports(Graph(name, self.store, opset, self.forms), tokens)
+
+    def add_package(
+        self,
+        path: str,
+        *functions: Ports,
+        metadata: dict[str, str] | None = None,
+        made_from: Sequence[str] = (),
+    ) -> list[Call]:
+        """The first function is the default. `made_from` names its sources, if they are not the model."""
+        path, finished = self.prefix + path, [ports.finish() for ports in functions]
+        self.programs[path] = Program.of(*(function for function, _ in finished), metadata=metadata)
+        self.programs[path].about = _about(self.source, made_from)
+        self.packages.append(PackageEntry(path, tuple(entry for _, entry in finished)))
+        return [Call(path, entry.name) for _, entry in finished]
+
+    def add_table(self, table: Table, file: str = TOKEN_TABLES) -> None:
+        self.tables.setdefault(file, {})[table.name] = table
+
+    def rotary_tables(self, rotary: Rotary) -> tuple[str, str]:
+        """The names of its cosine and sine tables, which are added on first use."""
+        if rotary not in self._rotaries:
+            suffix = f"_{len(self._rotaries)}" if self._rotaries else ""
+            self._rotaries[rotary] = (f"cos{suffix}", f"sin{suffix}")
+            for name, values in zip(self._rotaries[rotary], rotary.tables(self.context), strict=True):
+                self.add_table(Table(name, LazyTensor.of(name, values)), POSITION_TABLES)
+        return self._rotaries[rotary]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`lay_out` fills a bundle. `takes` names the options that it reads, of those that not every layout has.
+
+    `defaults` are those that its contract sets, which win over a family's preferences. `forces` names the
+    lint rules that the contract can leave no way to keep.
+    """
+
+    lay_out: Callable[[BundleBuilder, ConvertOptions], None]
+    takes: tuple[str, ...] = ()
+    defaults: ConvertOptions = field(default_factory=ConvertOptions)
+    forces: tuple[str, ...] = ()

@@ -1,0 +1,97 @@
+"""Split the layers into packages that a phone can load."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import KVSpec
+from coremill.builder.layers.decoder import residual_key
+from coremill.builder.layers.linear import to_channels, to_rows
+from coremill.builder.layouts.parts.bundle import BundleBuilder
+from coremill.builder.layouts.parts.caches import NoCache
+from coremill.builder.layouts.parts.contexts import PortContext
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.errors import CoremillError
+from coremill.formats.manifest import roles
+
+MAX_PACKAGE_BYTES = 950_000_000  # G8: past 1 GB an iPhone falls back to the GPU or kills the app
+MAX_CHUNK_LAYERS = 16  # G9: larger graphs have broken the iPhone's compiler
+
+
+def layer_sizes(bundle: BundleBuilder) -> list[int]:
+    """The bytes that each layer stores, found by building it alone."""
+    scratch = BundleBuilder(bundle.network, bundle.source, bundle.context, bundle.store, forms=bundle.forms)
+    sizes = []
+    for block in bundle.decoder.blocks:
+        ports = scratch.function("main", tokens=1)
+        ctx = PortContext(scratch, ports, NoCache())
+        ports.graph.output("output", block(ctx.embeddings(), ctx))
+        sizes.append(sum(constant.type.byte_count for constant in set(ports.graph.finish().constants())))
+    return sizes
+
+
+def even_ranges(total: int, count: int) -> list[range]:
+    """`count` runs that cover `range(total)`. The first ones take what is left over."""
+    bounds = np.cumsum([0, *(total // count + (index < total % count) for index in range(count))])
+    return [range(start, stop) for start, stop in pairwise(bounds.tolist())]
+
+
+def fill_packages(sizes: Sequence[int], most_items: int) -> list[range]:
+    """The fewest runs within the limits, as even in count as their sizes allow."""
+
+    def fill(most: int) -> list[range]:
+        runs, start = [], 0
+        for item in range(1, len(sizes)):
+            if item - start == most or sum(sizes[start : item + 1]) > MAX_PACKAGE_BYTES:
+                runs.append(range(start, item))
+                start = item
+        return [*runs, range(start, len(sizes))]
+
+    return min((fill(most) for most in range(1, most_items + 1)), key=len)
+
+
+def choose_chunks(bundle: BundleBuilder, count: int | None) -> list[range]:
+    layers = len(bundle.decoder.blocks)
+    if count is None:
+        return fill_packages(layer_sizes(bundle), MAX_CHUNK_LAYERS)
+    if count > layers:
+        raise CoremillError(
+            f"`chunks` is {count}, but the model has only {layers} layers. Use {layers} or fewer."
+        )
+    return even_ranges(layers, count)
+
+
+def wanted_after(bundle: BundleBuilder, layers: range) -> list[KVSpec]:
+    decoder = bundle.decoder
+    return decoder.needs(KVSpec, range(layers.stop, len(decoder.blocks)))
+
+
+class HiddenLink:
+    """The hidden state passes between packages at its true value."""
+
+    def receive(self, ports: Ports, hidden_size: int, layer: int) -> Tensor:
+        return to_channels(self._input(ports, hidden_size))
+
+    def send(self, ports: Ports, x: Tensor) -> None:
+        ports.output("next_hidden", roles.HIDDEN_STATE, to_rows(x))
+
+    def _input(self, ports: Ports, hidden_size: int) -> Tensor:
+        return ports.input("hidden", roles.HIDDEN_STATE, (1, ports.tokens, hidden_size))
+
+    def run(self, ctx: PortContext, layers: range) -> Tensor:
+        """One chunk's layers, from the embeddings or from the chunk before."""
+        decoder = ctx.bundle.decoder
+        x = self.receive(ctx.ports, decoder.hidden_size, layers.start) if layers.start else ctx.embeddings()
+        return decoder.run(x, ctx, layers)
+
+
+class ScaledHiddenLink(HiddenLink):
+    """It passes as range fitting stores it, since its true value may not fit fp16."""
+
+    def receive(self, ports: Ports, hidden_size: int, layer: int) -> Tensor:
+        return to_channels(self._input(ports, hidden_size).stored_at(residual_key(layer)))
+
+    def send(self, ports: Ports, x: Tensor) -> None:
+        super().send(ports, x.as_stored())

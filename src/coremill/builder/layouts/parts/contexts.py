@@ -1,0 +1,153 @@
+"""The surroundings of the blocks in one function: whatever they ask for becomes a port."""
+
+from collections.abc import Collection
+
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import EncoderKV, KVSpec, RecurrentState, Table
+from coremill.builder.layers.linear import to_channels
+from coremill.builder.layers.rotary import Rotary
+from coremill.builder.layouts.parts.bundle import POSITION_TABLES, TOKEN_TABLES, BundleBuilder
+from coremill.builder.layouts.parts.caches import Cache, export_rows, import_rows
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.errors import OptionError
+from coremill.formats.manifest import roles
+from coremill.formats.manifest.recipes import ALIGNMENT, ENCODED
+from coremill.formats.mil import DataType
+from coremill.formats.tensors import LazyTensor
+
+
+def encoder_keys(source: EncoderKV) -> tuple[str, str]:
+    return f"encoder_keys_{source.layer}", f"encoder_values_{source.layer}"
+
+
+def check_positions(table: Table, context: int) -> None:
+    if context > (learned := table.rows.shape[0]):
+        raise OptionError(
+            f"`context` is {context}, but this model has learned only {learned} positions.", "context"
+        )
+
+
+class PortContext:
+    """A `LayerContext`. `wanted_later` names the keys and values that a later chunk attends over."""
+
+    ring_windows: Collection[int] = ()  # the windows whose caches hold no more
+
+    def __init__(
+        self, bundle: BundleBuilder, ports: Ports, cache: Cache, wanted_later: Collection[KVSpec] = ()
+    ) -> None:
+        self.bundle, self.ports, self.cache = bundle, ports, cache
+        self._wanted_later = wanted_later
+        self._attended: dict[KVSpec, tuple[Tensor, Tensor]] = {}
+        self._rows: dict[str, Tensor] = {}
+
+    def _table_input(self, table: Table, role: roles.Role, file: str = TOKEN_TABLES) -> Tensor:
+        if table.name not in self._rows:
+            self.bundle.add_table(table, file)
+            shape = (1, self.ports.tokens, table.rows.shape[1])
+            self._rows[table.name] = to_channels(self.ports.input(table.name, role, shape))
+        return self._rows[table.name]
+
+    def embeddings(self) -> Tensor:
+        return self._table_input(self.bundle.decoder.embedding, roles.Embeddings())
+
+    def rows(self, table: Table) -> Tensor:
+        return self._table_input(table, roles.TableRows(table.name))
+
+    def position_rows(self, table: Table) -> Tensor:
+        check_positions(table, self.bundle.context)
+        return self._table_input(table, roles.RotaryRows(table.name), POSITION_TABLES)
+
+    def encoder_kv(self, source: EncoderKV) -> tuple[Tensor, Tensor]:
+        """K3: read-only inputs, which the encoder's package makes once for each window."""
+        shape = (1, source.k.weight.shape[0] // source.head_dim, source.vectors, source.head_dim)
+        keys, values = (self.ports.input(key, roles.Given(key), shape) for key in encoder_keys(source))
+        return keys, values
+
+    def show_alignment(self, source: EncoderKV, weights: Tensor) -> None:
+        key = f"{ALIGNMENT}_{source.layer}"
+        self.ports.output(key, roles.Result(key), weights)
+
+    def rotary(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        shape = (1, 1, self.ports.tokens, rotary.dim)
+        cos, sin = (
+            self.ports.input(table, roles.RotaryRows(table, rotary.axes * 2), shape)
+            for table in self.bundle.rotary_tables(rotary)
+        )
+        return cos, sin
+
+    def mask(self, window: int | None) -> Tensor:
+        context, tokens, span = self.bundle.context, self.ports.tokens, self.cache.span
+        if window is not None and window >= context:
+            window = None
+        if self.bundle.decoder.both_ways:
+            span = "both_ways"
+        history = window if window and window in self.ring_windows else context
+        keys = {"cache": context, "cache+block": history + tokens}.get(span, tokens)
+        name = "mask" if window is None else f"mask_window_{window}"
+        return self.ports.input(name, roles.Mask(span, window), (1, 1, tokens, keys))
+
+    def valid(self) -> Tensor | None:
+        tokens = self.ports.tokens
+        return None if tokens == 1 else self.ports.input("valid", roles.Valid(), (1, 1, 1, tokens))
+
+    def update_cache(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if spec in self._wanted_later:  # S8: the new rows cross to the next chunk, never a slice of a state
+            export_rows(self.ports, spec, keys, values)
+        self._attended[spec] = self.cache.update(spec, keys, values)
+        return self._attended[spec]
+
+    def shared_kv(self, spec: KVSpec) -> tuple[Tensor, Tensor]:
+        return self._attended.get(spec) or self.update_cache(spec, *import_rows(self.ports, spec))
+
+    def read_recurrent(self, spec: RecurrentState) -> Tensor:
+        key = f"{spec.kind}_{spec.layer}"
+        return self.ports.input(key, roles.Memory(key), spec.shape)
+
+    def write_recurrent(self, spec: RecurrentState, value: Tensor) -> None:
+        key = f"{spec.kind}_{spec.layer}"
+        if spec.scale != 1:
+            self.bundle.settings.memory_scales[key] = spec.scale
+        self.ports.output(f"new_{key}", roles.Memory(key), value.reshape(*spec.shape))
+
+
+class ProjectingContext(PortContext):
+    """It takes the encoder's output, and makes the keys and values from that in every call."""
+
+    def encoder_kv(self, source: EncoderKV) -> tuple[Tensor, Tensor]:
+        shape = (1, source.k.weight.shape[1], 1, source.vectors)
+        return source.of(self.ports.input(ENCODED, roles.Given(ENCODED), shape))
+
+
+class IndexedContext(PortContext):
+    """The rotary tables are constants with a row for each position of the context."""
+
+    def __init__(
+        self, bundle: BundleBuilder, ports: Ports, cache: Cache, wanted_later: Collection[KVSpec] = ()
+    ) -> None:
+        super().__init__(bundle, ports, cache, wanted_later)
+        self._angles: dict[Rotary, tuple[Tensor, Tensor]] = {}
+
+    def positions(self) -> Tensor:
+        """int32, one for each token."""
+        return self.ports.input("position_ids", roles.Positions(), (self.ports.tokens,), DataType.INT32)
+
+    def slot(self) -> Tensor:
+        """int32 [1]: where the first token goes in the cache."""
+        return self.ports.input("current_pos", roles.WriteIndex(), (1,), DataType.INT32)
+
+    def angle_tables(self, rotary: Rotary, *shape: int) -> list[Tensor]:
+        """Cosines and sines."""
+        tables = zip(("cosines", "sines"), rotary.tables(self.bundle.context), strict=True)
+        return [
+            self.ports.graph.weight(LazyTensor.of(f"{name} of {rotary}", t), *shape) for name, t in tables
+        ]
+
+    def gather_angles(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        tables = self.angle_tables(rotary, self.bundle.context, rotary.dim)
+        cos, sin = (table.gather(self.positions()).reshape(1, 1, self.ports.tokens, -1) for table in tables)
+        return cos, sin
+
+    def rotary(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
+        if rotary not in self._angles:
+            self._angles[rotary] = self.gather_angles(rotary)
+        return self._angles[rotary]

@@ -1,0 +1,137 @@
+"""WhisperKit's three models: features, an encoder, and a decoder that takes one token and all its caches."""
+
+from coremill.builder.compress.scheme import Scheme
+from coremill.builder.graph import Graph, Tensor, WeightStore, concat
+from coremill.builder.graph.forms import join_heads, split_heads
+from coremill.builder.layers.context import EncoderKV, KVSpec, Table
+from coremill.builder.layers.encoder_block import WEIGHT_SUM
+from coremill.builder.layers.linear import to_channels, to_rows
+from coremill.builder.layers.spectrogram import spectrogram
+from coremill.builder.layers.speech_encoder import SpeechEncoder
+from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.parts.contexts import ProjectingContext, check_positions
+from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.options import ConvertOptions
+from coremill.errors import OptionError, UnsupportedError
+from coremill.formats.manifest import Plan, Port, roles
+from coremill.formats.manifest.recipes import ALIGNMENT, AUDIO, ENCODED
+from coremill.formats.mil import DataType, Opset
+from coremill.formats.mil.weights import Part
+
+_FEATURES_PORT, _ENCODED_PORT = "melspectrogram_features", "encoder_output_embeds"
+_FEATURES = roles.Link("features")
+_CACHES = ("key_cache", "value_cache")
+_SLOTS_IN_USE = 224  # the host resets this many, whatever the model declares
+_CONFIGS = ("config.json", "generation_config.json")
+
+
+class _ColumnCache:
+    """Two inputs with all layers' channels, and a column for each slot. A one-hot mask lays in the new column."""
+
+    span: roles.MaskSpan = "cache"
+
+    def __init__(self, caches: list[Tensor], written: Tensor) -> None:
+        self._caches, self._written, self._kept = caches, written, -written + 1
+        self.columns: tuple[list[Tensor], ...] = ([], [])
+
+    def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        width, attended = spec.num_kv_heads * spec.head_dim, []
+        for cache, columns, new in zip(self._caches, self.columns, (keys, values), strict=True):
+            columns.append(join_heads(new))
+            past = cache.slice(1, spec.layer * width, (spec.layer + 1) * width)
+            attended.append(split_heads(past * self._kept + columns[-1] * self._written, spec.head_dim))
+        return attended[0], attended[1]
+
+
+class _TextDecoderContext(ProjectingContext):
+    """The graph looks up its own embeddings, and gathers the alignment heads."""
+
+    def __init__(self, bundle: BundleBuilder, ports: Ports, cache: _ColumnCache) -> None:
+        super().__init__(bundle, ports, cache)
+        self.alignments: list[Tensor] = []
+
+    def embeddings(self) -> Tensor:
+        graph, head, rows = self.ports.graph, self.bundle.head, self.bundle.decoder.embedding.rows
+        ids = self.ports.input("input_ids", roles.TokenIds(), (1,))
+        weight, compressed = graph.matrix(head.project.weight.with_row_shape(rows.shape[1], 1, 1), Part.HEAD)
+        if not compressed and head.is_tied():  # one copy serves both ends
+            return weight.gather(ids)
+        return to_channels(graph.matrix(rows, Part.EMBEDDING)[0].gather(ids))
+
+    def position_rows(self, table: Table) -> Tensor:
+        check_positions(table, self.bundle.context)
+        slot = self.ports.input("cache_length", roles.WriteIndex(), (1,))
+        return to_channels(self.ports.graph.weight(table.rows, *table.rows.shape).gather(slot))
+
+    def show_alignment(self, source: EncoderKV, weights: Tensor) -> None:
+        self.alignments.append(weights)
+
+
+def _mel_spectrogram(encoder: SpeechEncoder, opset: Opset) -> Ports:
+    ports, recipe = Ports(Graph("main", WeightStore(DataType.FP32), opset), 1), encoder.recipe
+    samples = ports.input("audio", roles.Given("samples"), (recipe.window_samples,), DataType.FP16)
+    with ports.graph.scope("features"):
+        features = spectrogram(samples, recipe.mel_bands, recipe.features)
+    ports.output(_FEATURES_PORT, _FEATURES, features, DataType.FP16)
+    return ports
+
+
+def _audio_encoder(encoder: SpeechEncoder, ports: Ports) -> Ports:
+    with ports.graph.scope(encoder.name):
+        outputs = encoder(lambda _, shape: ports.input(_FEATURES_PORT, _FEATURES, shape, DataType.FP16))
+    ports.output(_ENCODED_PORT, roles.Result(ENCODED), outputs[ENCODED], DataType.FP16)
+    return ports
+
+
+def _text_decoder(bundle: BundleBuilder, vectors: int, ports: Ports) -> Ports:
+    decoder, slots = bundle.decoder, bundle.context
+    cache_shape = (1, len(decoder.blocks) * decoder.hidden_size, 1, slots)
+    _, _, *caches, written, _, _ = ports.declare(
+        [
+            Port("input_ids", "int32", (1,), roles.TokenIds()),
+            Port("cache_length", "int32", (1,), roles.WriteIndex()),
+            *(Port(name, "fp16", cache_shape, roles.Memory(name)) for name in _CACHES),
+            Port("kv_cache_update_mask", "fp16", (1, slots), roles.WriteMask()),
+            Port(_ENCODED_PORT, "fp16", (1, decoder.hidden_size, 1, vectors), roles.Given(ENCODED)),
+            Port("decoder_key_padding_mask", "fp16", (1, slots), roles.Mask("cache")),
+        ]
+    )
+    ports.seal("whisperkit")
+    cache = _ColumnCache(caches, written.reshape(1, 1, 1, slots))
+    ctx = _TextDecoderContext(bundle, ports, cache)
+    x = decoder.run(ctx.embeddings(), ctx, decoder.layers)
+    with ports.graph.scope("head"):
+        logits = bundle.head(decoder.norm(x), 0, bundle.head.rows)
+    ports.output("logits", roles.Logits(0), to_rows(logits), DataType.FP16)
+    for name, columns in zip(_CACHES, cache.columns, strict=True):
+        ports.output(f"{name}_updates", roles.NewColumns(name), concat(columns, 1), DataType.FP16)
+    if ctx.alignments:
+        heads = concat(ctx.alignments, 1)
+        mean = heads.sum(1).reshape(1, vectors) * (1 / (heads.shape[1] * WEIGHT_SUM))
+        ports.output("alignment_heads_weights", roles.Result(ALIGNMENT), mean, DataType.FP16)
+    return ports
+
+
+def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    if (encoder := bundle.network.find(SpeechEncoder)) is None:
+        raise UnsupportedError(
+            f'The whisperkit layout is for Whisper, and {bundle.source.model} is not one. Use `layout="native"`.'
+        )
+    if bundle.context < (least := min(_SLOTS_IN_USE, bundle.network.preferences.context)):
+        raise OptionError(f"`context` is {bundle.context}, and WhisperKit needs at least {least}.", "context")
+    opset = Opset.IOS18 if Scheme(options).uses_palettes else Opset.IOS16
+    listening = (
+        *bundle.add_package("MelSpectrogram.mlpackage", _mel_spectrogram(encoder, opset)),
+        *bundle.add_package(
+            "AudioEncoder.mlpackage", _audio_encoder(encoder, bundle.function("main", 1, opset))
+        ),
+    )
+    decoder = _text_decoder(bundle, encoder.recipe.vectors, bundle.function("main", 1, opset))
+    bundle.plans[AUDIO] = Plan(1, listening)
+    bundle.plans["decode"] = Plan(1, tuple(bundle.add_package("TextDecoder.mlpackage", decoder)))
+    bundle.add_settings(audio=encoder.recipe)
+    if bundle.folder:
+        bundle.files.update({name: (bundle.folder / name).read_bytes() for name in _CONFIGS})
+
+
+LAYOUT = Layout(lay_out, forces=("G6", "G9", "N13"))

@@ -1,0 +1,302 @@
+"""Every option of `convert`, declared once. The command's flags follow from it, so it imports no numpy."""
+
+from __future__ import annotations
+
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Generic, Literal, TypeVar
+
+from coremill.errors import OptionError
+from coremill.utils.discovery import module_names
+from coremill.utils.files import PathLike, user_path
+
+WIDTHS = (1, 2, 3, 4, 6, 8)  # the palette widths that Core ML has
+PLAIN = 16  # as a width: leave the weight alone
+COMPONENT_SOURCES = ("codec", "vocoder", "speaker_encoder")  # the options that name another checkpoint
+SOUND_OPTIONS = ("sound", *COMPONENT_SOURCES)
+_MOST = 1 << 18  # of any count
+_MOST_LENGTHS = 8
+
+Value = TypeVar("Value")
+
+
+@dataclass
+class Option(Generic[Value]):
+    """`kind` is bool, int, float or str; Path for a folder or a hub id; or tuple for files, if any.
+
+    `shown_default` describes a default that depends on the model. Only the layouts that list it take an
+    option that is `per_layout`.
+    """
+
+    kind: type
+    default: Value
+    help: str
+    _: KW_ONLY
+    choices: tuple[Any, ...] = ()
+    bounds: tuple[int, int] = (1, _MOST)
+    metavar: str | None = None
+    shown_default: str | None = None
+    per_layout: bool = False
+    name: str = field(init=False)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, options: ConvertOptions | None, owner: type) -> Value:
+        value: Value = options.given.get(self.name, self.default) if options else self.default
+        return value
+
+    def __set__(self, options: ConvertOptions, value: Value) -> None:
+        raise AttributeError(f"{self.name} cannot be changed. Make new options.")
+
+    def _refusal(self, wanted: str, value: object) -> OptionError:
+        return OptionError(f"`{self.name}` must be {wanted}, not {value!r}.", self.name)
+
+    def _number(self, value: Any) -> float:
+        low, high = self.bounds
+        is_whole = self.kind is int
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral if is_whole else numbers.Real):
+            raise self._refusal("a whole number" if is_whole else "a number", value)
+        if not self.choices and not low <= float(value) <= high:
+            raise self._refusal(f"{'a whole number ' * is_whole}from {low} to {high}", value)
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+    def _files(self, value: Any) -> tuple[Path, ...] | None:
+        if isinstance(value, int) and value in (0, 1):
+            return () if value else None
+        named = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+        if not all(isinstance(each, str | os.PathLike) for each in named):
+            raise self._refusal("True, a file or a list of files", value)
+        return tuple(user_path(each) for each in named if each) or None
+
+    def checked(self, value: Any) -> Any:
+        """The value as one of Python's own types."""
+        if getattr(value, "shape", None) == ():  # one of numpy's scalars
+            value = value.item()
+        if self.kind is bool:
+            if not (isinstance(value, int) and value in (0, 1)):
+                raise self._refusal("True or False", value)
+            return bool(value)
+        if self.kind is tuple:
+            return self._files(value)
+        if self.kind in (int, float):
+            value = self._number(value)
+        elif not (isinstance(value, str) or (self.kind is Path and isinstance(value, os.PathLike))):
+            raise self._refusal("text" if self.kind is str else "a folder or a hub id", value)
+        if self.choices and value not in self.choices:
+            listed = ", ".join(map(str, self.choices))
+            raise OptionError(f"`{self.name}` is {value!r}. Choose from: {listed}.", self.name)
+        return value
+
+
+class Lengths(Option[int]):
+    """One length, or a ladder of several, as a sequence or with commas. It reads as the longest."""
+
+    def __get__(self, options: ConvertOptions | None, owner: type) -> int:
+        return options.ladder[-1] if options and self.name in options.given else self.default
+
+    def checked(self, value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"\d{1,9}(, *\d{1,9})+", value):
+            value = [int(length) for length in value.split(",")]
+        if not (isinstance(value, list | tuple) and value):
+            return super().checked(value)
+        lengths = sorted({Option.checked(self, length) for length in value})
+        if len(lengths) > _MOST_LENGTHS:
+            raise self._refusal(f"at most {_MOST_LENGTHS} lengths", value)
+        return tuple(lengths) if len(lengths) > 1 else lengths[0]
+
+
+class ConvertOptions:
+    """The keywords of `convert`, checked. `given` holds those that were set, and None sets nothing."""
+
+    layout: Option[str] = Option(
+        str, "native", f"The tensor contract: {', '.join(module_names('coremill.builder.layouts'))}."
+    )
+    context: Option[int] = Lengths(
+        int,
+        1024,
+        "Tokens that the KV cache holds, or that are read of a text to embed. 512,2048 is a ladder.",
+        metavar="TOKENS",
+        shown_default="1024; 4096 with a vision tower; the model's for embedding; 512 in other layouts",
+    )
+    batch: Option[int] = Option(int, 64, "Tokens in a prefill block.", per_layout=True)
+    chunks: Option[int | None] = Option(
+        int, None, "Packages to split the layers into.", shown_default="by size", per_layout=True
+    )
+    cache: Option[str] = Option(
+        str,
+        "state",
+        "A Core ML state, or inputs and outputs.",
+        choices=("state", "io"),
+        shown_default="by family",
+        per_layout=True,
+    )
+    ring: Option[bool | None] = Option(
+        bool,
+        None,
+        "Let sliding layers keep only their window, in the io cache.",
+        shown_default="with a ladder",
+        per_layout=True,
+    )
+    precision: Option[str] = Option(
+        str,
+        "fp16",
+        "Of weights and arithmetic.",
+        choices=("fp16", "fp32"),
+        shown_default="fp16; embeds: fp32",
+    )
+    separate: Option[bool] = Option(
+        bool, False, "Save prefill and decode as separate packages.", per_layout=True
+    )
+    max_questions: Option[int] = Option(int, 16, "For pointer: questions in one pass.", per_layout=True)
+    max_options: Option[int] = Option(int, 32, "For pointer: options in one question.", per_layout=True)
+    pooling: Option[Literal["mean", "first", "last"] | None] = Option(
+        str,
+        None,
+        "For embedding: which tokens make a text's vector.",
+        choices=("mean", "first", "last"),
+        shown_default="the model's",
+        per_layout=True,
+    )
+    lut: Option[int | None] = Option(
+        int, None, "Store the layers as palettes of 1, 2, 3, 4, 6 or 8 bits.", choices=WIDTHS, metavar="BITS"
+    )
+    bits: Option[float | None] = Option(
+        float, None, "As `lut`, with each weight's width chosen to meet this average.", bounds=(1, 8)
+    )
+    max_size: Option[float | None] = Option(
+        float,
+        None,
+        "Choose all widths so that the whole folder fits this size.",
+        bounds=(0, 10**6),
+        metavar="MB",
+    )
+    group: Option[int] = Option(int, 8, "Output rows that share one palette.")
+    head_lut: Option[int | None] = Option(
+        int,
+        None,
+        "The head's width; 16 is none.",
+        choices=(*WIDTHS, PLAIN),
+        metavar="BITS",
+        shown_default="8 with `lut`",
+    )
+    embedding_lut: Option[int | None] = Option(
+        int, None, "The width of embeddings inside a package.", choices=WIDTHS, metavar="BITS"
+    )
+    int8: Option[bool] = Option(bool, False, "Store weights as int8 with a scale for each row.")
+    int8_tables: Option[bool] = Option(bool, False, "Store the host's embedding tables in 8 bits.")
+    table_bits: Option[int | None] = Option(
+        int, None, "Store those tables in 4, 6 or 8 bits, in MLX's groups.", choices=(4, 6, 8), metavar="BITS"
+    )
+    share_embeddings: Option[bool | None] = Option(
+        bool,
+        None,
+        "Let the host read tied embeddings from the head's weights.",
+        shown_default="with `max_size`",
+        per_layout=True,
+    )
+    calibrate: Option[tuple[Path, ...] | None] = Option(
+        tuple, None, "Fit palettes on built-in samples, or on text, image or audio files.", metavar="[FILE]"
+    )
+    rotate: Option[bool | None] = Option(
+        bool,
+        None,
+        "With `calibrate`: rotate the residual.",
+        shown_default="where that is exact and the layout allows",
+    )
+    tune: Option[bool | None] = Option(
+        bool, None, "With `calibrate`: also use gradients.", shown_default="if torch is installed"
+    )
+    fit_range: Option[bool | None] = Option(
+        bool, None, "Rescale activations to fit fp16.", shown_default="by family"
+    )
+    patches: Option[int | None] = Option(
+        int,
+        None,
+        "The largest image for a tower that reads it whole.",
+        shown_default="up to 4096",
+        per_layout=True,
+    )
+    prompt_length: Option[int | None] = Option(
+        int,
+        None,
+        "Tokens in a prefill that takes the whole prompt.",
+        shown_default="the sample's",
+        per_layout=True,
+    )
+    prefix: Option[str | None] = Option(
+        str,
+        None,
+        "The start of each package's name.",
+        shown_default="by layout",
+        per_layout=True,
+    )
+    sound: Option[bool] = Option(
+        bool, False, "For a model that speaks: add its published `codec` and `vocoder`.", per_layout=True
+    )
+    codec: Option[PathLike | None] = Option(
+        Path, None, "The codec's checkpoint: a folder or a hub id.", metavar="SOURCE", per_layout=True
+    )
+    vocoder: Option[PathLike | None] = Option(
+        Path, None, "The vocoder's checkpoint: a folder or a hub id.", metavar="SOURCE", per_layout=True
+    )
+    speaker_encoder: Option[PathLike | None] = Option(
+        Path, None, "A WavLM checkpoint, to take voices from recordings.", metavar="SOURCE", per_layout=True
+    )
+    self_test: Option[bool] = Option(
+        bool, False, "Store a probe and its logits, for any host to replay on its device."
+    )
+    compile: Option[bool] = Option(bool, False, "On macOS, also write each package as an .mlmodelc.")
+    adapter: Option[PathLike | None] = Option(
+        Path, None, "A PEFT LoRA adapter to merge: a folder or a hub id.", metavar="DIR"
+    )
+    revision: Option[str | None] = Option(str, None, "A hub model's branch, tag or commit.")
+    force: Option[bool] = Option(bool, False, "Replace an existing bundle.")
+    dry_run: Option[bool] = Option(bool, False, "Show the packages, their layers and sizes. Reads no weight.")
+
+    def __init__(self, **values: Any) -> None:
+        known, given = self.fields(), {}
+        for name, value in values.items():
+            if value is None:
+                continue
+            if name not in known:
+                raise OptionError(f"There is no option {name!r}. Choose from: {', '.join(known)}.", name)
+            if (checked := known[name].checked(value)) is not None:
+                given[name] = checked
+        self.given: Mapping[str, Any] = MappingProxyType(given)
+        if (self.lut is not None) + (self.bits is not None) + self.int8 > 1:
+            raise OptionError("`lut`, `bits` and `int8` each say how to store the layers. Give one of them.")
+        if self.ring and given.get("cache") == "state":
+            raise OptionError(
+                "`ring` needs the host to own the cache. Leave out `cache`, or make it io.", "ring"
+            )
+        if self.max_size is not None and (
+            taken := [name for name in ("lut", "bits", "int8") if given.get(name)]
+        ):
+            raise OptionError(
+                f"`max_size` chooses how to store the layers. Leave out `{taken[0]}`.", taken[0]
+            )
+
+    @property
+    def ladder(self) -> tuple[int, ...]:
+        """Each length of `context`, shortest first."""
+        lengths = self.given.get("context") or self.context
+        return lengths if isinstance(lengths, tuple) else (lengths,)
+
+    @classmethod
+    def fields(cls) -> dict[str, Option[Any]]:
+        return {name: value for name, value in vars(cls).items() if isinstance(value, Option)}
+
+    def over(self, defaults: ConvertOptions) -> ConvertOptions:
+        """These options, and those of `defaults` that these do not set."""
+        merged = ConvertOptions()
+        merged.given = MappingProxyType({**defaults.given, **self.given})
+        return merged
+
+    def __repr__(self) -> str:
+        return f"ConvertOptions({', '.join(f'{name}={value!r}' for name, value in self.given.items())})"

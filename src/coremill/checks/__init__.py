@@ -1,0 +1,1 @@
+"""Tools that judge a bundle or a host."""

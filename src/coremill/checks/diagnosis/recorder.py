@@ -1,0 +1,91 @@
+"""Save every call that one prompt makes."""
+
+import re
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from coremill.checks.diagnosis.prompts import prompt_tokens, stored
+from coremill.checks.diagnosis.recording import (
+    INDEX_NAME,
+    Index,
+    Prompt,
+    RecordedCall,
+    Recording,
+    write_index,
+)
+from coremill.errors import CoremillError
+from coremill.formats.manifest import Call, roles
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Hooks, Runner
+from coremill.runtime.session import Session
+from coremill.tasks.text.sampling import Sampler
+from coremill.utils.atomic import staged
+from coremill.utils.files import inside
+
+_OWN_NAME = re.compile(r"call_\d{4,}|((logits|image)_\d{4,}|audio)\.npy")
+
+
+def _is_recording(folder: Path) -> bool:
+    try:
+        return (folder / INDEX_NAME).is_file() and bool(Recording(folder))
+    except CoremillError:
+        return False
+
+
+def _recorded_entries(folder: Path) -> list[str]:
+    names = (path.name for path in folder.iterdir())
+    return [
+        INDEX_NAME,
+        *(name for name in names if _OWN_NAME.fullmatch(name)),
+    ]
+
+
+def record(runner: Runner, prompt: Prompt, target: Path, max_tokens: int, force: bool) -> Index:
+    """The reply is greedy."""
+    Session(runner)  # refuses a bundle that generates nothing
+    calls, chosen, scores, results = list[RecordedCall](), list[int](), list[str](), dict[str, str]()
+    with staged(target, force, "a recording", _is_recording, _recorded_entries) as folder:
+
+        def save(name: str, values: Array) -> str:
+            path = inside(folder, name, "The bundle")
+            path.parent.mkdir(exist_ok=True)
+            np.save(path, np.ascontiguousarray(values))
+            return name
+
+        def keep(call: Call, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+            function, place = runner.manifest.function(call), f"call_{len(calls):04}"
+            # An encoder's results go into every step, and are saved once.
+            given = {
+                port.name: (isinstance(port.role, roles.Given) and results.get(port.role.key))
+                or save(f"{place}/in_{port.name}.npy", inputs[port.name])
+                for port in function.inputs
+            }
+            made = {name: save(f"{place}/out_{name}.npy", values) for name, values in outputs.items()}
+            results.update(
+                {p.role.key: made[p.name] for p in function.outputs if isinstance(p.role, roles.Result)}
+            )
+            calls.append(RecordedCall(call.package, given, call.function, made))
+
+        prompt, watched = stored(prompt, save), runner.with_hooks(Hooks(on_call=keep))
+        tokens = prompt_tokens(watched, prompt, lambda name: np.load(folder / name))
+        session = Session(watched)
+        reply = session.generate(session.extend(tokens), Sampler(runner.tokenizer.has_token))
+        for number, (token, logits) in enumerate(islice(reply, max_tokens)):
+            scores.append(save(f"logits_{number:04}.npy", logits))
+            chosen.append(token)
+            if token in runner.manifest.text.end_ids:
+                break
+        index = Index(
+            format_version=prompt.needed_version,
+            engine=runner.engine.name,
+            prompt=prompt,
+            prompt_ids=tokens.ids.tolist(),
+            tokens=chosen,
+            logits=scores,
+            calls=calls,
+        )
+        write_index(index, folder)
+    return index

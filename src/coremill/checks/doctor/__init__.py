@@ -1,0 +1,1 @@
+"""What this machine has installed, and whether it runs a bundle rightly."""

@@ -1,0 +1,185 @@
+"""What `inspect` shows."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from coremill.checks.inspection.compute_plan import Placement, read_placement
+from coremill.checks.inspection.ladder import LadderStep, ladder_steps
+from coremill.checks.inspection.weight_groups import WeightGroup, mean_bits, weight_groups
+from coremill.errors import warn
+from coremill.formats.manifest import FunctionEntry, Manifest, roles
+from coremill.formats.mil import DataType, Variable
+from coremill.formats.mil.labels import layers_in
+from coremill.formats.mil.views import FunctionView, PackageView
+from coremill.formats.opening import OpenedModel, open_model
+from coremill.utils.files import PathLike, size_on_disk
+
+
+@dataclass(frozen=True)
+class PortInfo:
+    name: str
+    type: str
+    shape: tuple[int | None, ...] | None
+    shapes: str | None  # those that a flexible input takes
+    role: str | None
+
+
+@dataclass(frozen=True)
+class FunctionInfo:
+    name: str
+    target: str  # the oldest systems that load it
+    layers: list[int]
+    inputs: list[PortInfo]
+    outputs: list[PortInfo]
+    states: list[PortInfo]
+    op_counts: dict[str, int]
+    placement: Placement | None
+
+
+@dataclass(frozen=True)
+class PackageInfo:
+    path: str
+    file_bytes: int
+    weight_bytes: int
+    bits_per_weight: float | None
+    default_function: str
+    functions: list[FunctionInfo]
+
+
+@dataclass(frozen=True)
+class BundleInfo:
+    layout: str
+    model: str
+    architecture: str
+    precision: str
+    context: int
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Bytes, by arithmetic. Core ML's own working memory is not known."""
+
+    weights: int
+    weights_unshared: int  # if each function holds its own copy (Q10)
+    cache: int  # states, and the arrays that the host keeps between steps
+    host_tables: int
+
+
+@dataclass(frozen=True)
+class Description:
+    path: str
+    bundle: BundleInfo | None
+    packages: list[PackageInfo]
+    tables: dict[str, int]  # the bytes of each of the host's files
+    weights: list[WeightGroup]
+    bits_per_weight: float | None
+    memory: MemoryInfo
+    steps: list[LadderStep]
+
+
+def _function(view: FunctionView, entry: FunctionEntry | None, placement: Placement | None) -> FunctionInfo:
+    function = view.function
+    meanings = (
+        {port.name: roles.describe(port.role) for port in (*entry.inputs, *entry.outputs)} if entry else {}
+    )
+
+    def described(port: Variable) -> PortInfo:
+        shapes = str(function.flexible[port.name]) if port.name in function.flexible else None
+        return PortInfo(port.name, port.type.dtype.text, port.type.shape, shapes, meanings.get(port.name))
+
+    return FunctionInfo(
+        function.name,
+        function.opset.label,
+        layers_in(function),
+        list(map(described, function.inputs)),
+        list(map(described, function.outputs)),
+        list(map(described, function.states)),
+        dict(Counter(operation.type for operation in view.operations).most_common()),
+        placement,
+    )
+
+
+def _package(model: OpenedModel, path: str, package: PackageView, compute_units: str | None) -> PackageInfo:
+    listed = model.manifest.packages if model.manifest else ()
+    entries = {function.name: function for each in listed if each.path == path for function in each.functions}
+    placements = read_placement(model.folder / path, compute_units) if compute_units else {}
+    return PackageInfo(
+        path,
+        size_on_disk(model.folder / path),
+        package.weight_bytes,
+        mean_bits(weight_groups([package])),
+        model.programs[path].default_function,
+        [
+            _function(v, entries.get(v.function.name), placements.get(v.function.name))
+            for v in package.functions
+        ],
+    )
+
+
+def _cache_bytes(views: list[FunctionView], manifest: Manifest | None) -> int:
+    """Functions that declare the same state share it. Of a ladder's, the longest counts."""
+    shorter = {
+        c.function for p in (manifest.plans.values() if manifest else ()) if p.phase for c in p.calls[:1]
+    }
+    views = [view for view in views if view.function.name not in shorter]
+    states = {(s.name, s.type) for view in views for s in view.function.states if s.type.is_static}
+    kept = {
+        port.role.key: math.prod(port.shape) * DataType(port.type).bits // 8
+        for package in (manifest.packages if manifest else ())
+        for function in package.functions
+        for port in function.inputs
+        if isinstance(port.role, roles.Memory) and function.name not in shorter
+    }
+    return sum(type.byte_count for _, type in states) + sum(kept.values())
+
+
+def _memory(packages: Mapping[str, PackageView], manifest: Manifest | None, host_tables: int) -> MemoryInfo:
+    views = [view for package in packages.values() for view in package.functions]
+    return MemoryInfo(
+        sum(package.weight_bytes for package in packages.values()),
+        sum(constant.type.byte_count for view in views for constant in view.constants),
+        _cache_bytes(views, manifest),
+        host_tables,
+    )
+
+
+def _bundle(manifest: Manifest) -> BundleInfo:
+    source = manifest.source
+    return BundleInfo(
+        manifest.layout,
+        source.model,
+        source.architecture,
+        manifest.precision,
+        manifest.context,
+        manifest.vocabulary,
+    )
+
+
+def describe(path: PathLike, compute_units: str | None = None) -> Description:
+    """With `compute_units`, Core ML is asked where it would run each op."""
+    model = open_model(path)
+    manifest, packages = (
+        model.manifest,
+        {name: PackageView(each) for name, each in model.programs.items()},
+    )
+    files = manifest.table_files if manifest else []
+    tables = {file: size_on_disk(model.folder / file) for file in files}
+    weights = weight_groups(packages.values())
+    if absent := model.absent_files:
+        warn(
+            f"Only a Git LFS pointer stands for {', '.join(absent)}, so sizes on disk leave the weights out."
+        )
+    return Description(
+        os.fspath(path),
+        _bundle(manifest) if manifest else None,
+        [_package(model, name, package, compute_units) for name, package in packages.items()],
+        tables,
+        weights,
+        mean_bits(weights),
+        _memory(packages, manifest, sum(tables.values())),
+        ladder_steps(manifest, model.programs) if manifest else [],
+    )

@@ -1,0 +1,65 @@
+"""What a rule is: a small function that yields the places that break it, and its description."""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from coremill.formats.mil import Operation, Variable
+from coremill.formats.mil.views import FunctionView, PackageView
+
+Level = Literal["error", "warning", "info"]
+LEVELS: tuple[Level, ...] = ("error", "warning", "info")
+
+Hit = tuple[Operation | Variable, str]  # the op or port, and a phrase that follows its name
+Hits = Iterator[Hit]
+PackageHit = tuple[FunctionView, Operation | Variable | None, str]
+PackageHits = Iterator[PackageHit]
+Check = Callable[[PackageView], Iterable[PackageHit]]
+
+
+class Evidence(enum.Enum):
+    APPLE = "Apple's documentation or source for Core ML"
+    APPLE_CORE_AI = "Apple's guidance for Core AI, another compiler for the same chip"
+    SEVERAL = "measured on devices by several others"
+    ONE = "measured on a device by one other project"
+    HEARSAY = "second-hand reports"
+    INFERRED = "our inference"
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A source is `owner/repository:path` or `owner/repository#issue` on GitHub."""
+
+    id: str
+    level: Level
+    title: str
+    effect: str
+    cure: str
+    evidence: tuple[Evidence, ...]
+    sources: tuple[str, ...]
+    check: Check
+
+    @property
+    def evidence_text(self) -> str:
+        return "; ".join(each.value for each in self.evidence)
+
+
+REGISTERED: list[Rule] = []
+
+
+def rule(
+    id: str, level: Level, title: str, *, effect: str, cure: str, evidence: list[Evidence], sources: list[str]
+) -> Callable[[Check], Rule]:
+    """Makes a rule of a check, and enters it in `REGISTERED`."""
+
+    def register(check: Check) -> Rule:
+        REGISTERED.append(Rule(id, level, title, effect, cure, tuple(evidence), tuple(sources), check))
+        return REGISTERED[-1]
+
+    return register
+
+
+def each_function(check: Callable[[FunctionView], Iterable[Hit]]) -> Check:
+    """For a rule that needs to see only one function at a time."""
+    return lambda package: ((view, *hit) for view in package.functions for hit in check(view))

@@ -1,0 +1,39 @@
+"""What `verify` knows of each family of models, one file each: how to load its source, and its cases."""
+
+from pathlib import Path
+
+from coremill.checks.verification.families.d1a import D1AFamily
+from coremill.checks.verification.families.gemma import GemmaFamily
+from coremill.checks.verification.families.idefics3 import Idefics3Family
+from coremill.checks.verification.families.mega_asr import MegaAsrFamily
+from coremill.checks.verification.families.plapre import PlapreFamily
+from coremill.checks.verification.families.qwen3_5 import Qwen35Family
+from coremill.checks.verification.families.qwen3_asr import Qwen3AsrFamily
+from coremill.checks.verification.families.sentence_transformers import EmbeddingFamily
+from coremill.checks.verification.families.text import Family
+from coremill.checks.verification.families.whisper import WhisperFamily
+from coremill.formats.manifest import Manifest
+from coremill.utils.files import read_json_object
+
+# The first that fits is taken, so a variant comes before its base.
+FAMILIES = (
+    D1AFamily(),
+    EmbeddingFamily(),
+    GemmaFamily(),
+    Idefics3Family(),
+    MegaAsrFamily(),
+    PlapreFamily(),
+    Qwen35Family(),
+    Qwen3AsrFamily(),
+    WhisperFamily(),
+)
+
+
+def family_of_bundle(manifest: Manifest) -> Family:
+    return next((family for family in FAMILIES if family.is_bundle(manifest)), Family())
+
+
+def family_of_source(folder: Path) -> Family:
+    config = folder / "config.json"
+    model_type = str(read_json_object(config).get("model_type")) if config.exists() else ""
+    return next((family for family in FAMILIES if family.is_source(folder, model_type)), Family())

@@ -1,0 +1,166 @@
+"""Embedding models: the bundle pads each text, and the reference runs it alone and follows `modules.json`."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import normalizers
+
+from coremill.checks.metrics import compare_vectors
+from coremill.checks.report.results import PromptCheck
+from coremill.checks.verification.cases import Measured, SequenceCase
+from coremill.checks.verification.families.text import SAMPLE, Family, Inputs, MakeCase
+from coremill.checks.verification.prompt import load_source_tokenizer
+from coremill.checks.verification.reference.model import Expected, Reference, quiet
+from coremill.errors import CoremillError
+from coremill.formats.manifest import Manifest
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.step import Tokens, common_prefix
+from coremill.tasks.embed.embedder import Embedder, EncodedText
+from coremill.utils.files import PathLike, inside, read_json, read_json_object
+
+_MOST_TEXTS = 256
+_SHORT_TEXTS = [
+    "",
+    "Why?",
+    "In 1874, the keeper's CAFÉ (灯台) had  112 steps.",
+    "Маяк. المنارة. Φάρος. 등대.",
+]
+
+Step = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _texts(embedder: Embedder, given: str | None) -> list[EncodedText]:
+    """The caller's lines. Or else some scripts, a text that fills each length, and one that is mostly padding."""
+    prompt = embedder.choose_prompt(None, None)
+    if given is not None:
+        if len(lines := given.split("\n")) > _MOST_TEXTS:
+            raise CoremillError(f"The text has {len(lines)} lines, and verify takes up to {_MOST_TEXTS}.")
+        texts = [embedder.encode(line, prompt) for line in lines]
+    else:
+        longest, trailing = (
+            embedder.encode(SAMPLE * (1 + embedder.limit // 100), prompt),
+            embedder.recipe.trailing_ids,
+        )
+        lengths = sorted(embedder.lengths.values())
+        counts = [count - len(trailing) for count in (*lengths, *(length + 1 for length in lengths[-2:-1]))]
+        texts = [embedder.encode(text, prompt) for text in _SHORT_TEXTS]
+        texts += [EncodedText([*longest.ids[:count], *trailing], longest.first_pooled) for count in counts]
+    if not (texts := [text for text in texts if len(text.ids) > text.first_pooled]):
+        raise CoremillError("The text has no tokens to compare. Give a longer one.")
+    return texts
+
+
+def _dense(folder: Any, config: dict[str, Any]) -> Step:
+    if (file := folder / "model.safetensors").exists():
+        state = load_file(file)
+    else:
+        state = torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    weight, bias = state["linear.weight"].float(), state.get("linear.bias", torch.zeros(1)).float()
+    activation = getattr(torch.nn, config.get("activation_function", "Tanh").rpartition(".")[2])()
+    return lambda x: activation(weight @ x + bias)
+
+
+def _modules(reference: Reference, pooling: str) -> tuple[str, list[Step]]:
+    """The pooling and the steps after it. A bare model has the `pooling` that it was converted with."""
+    location, steps = reference.location, list[Step]()
+    listed = location.folder / "modules.json"
+    for module in read_json(listed) if listed.exists() else ():
+        kind, path = module["type"].rpartition(".")[2], module["path"]
+        if kind in ("Pooling", "Dense"):
+            location.fetch([f"{path}/*"])
+            config = read_json_object((folder := inside(location.folder, path, listed)) / "config.json")
+        if kind == "Pooling":
+            named = json.dumps(
+                config.get("pooling_mode") or [key for key, value in config.items() if value is True]
+            )
+            pooling = "first" if "cls" in named else "last" if "lasttoken" in named else "mean"
+        elif kind == "Dense":
+            steps.append(_dense(folder, config))
+        elif kind == "Normalize":
+            steps.append(lambda x: torch.nn.functional.normalize(x, dim=0))
+    return pooling, steps
+
+
+@dataclass(frozen=True)
+class _TextsCase:
+    texts: list[EncodedText]
+    sequences: list[SequenceCase]
+    expected: Array
+
+    def measure(self, runner: Runner, limit: float | None) -> Measured:
+        embedder = Embedder(runner)
+        ours = np.stack([embedder.pooled(text) for text in self.texts])
+        if embedder.recipe.normalize:
+            with np.errstate(invalid="ignore"):
+                ours /= np.linalg.norm(ours, axis=1, keepdims=True)
+        return Measured([compare_vectors("vectors", ours, self.expected, limit)], self.sequences)
+
+
+def _case(reference: Reference, embedder: Embedder, texts: list[EncodedText]) -> _TextsCase:
+    try:
+        pooling, steps = _modules(reference, embedder.recipe.pooling)
+    except (AttributeError, KeyError, OSError, TypeError) as error:
+        raise CoremillError(f"The modules of {reference.location.name} cannot be read: {error!r}.") from error
+    sequences, vectors = [], []
+    for text in texts:
+        with reference.watching_layers() as layers:
+            states = torch.from_numpy(reference.final_states(np.array(text.ids)))[text.first_pooled :]
+        vector = {"mean": states.mean(0), "first": states[0], "last": states[-1]}[pooling]
+        for step in steps:
+            vector = step(vector)
+        vectors.append(vector.numpy())
+        sequences.append(
+            SequenceCase(Tokens.of(text.ids), [], Expected(vectors[-1], [out for (out,) in layers]))
+        )
+    if len(vectors[0]) != embedder.recipe.width:
+        raise CoremillError(
+            f"{reference.location.name} makes vectors of {len(vectors[0])} numbers and the bundle of "
+            f"{embedder.recipe.width}, so it is not this bundle's source. Name the right one with `against`."
+        )
+    return _TextsCase(texts, sequences, np.stack(vectors))
+
+
+class EmbeddingFamily(Family):
+    has_logits = False
+
+    def is_bundle(self, manifest: Manifest) -> bool:
+        return manifest.settings.embed is not None
+
+    def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        texts = _texts(embedder := Embedder(runner), inputs.text)
+        return lambda reference: _case(reference, embedder, texts)
+
+    def check_prompt(self, runner: Runner, reference: Reference, adapter: PathLike | None) -> PromptCheck:
+        embedder = Embedder(runner)
+        texts = [*_SHORT_TEXTS, SAMPLE * (1 + embedder.limit // 100)]
+        try:
+            with quiet():
+                tokenizer = load_source_tokenizer(transformers.AutoTokenizer, reference, adapter)
+                if any(
+                    read_json_object(f).get("do_lower_case")
+                    for f in reference.folder.glob("sentence_*_config.json")
+                ):
+                    backend = tokenizer.backend_tokenizer
+                    own = [] if backend.normalizer is None else [backend.normalizer]
+                    backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+                expected = tokenizer(texts, truncation=True, max_length=embedder.limit)["input_ids"]
+        except Exception as error:  # transformers raises many kinds
+            return PromptCheck(None, f"The texts' ids were not compared, as transformers made none: {error}")
+        for text, theirs in zip(texts, expected, strict=True):
+            if (ours := embedder.encode(text).ids) != theirs:
+                first = common_prefix(ours, theirs)
+                return PromptCheck(
+                    False,
+                    f"The ids of {text[:40]!r} depart at position {first}: the bundle has {ours[first : first + 4]}, "
+                    f"and transformers {theirs[first : first + 4]}. The tokenizer is not the source's.",
+                )
+        return PromptCheck(
+            True, f"The ids of {len(texts)} texts, one of them cut, are those that transformers makes."
+        )

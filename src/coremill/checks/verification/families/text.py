@@ -1,0 +1,155 @@
+"""A plain text model. Every other family says only how it differs."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coremill.checks.report.results import PromptCheck
+from coremill.checks.verification.cases import REPLY_TOKENS, Case, SequenceCase, WindowedCase
+from coremill.checks.verification.prompt import check_prompt
+from coremill.checks.verification.reference.model import Reference
+from coremill.checks.verification.reference.quirks import Quirks
+from coremill.errors import CoremillError
+from coremill.formats.contracts import DeclaredFunction
+from coremill.formats.manifest import Manifest, Port, Settings
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.step import Tokens
+from coremill.tasks.ocr.image_files import ImageSource
+from coremill.tasks.transcribe.recordings import RATE, AudioSource, open_recording
+from coremill.tasks.transcribe.splitting import split_at_pauses
+from coremill.utils.files import PathLike
+
+_MOST_TOKENS = 8192  # the reference's logits for all of them are held at once
+_MOST_SECONDS = 180  # the reference's logits for all of it are held at once
+SAMPLE = """\
+The lighthouse on the northern cape was built in 1874, after three ships were lost there in a single winter. \
+Its keeper climbed 112 steps every evening to light the lamp, and wrote the wind and the weather in a log. \
+Those logs are now the longest record of storms on that coast. A student who read them all found that the \
+worst gales came from the west, and nearly always in the week after a calm. She wrote a short program to \
+check: `sum(day.gale for day in log if day.follows_calm) / len(log)`. "It was not what I had expected," she \
+said. The museum has since put the books on show, and the first thing that most visitors ask is
+"""
+
+
+def _windows(runner: Runner, text: str | None) -> list[Tokens]:
+    """The caller's text, in even runs that fit the context, or else a sample."""
+    manifest = runner.manifest
+    if text is None:
+        return [sample_prompt(runner)]
+    ids = runner.tokenizer.encode_raw(text)
+    if not 0 < len(ids) <= _MOST_TOKENS:
+        raise CoremillError(f"The text has {len(ids)} tokens, and verify takes 1 to {_MOST_TOKENS}.")
+    start = [] if manifest.text.start_id is None or manifest.context < 2 else ids[:1]
+    runs = np.array_split(
+        ids[len(start) :], max(1, -(-(len(ids) - len(start)) // (manifest.context - len(start))))
+    )
+    return [Tokens.of([*start, *run.tolist()]) for run in runs]
+
+
+def sample_prompt(runner: Runner) -> Tokens:
+    """It runs past two prefill blocks, and ends in a partial one. On a ladder, it also passes the shortest length."""
+    manifest = runner.manifest
+    prefill = manifest.plans.get("prefill")
+    block = prefill.tokens if prefill else 1
+    past_move = [manifest.context_of(name) + 5 for name in manifest.plans_of("decode")[:-1][:1]]
+    length = max(
+        1,
+        min(max(2 * block + 5, 133, *past_move), manifest.context - min(REPLY_TOKENS, manifest.context // 2)),
+    )
+    if manifest.text.tokenizer is None:
+        return Tokens.of(np.random.default_rng(0).integers(manifest.vocabulary, size=length))
+    return Tokens.of(runner.tokenizer.encode_raw(SAMPLE * (1 + length // 100))[:length])
+
+
+def sample_sound(length: int) -> Array:
+    """A gliding buzz that comes and goes, in a little noise."""
+    time = np.arange(length) / RATE
+    buzz = ((120 * time + 4 * np.sin(5 * time)) % 1 - 0.5) * np.sin(9 * time).clip(0)
+    return np.asarray(0.3 * buzz + 0.003 * np.random.default_rng(0).standard_normal(length), np.float32)
+
+
+def read_clips(audio: AudioSource, longest: int) -> list[Array]:
+    clips = []
+    with open_recording(audio) as recording:
+        for clip in split_at_pauses(recording.blocks, longest):
+            clips.append(clip)
+            if sum(map(len, clips)) > _MOST_SECONDS * RATE:
+                raise CoremillError(
+                    f"{recording.name} is over {_MOST_SECONDS} s long. Verify on a shorter clip."
+                )
+    return clips
+
+
+def random_frame(manifest: Manifest, placeholder: int) -> tuple[list[int], list[int]]:
+    """Ids to stand before and after an encoder's placeholders, for a bundle with no tokenizer."""
+    others = np.setdiff1d(np.arange(manifest.vocabulary), placeholder)
+    before, after = np.random.default_rng(0).choice(others, (2, 8)).tolist()
+    return before, after
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What the caller gave `verify` to check on."""
+
+    text: str | None = None
+    image: ImageSource | None = None
+    audio: AudioSource | None = None
+
+
+@dataclass(frozen=True)
+class LoneContract:
+    """How to run a package that has no bundle around it. `tables` gives each one's port and rows, by name."""
+
+    layout: str
+    inputs: tuple[Port, ...]
+    tables: Callable[[Reference], dict[str, tuple[str, Array]]]
+    settings: Settings = field(default_factory=Settings)
+
+
+@dataclass(frozen=True)
+class RoutedSource:
+    """`routes` gives each model's checkpoint and adapter. None leaves that to its own manifest."""
+
+    name: str
+    probability: Callable[[Array], float]  # the router's, from samples
+    routes: Mapping[str, tuple[PathLike | None, PathLike | None]]
+
+
+MakeCase = Callable[[Reference], Case]
+
+
+class Family(Quirks):
+    medium: str | None = None  # the field of `Inputs` that it takes beside the text
+    has_logits = True  # if not, its source is loaded with no head
+
+    def is_bundle(self, manifest: Manifest) -> bool:
+        return False
+
+    def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Bad input is refused here, before the reference is loaded."""
+        windows, context = _windows(runner, inputs.text), runner.manifest.context
+        return lambda reference: WindowedCase([SequenceCase.of(reference, each, context) for each in windows])
+
+    def check_prompt(
+        self, runner: Runner, reference: Reference, adapter: PathLike | None
+    ) -> PromptCheck | None:
+        return check_prompt(runner, reference, adapter)
+
+    def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """What the report's figures leave out."""
+        yield from ()
+
+    def routed_source(self, manifest: Manifest, against: PathLike | None) -> RoutedSource:
+        raise CoremillError(
+            f"There is no reference for the router of a {manifest.source.architecture} model."
+        )
+
+    def lone_contract(self, declared: DeclaredFunction) -> LoneContract | None:
+        """If the function has the ports of this family's published package."""
+        return None
+
+    def lone_settings(self, reference: Reference) -> Settings | None:
+        """The recipes that this source lends to a lone decoder."""
+        return None

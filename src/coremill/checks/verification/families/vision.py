@@ -1,0 +1,125 @@
+"""What the families that read pictures share: the vectors, the states after the prompt, and the logits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from coremill.checks.verification.cases import REPLY_TOKENS, EncodedCase, SequenceCase
+from coremill.checks.verification.families.text import Family, Inputs, MakeCase, random_frame
+from coremill.checks.verification.reference.model import Expected, Reference, quiet
+from coremill.errors import ContextFullError, CoremillError
+from coremill.formats.manifest import Manifest
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.step import Tokens
+from coremill.tasks.ocr.image_files import Page, read_page
+from coremill.tasks.ocr.image_views import View
+from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
+
+_INSTRUCTION = "OCR this image to HTML."  # short, so that it fits a small context
+
+
+@dataclass(frozen=True)
+class ExpectedReading:
+    vectors: Array
+    tokens: list[int]  # greedy, and not stopping at an end token
+    expected: Expected  # along the prompt, and each of `tokens` but the last
+
+
+def _copy(tensor: Any) -> Array:
+    return np.array(tensor.float().numpy())
+
+
+def _memory(cache: Any) -> dict[str, Array]:
+    memory = {}
+    for number, layer in enumerate(cache.layers):
+        held = {
+            "keys": getattr(layer, "keys", None),
+            "values": getattr(layer, "values", None),
+            "conv_state": getattr(layer, "conv_states", {}).get(0),
+            "recurrent_state": getattr(layer, "recurrent_states", {}).get(0),
+        }
+        memory.update({f"{kind}_{number}": _copy(value) for kind, value in held.items() if value is not None})
+    return memory
+
+
+def _prompt_ids(runner: Runner, page: Page, view: View, instruction: str | None) -> list[int]:
+    manifest = runner.manifest
+    if manifest.text.tokenizer is None and instruction is None:
+        before, after = random_frame(manifest, view.recipe.image_id)
+        ids = before + [view.recipe.image_id] * view.vector_count + after
+    else:
+        ids = view.prompt_ids(runner.tokenizer, _INSTRUCTION if instruction is None else instruction)
+    if len(ids) > manifest.context:
+        raise ContextFullError(
+            f"{page.name} and its prompt make {len(ids)} tokens, and this bundle takes {manifest.context}. "
+            "Use a smaller image, or convert again with a larger `context`."
+        )
+    return ids
+
+
+class VisionFamily(Family):
+    medium = "image"
+
+    def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
+        """What transformers' own preprocessor makes of the picture."""
+        raise NotImplementedError
+
+    def read(
+        self, reference: Reference, page: Page, view: View, ids: Sequence[int], steps: int
+    ) -> ExpectedReading:
+        model, prompt = reference.model, torch.tensor([list(ids)])
+        with torch.no_grad(), quiet(), reference.watching_layers() as layers:
+            try:
+                prepared = self.image_inputs(reference, page, view, prompt)
+                inputs = {name: torch.as_tensor(values) for name, values in prepared.items()}
+            except Exception as error:  # transformers raises many kinds
+                raise CoremillError(
+                    f"transformers cannot prepare {page.name} for {reference.location.name}: {error}. Check the "
+                    "model's preprocessor_config.json, or try another image."
+                ) from error
+            try:
+                output = model(input_ids=prompt, use_cache=True, **inputs)
+                vectors = _copy(torch.cat(list(output.image_outputs.pooler_output)))
+            except (ValueError, RuntimeError, AttributeError, TypeError) as error:
+                raise CoremillError(
+                    f"{reference.location.name} does not read {page.name} as this bundle does: {error}. "
+                    "Check that it is the bundle's source."
+                ) from error
+            memory, logits = _memory(output.cache), [_copy(output.logits[0])]
+            tokens = [int(logits[-1][-1].argmax())]
+            for _ in range(steps):
+                output = model(input_ids=torch.tensor([tokens[-1:]]), cache=output.cache, use_cache=True)
+                logits.append(_copy(output.logits[0]))
+                tokens.append(int(logits[-1][-1].argmax()))
+        return ExpectedReading(
+            vectors, tokens, Expected(np.concatenate(logits), list(map(np.concatenate, layers)), memory)
+        )
+
+    def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        if inputs.image is None:
+            return super().case(runner, inputs)
+        page = read_page(inputs.image)
+        view = view_of(page, vision_recipe(runner.manifest))
+        ids = _prompt_ids(runner, page, view, inputs.text)
+
+        def make(reference: Reference) -> EncodedCase:
+            steps = min(REPLY_TOKENS, runner.manifest.context - len(ids))
+            reading, prompt = self.read(reference, page, view, ids, steps), Tokens.of(ids)
+            return EncodedCase(
+                "image vectors",
+                partial(image_vectors, view=view),
+                reading.vectors,
+                partial(with_image, prompt, view),
+                SequenceCase(prompt, reading.tokens[:-1], reading.expected),
+            )
+
+        return make
+
+    def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        if inputs.image is None:
+            yield "The vision package was not checked. Give an `image` for that."

@@ -1,0 +1,116 @@
+"""The Kanade codec's decoder and speaker head in plain torch, on a whole utterance at once."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from coremill.checks.verification.reference.model import quiet
+from coremill.checks.verification.reference.source_weights import weight_files
+from coremill.checks.verification.reference.tensors import Tensors
+from coremill.formats.models.plapre import CODEC_CONFIG
+from coremill.utils.files import read_yaml_object
+
+_USED = ("mel_", "local_quantizer.proj_out", "global_encoder")
+
+
+def load_wavlm(folder: Path) -> Any:
+    with quiet():
+        model, loading = transformers.WavLMModel.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
+    if missing := sorted(set(loading["missing_keys"]) - {"masked_spec_embed"}):
+        raise ValueError(f"it lacks {missing[0]}, which would be left random")
+    torch.nn.utils.parametrize.remove_parametrizations(model.encoder.pos_conv_embed.conv, "weight")
+    return model.eval().requires_grad_(False)
+
+
+def _at_16_khz(samples: torch.Tensor) -> torch.Tensor:
+    """From 24 kHz. Each result is a sum of its neighbours under torchaudio's default kernel."""
+    places = torch.arange(math.ceil(len(samples) / 1.5), dtype=torch.float64)[:, None] * 1.5
+    neighbours = places.long() + torch.arange(-10, 12)
+    distances = ((neighbours - places) * 0.66).clamp(-6, 6)
+    kernel = 0.66 * distances.sinc() * (0.5 + 0.5 * (distances * math.pi / 6).cos())
+    return (functional.pad(samples, (10, 12))[neighbours + 10] * kernel).sum(1).float()
+
+
+class Kanade(Tensors):
+    def __init__(self, folder: Path) -> None:
+        files = weight_files(folder)
+        state = {name: tensor for file in files for name, tensor in load_file(file).items()}
+        state = state or torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+        super().__init__({name: tensor for name, tensor in state.items() if name.startswith(_USED)})
+        sections = read_yaml_object(folder / CODEC_CONFIG)["model"]["init_args"]
+        self.config = {name: each.get("init_args", each) for name, each in sections.items() if each}
+
+    def _attention(self, name: str, config: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (self.linear(f"{name}.w{n}", x).unflatten(1, (config["n_heads"], -1)) for n in "qkv")
+        places, pairs = torch.arange(len(x)), q.shape[2] // 2
+        angles = places[:, None, None] * config.get("rope_theta", 500000) ** (-torch.arange(pairs) / pairs)
+        turns = torch.polar(torch.ones_like(angles), angles)
+        q, k = (torch.view_as_real(torch.view_as_complex(y.unflatten(2, (-1, 2))) * turns) for y in (q, k))
+        is_near = (places[:, None] - places).abs() <= config["window_size"] // 2
+        q, k, v = (y.flatten(2).transpose(0, 1)[None] for y in (q, k, v))
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_near)[0]
+        return self.linear(f"{name}.wo", mixed.transpose(0, 1).flatten(1))
+
+    def _transformer(self, name: str, x: torch.Tensor, voice: torch.Tensor | None) -> torch.Tensor:
+        config = self.config[name]
+        epsilon = config.get("norm_eps", 1e-5)
+
+        def normed(module: str, x: torch.Tensor) -> tuple[torch.Tensor, Any]:
+            if voice is None:
+                return self.norm(module, x, epsilon), 1
+            shift, scale, *gate = self.linear(f"{module}.condition_proj.1", functional.silu(voice)).split(
+                x.shape[1]
+            )
+            return functional.layer_norm(x, x.shape[1:], eps=epsilon) * (1 + scale) + shift, next(
+                iter(gate), 1
+            )
+
+        for layer in (f"{name}.layers.{number}" for number in range(config["n_layers"])):
+            y, gate = normed(f"{layer}.attention_norm", x)
+            x = x + gate * self._attention(f"{layer}.attention", config, y)
+            y, gate = normed(f"{layer}.ffn_norm", x)
+            first, third = (self.linear(f"{layer}.feed_forward.w{n}", y) for n in (1, 3))
+            x = x + gate * self.linear(f"{layer}.feed_forward.w2", functional.silu(first) * third)
+        return normed(f"{name}.norm", x)[0]
+
+    def mel(self, codes: torch.Tensor, voice: torch.Tensor) -> torch.Tensor:
+        """[frames, bands]"""
+        columns = []
+        for level in self.config["local_quantizer"]["levels"]:
+            columns.append((codes % level - level // 2) / (level // 2))
+            codes = codes // level
+        x = self._transformer(
+            "mel_prenet", self.linear("local_quantizer.proj_out", torch.stack(columns, 1)), None
+        )
+        stride = self.config["config"]["mel_upsample_factor"]
+        x = functional.conv_transpose1d(x.T, *self.pair("mel_conv_upsample"), stride).T
+        x = mel = self.linear("mel_decoder.output_proj", self._transformer("mel_decoder", x, voice))
+        for number in range(self.config["mel_postnet"]["num_layers"]):
+            layer = f"mel_postnet.convolutions.{number}"
+            x = self.norm(f"{layer}.1.norm", self.conv(f"{layer}.0", (x.tanh() if number else x).T).T)
+        return mel + x
+
+    def voice(self, wavlm: Any, samples: torch.Tensor) -> torch.Tensor:
+        frames = math.ceil(len(samples) / 24000 * 16000 / 320)
+        margin = math.ceil(((320 * frames + 80) / 16000 * 24000 - len(samples)) / 2)
+        states = wavlm(_at_16_khz(functional.pad(samples, (margin, margin)))[None], output_hidden_states=True)
+        layers = self.config["config"].get("global_ssl_layers", [1, 2])
+        x = torch.cat([states.hidden_states[layer] for layer in layers]).mean(0)
+        backbone, pooling = "global_encoder.backbone", "global_encoder.pooling"
+        x = self.norm(f"{backbone}.norm", self.conv(f"{backbone}.embed", x.T).T, 1e-6)
+        for block in (f"{backbone}.convnext.{n}" for n in range(self.config["global_encoder"]["num_layers"])):
+            y = self.norm(f"{block}.norm", self.conv(f"{block}.dwconv", x.T, groups=x.shape[1]).T, 1e-6)
+            y = self.linear(f"{block}.pwconv2", functional.gelu(self.linear(f"{block}.pwconv1", y)))
+            x = x + self.by_name[f"{block}.gamma"] * y
+        x = self.norm(f"{backbone}.final_layer_norm", x, 1e-6)
+        weights = self.linear(f"{pooling}.attn.2", self.linear(f"{pooling}.attn.0", x).tanh()).softmax(0)
+        mean = (weights * x).sum(0)
+        deviation = ((weights * x * x).sum(0) - mean * mean).clamp(1e-4, 1e4).sqrt()
+        return self.norm(f"{pooling}.norm", self.linear(f"{pooling}.proj", torch.cat([mean, deviation])))

@@ -1,0 +1,29 @@
+"""What it takes for transformers to load one family's releases."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+State = dict[str, torch.Tensor]
+
+
+class Quirks:
+    """Most families have none."""
+
+    unused_modules: tuple[str, ...] = ()  # towers that no bundle holds
+    side_config: str | None = None  # a file that may state the quantisation, in a release with its own names
+
+    def is_source(self, folder: Path, model_type: str) -> bool:
+        return False
+
+    def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """config.json as transformers lays it out."""
+        return config
+
+    def own_name(self, name: str) -> str:
+        """What transformers calls a tensor, from its name without prefixes."""
+        return name
+
+    def repair(self, state: State) -> None:
+        """Undo what another library did to the values."""

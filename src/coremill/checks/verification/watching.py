@@ -1,0 +1,94 @@
+"""What can be learned by watching the saved program's ops as they run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from coremill.formats.manifest import Call, roles
+from coremill.formats.mil import Operation
+from coremill.formats.mil.labels import layer_ended_by, layer_of
+from coremill.formats.mil.views import FunctionView, argument
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Hooks, HostState, Runner
+from coremill.runtime.step import Step
+
+# These make no new number, and some of them span the whole cache, which is slow to scan.
+_ONLY_MOVE_VALUES = {
+    "read_state",
+    "write_state",
+    "slice_update",
+    "slice_by_index",
+    "reshape",
+    "transpose",
+    "squeeze",
+    "expand_dims",
+    "tile",
+    "concat",
+}
+
+
+@dataclass
+class SequenceTrace:
+    """One sequence's way through the layers."""
+
+    state: HostState | None
+    ids: list[int] = field(default_factory=list)
+    # By layer, each step's [tokens, width], as stored.
+    outputs: dict[int, list[Array]] = field(default_factory=dict)
+
+
+class Watcher:
+    """Sees what `runner` does. Core ML shows no intermediate values, so there it sees nothing."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = (
+            runner if runner.engine.name == "coreml" else runner.with_hooks(Hooks(self._begin, self._see))
+        )
+        self.first_not_finite: str | None = None
+        self.peaks: dict[int, tuple[float, str]] = {}  # by layer, the largest magnitude and its op
+        self.traces: list[SequenceTrace] = []
+        self._calls: set[Call] = set()
+        self._masked: set[Operation | None] = set()  # their magnitudes are the mask's, not the model's
+        self._valid = 0
+
+    def _begin(self, plan: str, step: Step, state: HostState) -> None:
+        manifest = self.runner.manifest
+        for call in set(manifest.plans[plan].calls) - self._calls:
+            self._calls.add(call)
+            view = FunctionView(self.runner.executable(call).function)
+            names = [
+                port.name for port in manifest.function(call).inputs if isinstance(port.role, roles.Mask)
+            ]
+            self._masked.update(view.maker(argument(softmax), "add") for softmax in view.of_type("softmax"))
+            for power in view.written_out_softmaxes:
+                if shifted := view.maker(argument(power), "sub"):
+                    self._masked.update((shifted, *map(view.producer, shifted.arguments())))
+            masks = [port for port in view.function.inputs if port.name in names]
+            self._masked.update(map(view.producer, view.downstream(masks, {"cast", "gather"})))
+        if not self.traces or self.traces[-1].state is not state:
+            if self.traces:
+                self.traces[-1].state = None  # lets its cache go
+            self.traces.append(SequenceTrace(state))
+        self._valid = step.valid
+        self.traces[-1].ids += step.tokens.ids[: step.valid].tolist()
+
+    def _see(self, operation: Operation, results: Sequence[Array]) -> None:
+        if (ended := layer_ended_by(operation)) is not None and self.traces:
+            x = results[0]  # [1, tokens, width] or (1, width, 1, tokens), by the layout's forms
+            rows = x[0] if x.ndim == 3 else x.reshape(-1, x.shape[-1]).T
+            self.traces[-1].outputs.setdefault(ended, []).append(rows[: self._valid].copy())
+        if operation.type in _ONLY_MOVE_VALUES:
+            return
+        for result in results:
+            if result.dtype.kind == "f" and result.size:
+                self._note(operation, float(np.maximum(result.max(), -result.min())))
+
+    def _note(self, operation: Operation, peak: float) -> None:
+        if not math.isfinite(peak):
+            self.first_not_finite, peak = self.first_not_finite or operation.name, math.inf
+        if (layer := layer_of(operation)) is not None and operation not in self._masked:
+            self.peaks[layer] = max(
+                self.peaks.get(layer, (0.0, "")), (peak, operation.name), key=lambda p: p[0]
+            )

@@ -1,0 +1,46 @@
+"""The library names options as Python does. On the command line they are flags."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+import click
+
+from coremill.cli.discovered import DiscoveredGroup
+
+_KEYWORD = r"""(\w+)(?:=("[^"`]*"|[\w.]+))?"""
+
+
+@cache
+def _names() -> tuple[set[str], set[str]]:
+    """Of the commands, and of their options."""
+    group = DiscoveredGroup(package="coremill.cli.commands")
+    context = click.Context(group)
+    commands = {name: group.get_command(context, name) for name in group.list_commands(context)}
+    flags = (flag for each in commands.values() if each for option in each.params for flag in option.opts)
+    return set(commands), {flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")}
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _words(keywords: str) -> Iterator[str]:
+    for name, value in re.findall(_KEYWORD, keywords):
+        yield flag(name)
+        if value not in ("", "True"):
+            yield value.strip('"')
+
+
+def as_flags(message: str) -> str:
+    """`layout="native"` becomes --layout native, and `verify(engine="fp16")` the command with that flag."""
+
+    def spelled(quoted: re.Match[str]) -> str:
+        commands, options = _names()
+        if (call := re.fullmatch(r"(\w+)\((.*)\)", quoted[1])) and call[1] in commands:
+            return f"`{' '.join(['coremill', call[1], *_words(call[2])])}`"
+        if (keyword := re.fullmatch(_KEYWORD, quoted[1])) and keyword[1] in options:
+            return " ".join(_words(quoted[1]))
+        return quoted[0]
+
+    return re.sub(r"`([^`]+)`", spelled, message)

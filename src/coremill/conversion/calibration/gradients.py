@@ -1,0 +1,180 @@
+"""Measure how the KL divergence depends on each weight's outputs, by a backward pass, a layer at a time.
+
+With labels drawn from the model's own predictions, the covariance G of the gradients is the KL's Hessian. An error D
+in a weight whose inputs have the covariance H then costs about tr(G D H Dt).
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from coremill.builder.compress.compressor import Compressor
+from coremill.builder.compress.forms import Stored
+from coremill.builder.compress.gptq import Hessian, RowFeedback
+from coremill.builder.layers.heads import VocabularyHead
+from coremill.conversion.calibration.autograd import TorchOps
+from coremill.conversion.calibration.graphs import CalibrationGraph
+from coremill.conversion.calibration.palettes import damped, palette_matrix, quieted
+from coremill.conversion.calibration.sweep import Values, cut
+from coremill.formats.mil import Argument, Function
+from coremill.formats.mil.labels import layer_ended_by
+from coremill.formats.mil.program import needed
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors import Array, LazyTensor
+from coremill.utils import progress
+from coremill.utils.threads import in_parallel
+
+Convs = dict[str, tuple[LazyTensor, Argument]]  # by op: its weight and its input
+Sums = defaultdict[Any, Any]  # covariances, of an input or of a block of an op's rows
+
+
+@dataclass
+class Gradients:
+    outputs: dict[str, Callable[[], Sequence[RowFeedback]]] = field(default_factory=dict)  # by tensor name
+    sensitivities: dict[LazyTensor, float] = field(default_factory=dict)
+
+
+def _covariance(values: Any, rows: slice = slice(None)) -> Array:
+    columns = values.detach()[0].flatten(1).numpy()
+    columns = columns[rows] * quieted(columns)
+    return np.asarray(columns @ columns.T)
+
+
+def _loss_gradients(head: VocabularyHead, states: Sequence[Array]) -> list[Array]:
+    """For each normed state, (1, hidden_size, 1, T)."""
+    weight = torch.from_numpy(head.project.weight.floats())
+
+    def gradient(number: int) -> Array:
+        x = torch.tensor(states[number], requires_grad=True)
+        logits = x[0, :, 0].T @ weight.T
+        logits = (logits / head.cap).tanh() * head.cap if head.cap else logits
+        draws = torch.from_numpy(np.random.default_rng(number).random((len(logits), 1), np.float32))
+        totals = logits.detach().softmax(1).cumsum(1)
+        labels = torch.searchsorted(totals, draws * totals[:, -1:])[:, 0]
+        torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+        return np.asarray(x.grad.numpy())
+
+    return list(in_parallel(gradient, range(len(states))))
+
+
+def _row_feedback(fetch: Callable[[], Stored]) -> list[RowFeedback]:
+    parts = list(fetch().values())
+    return [RowFeedback(rows, f.astype(np.float32)) for rows, f in zip(parts[::2], parts[1::2], strict=True)]
+
+
+class _BackwardPass:
+    def __init__(self, graph: CalibrationGraph, compressor: Compressor) -> None:
+        self._graph, self._compressor, self.found = graph, compressor, Gradients()
+
+    def _blocks(self, tensor: LazyTensor) -> list[slice]:
+        """G is kept in blocks no larger than the residual, which bounds its memory."""
+        rows = tensor.shape[0]
+        size = -(-rows // -(-rows // self._graph.result.type.static_shape[1]))
+        return [slice(start, start + size) for start in range(0, rows, size)]
+
+    def _keep(self, tensor: LazyTensor, inputs: Hessian, covariances: Sequence[Array]) -> None:
+        squares, stored = np.square(tensor.floats().reshape(tensor.shape[0], -1)), Stored()
+        # What rounding leaves costs each side's pivots, and a code's error goes with its value's spread.
+        column_cost, row_cost = squares.mean(axis=0)[inputs.order] @ inputs.importance, 0.0
+        for block, covariance in zip(self._blocks(tensor), covariances, strict=True):
+            outputs = Hessian.of(damped(covariance, tensor, "outputs"))
+            rows = block.start + outputs.order
+            row_cost += squares.mean(axis=1)[rows] @ outputs.importance
+            stored |= {f"rows {block}": rows, f"feedback {block}": outputs.feedback.astype(np.float16)}
+        self.found.sensitivities[tensor] = float(row_cost * column_cost / (squares.mean() or 1))
+        self.found.outputs[tensor.name] = partial(_row_feedback, self._compressor.spill_file.store(stored))
+
+    def _sample(
+        self, layer: Function, ops: TorchOps, convs: Convs, known: Values, later: Values, sums: Sums
+    ) -> None:
+        given = self._graph.inputs[0]
+        leaves = {
+            v.name: torch.tensor(known[v.name], requires_grad=v.name not in given) for v in layer.inputs
+        }
+        values, products, inputs = dict(leaves), {}, {}
+        for operation, arguments, result in ops.run(values):
+            if operation.name in convs:
+                products[operation.name], inputs[convs[operation.name][1]] = (
+                    result.requires_grad_(),
+                    arguments["x"],
+                )
+                result.retain_grad()
+        ends = [v.name for v in layer.outputs if v.name in later and values[v.name].requires_grad]
+        torch.autograd.backward([values[n] for n in ends], [torch.from_numpy(later.pop(n)) for n in ends])
+        for name, leaf in leaves.items():
+            if leaf.grad is not None:
+                later[name] = later.get(name, 0) + leaf.grad.numpy()
+        for x, activations in inputs.items():
+            sums[x] += _covariance(activations)
+        for name, product in products.items():
+            for block in self._blocks(convs[name][0]):
+                sums[name, block.start] += _covariance(product.grad, block)
+
+    def through(
+        self, layer: Function, saved: Sequence[Callable[[], Stored]], gradients: Sequence[Values]
+    ) -> None:
+        """Replaces each sample's gradients of the layer's outputs with those of its inputs."""
+        ops, convs = TorchOps(layer.operations), Convs()
+        for operation in layer.operations:
+            weight = operation.inputs["weight"][0] if operation.type == "conv" else None
+            matrix = palette_matrix(self._graph, weight, self._compressor)
+            if matrix and matrix[1] is Part.BODY:
+                convs[operation.name] = matrix[0], operation.inputs["x"][0]
+
+        def half(first: int) -> Sums:
+            sums = Sums(float)
+            for number in range(first, len(saved), 2):
+                self._sample(
+                    layer, ops, convs, self._graph.inputs[number] | saved[number](), gradients[number], sums
+                )
+            return sums
+
+        sums, others = in_parallel(half, range(2))
+        for key, more in others.items():
+            sums[key] += more
+        hessians = {}
+        for name, (tensor, x) in convs.items():
+            if x not in hessians:
+                hessians[x] = Hessian.of(damped(sums.pop(x), tensor, "inputs"))
+            self._keep(tensor, hessians[x], [sums.pop((name, block.start)) for block in self._blocks(tensor)])
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Our own threads take a sample each. torch's would spin against them."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@_one_thread()
+def measure_gradients(graph: CalibrationGraph, head: VocabularyHead, compressor: Compressor) -> Gradients:
+    """Each layer's inputs wait on disk, so memory holds one layer."""
+    firsts = {
+        after.name for end, after in pairwise(graph.function.operations) if layer_ended_by(end) is not None
+    }
+    function = replace(graph.function, operations=needed(graph.function.operations, [graph.result]))
+    layers = cut(function, [graph.result], lambda operation: operation.name in firsts)
+    samples, saved = graph.fresh_inputs(), []
+    for layer in progress.track("Running forwards", layers):
+        names = [variable.name for variable in layer.function.inputs if variable not in graph.function.inputs]
+        saved.append(
+            [compressor.spill_file.store({name: values[name] for name in names}) for values in samples]
+        )
+        layer.advance(samples)
+    result = graph.result.name
+    gradients = [{result: each} for each in _loss_gradients(head, [values[result] for values in samples])]
+    backward = _BackwardPass(graph, compressor)
+    for layer, inputs in progress.track("Running backwards", list(zip(layers, saved, strict=True))[::-1]):
+        backward.through(layer.function, inputs, gradients)
+    return backward.found

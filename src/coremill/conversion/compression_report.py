@@ -1,0 +1,137 @@
+"""What compression and range fitting did, for the manifest and for the summary."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+import numpy as np
+
+from coremill.builder.compress.compressor import Compressor, WeightChoice
+from coremill.builder.compress.tables import packed_by_rows, packed_in_groups
+from coremill.builder.layers.decoder import residual_key
+from coremill.builder.layers.rotation import RotatedWeight
+from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
+from coremill.builder.layouts.parts.caches import sliding_caches
+from coremill.builder.options import WIDTHS, ConvertOptions
+from coremill.formats.manifest import Settings
+from coremill.formats.manifest.schema import CompressedEntry, CompressionSettings
+from coremill.formats.mil.weights import Part
+from coremill.formats.tensors.affine import AffineTensor
+
+INSTALL_TUNE = 'Install it with: pip install "coremill[tune]"'
+_EXAMPLES = 3
+
+
+def quantise_tables(bundle: BundleBuilder, options: ConvertOptions) -> tuple[str, ...]:
+    """Gives the names of the tables that it changed. One that came packed stays as it is."""
+    if not (options.int8_tables or options.table_bits):
+        return ()
+    pack = packed_by_rows if options.int8_tables else partial(packed_in_groups, options.table_bits or 8)
+    tables, names = bundle.tables.get(TOKEN_TABLES, {}), []
+    for name, table in tables.items():
+        if not isinstance(table.rows, AffineTensor) and (packed := pack(name, table.rows)):
+            tables[name] = replace(table, rows=packed)
+            names.append(name)
+    return tuple(names)
+
+
+def _entry(choice: WeightChoice, error: float) -> CompressedEntry:
+    assert choice.tensor.origin
+    count, rows = choice.tensor.origin
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    spans = tuple((int(run[0]), int(run[-1]) + 1) for run in runs)
+    side = choice.tensor.side if isinstance(choice.tensor, RotatedWeight) else None
+    return CompressedEntry(
+        choice.label,
+        choice.tensor.name,
+        count,
+        spans,
+        float(f"{error:.4g}"),
+        choice.part is Part.EMBEDDING,
+        side,
+    )
+
+
+def final_settings(
+    bundle: BundleBuilder, compressor: Compressor, quantised_tables: tuple[str, ...]
+) -> Settings:
+    errors, decoder = compressor.errors, bundle.network.decoder
+    entries = tuple(_entry(c, errors[c.tensor.name]) for c in compressor.choices if c.tensor.name in errors)
+    scales = tuple(
+        bundle.store.scales.of((residual_key(n + 1),)) for n in (decoder.layers if decoder else ())
+    )
+    account = CompressionSettings(entries, quantised_tables, bool(decoder and decoder.rotation))
+    return msgspec.structs.replace(
+        bundle.settings,
+        compression=None if account == CompressionSettings() else account,
+        layer_output_scales=() if set(scales) == {1} else scales,
+    )
+
+
+def idle_options(
+    given: ConvertOptions, bundle: BundleBuilder, compressor: Compressor, quantised_tables: tuple[str, ...]
+) -> Iterator[tuple[str, str]]:
+    """The caller's options of compression that found nothing to act on, each with the reason."""
+    options, parts, decoder = given, {choice.part for choice in compressor.choices}, bundle.network.decoder
+    if options.embedding_lut and Part.EMBEDDING not in parts:
+        yield (
+            "embedding_lut",
+            "this layout keeps the embeddings on the host, where `int8_tables` shrinks them",
+        )
+    if options.head_lut in WIDTHS and Part.HEAD not in parts:
+        yield "head_lut", "this layout has no vocabulary head"
+    for name in ("int8_tables", "table_bits"):
+        if options.given.get(name) and not quantised_tables:
+            yield name, "the host has no token table that can be packed, or it is packed already"
+    if options.int8_tables and options.table_bits:
+        yield "table_bits", "`int8_tables` already says how to store the tables"
+    if options.share_embeddings and not bundle.shared_tables:
+        yield "share_embeddings", "this model's head is not tied to its embeddings"
+    if options.ring and not (decoder and any(w < bundle.context for w in sliding_caches(decoder).values())):
+        yield "ring", "no layer of this model has a window that is shorter than the context"
+    if options.rotate and not (decoder and decoder.rotation):
+        yield "rotate", "it needs `calibrate`, layers as palettes, and a family that can be rotated exactly"
+    if options.tune and options.calibrate is None:
+        yield "tune", "it is a part of `calibrate`"
+    if options.calibrate is not None and not compressor.scheme.uses_palettes:
+        yield "calibrate", "the bundle fits `max_size` with no compression"
+    if "group" in options.given and not compressor.scheme.uses_palettes:
+        yield "group", "it is for palettes, which `lut` or `bits` asks for"
+
+
+def bits_per_weight(compressor: Compressor, plain_bits: int) -> dict[str, float]:
+    """The mean width of each part's codes, without their tables and scales."""
+    totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    for choice in compressor.choices:
+        totals[choice.part.value][0] += choice.tensor.size * (choice.bits or plain_bits)
+        totals[choice.part.value][1] += choice.tensor.size
+    return {part: bits / count for part, (bits, count) in totals.items()}
+
+
+def _chosen_widths(bundle: BundleBuilder, compressor: Compressor) -> Iterator[str]:
+    if (most := compressor.scheme.options.max_size) is not None:
+        counts = Counter((choice.part.value, choice.bits) for choice in compressor.choices if choice.bits)
+        chosen = [f"{count} of the {part}'s at {bits} bits" for (part, bits), count in sorted(counts.items())]
+        tables = bundle.tables.get(TOKEN_TABLES, {}).values()
+        chosen += [
+            f"the table {t.name} at {t.rows.bits} bits" for t in tables if isinstance(t.rows, AffineTensor)
+        ]
+        yield f"Weights, to fit {most:g} MB: {', '.join(chosen) or 'none needs compressing'}."
+    if bundle.shared_tables:
+        yield "The embeddings are read from the head's weights, which takes a host of format 2."
+
+
+def remarks(bundle: BundleBuilder, compressor: Compressor) -> list[str]:
+    by_remark = defaultdict(list)
+    for choice in compressor.choices:
+        if choice.remark:
+            by_remark[choice.remark].append(choice.tensor.name)
+    lines = [*_chosen_widths(bundle, compressor), *compressor.remarks]
+    for remark, names in by_remark.items():
+        others = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        lines.append(f"{', '.join(names[:_EXAMPLES])}{others}: {remark}.")
+    if scaled := sum(exponent != 0 for exponent in bundle.store.scales.exponents.values()):
+        lines.append(f"Range fitting scaled the activations at {scaled} places.")
+    return lines

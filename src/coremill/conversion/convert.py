@@ -1,0 +1,169 @@
+"""`coremill.convert`."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from coremill.builder.architectures.variants import Release
+from coremill.builder.checkpoint import Config
+from coremill.builder.checkpoint.adapter import Adapter, locate_adapter
+from coremill.builder.checkpoint.headers import without_weights
+from coremill.builder.compress.scheme import Scheme, warn_if_narrow
+from coremill.builder.options import ConvertOptions
+from coremill.builder.reading import (
+    find_release,
+    locate_checkpoint,
+    locate_components,
+    locate_model,
+    read_config,
+)
+from coremill.conversion.compile import compile_bundle
+from coremill.conversion.compression_report import INSTALL_TUNE
+from coremill.conversion.job import Job
+from coremill.conversion.routing import RouterJob
+from coremill.conversion.saving import written_entries
+from coremill.conversion.summary import Summary, summarize
+from coremill.engines.compiling import compile_packages, require_compiler
+from coremill.errors import CoremillError, OptionError
+from coremill.formats.manifest.storage import MANIFEST_NAME
+from coremill.formats.mil.weights import Part
+from coremill.utils.atomic import check_target, staged
+from coremill.utils.files import PathLike, user_path
+from coremill.utils.hub import Location
+from coremill.utils.snapshot import Snapshot
+
+Samples = bool | PathLike | Sequence[PathLike] | None
+
+_SOURCE_FILE = re.compile(
+    r"^(?!optimizer|scheduler).*(\.(safetensors|bin|pt|jinja)|\.yaml|(config|index|tokenizer)\.json)$"
+)
+
+
+def _is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST_NAME).is_file()
+
+
+def _source_files(folders: Sequence[Path]) -> Snapshot:
+    paths = (path for folder in folders for path in folder.iterdir() if _SOURCE_FILE.search(path.name))
+    return Snapshot(paths, "changed while it was converted, so nothing was written. Wait until it is saved.")
+
+
+def _check_calibration(options: ConvertOptions) -> None:
+    scheme = Scheme(options)
+    if options.calibrate is None:
+        warn_if_narrow(scheme.palette_width(Part.BODY), "Add `calibrate=True`.")
+    elif not (scheme.uses_palettes or options.max_size is not None):
+        raise OptionError(
+            "`calibrate` fits palettes, so it needs `lut`, `bits`, `max_size` or `head_lut`.", "calibrate"
+        )
+    elif missing := [file for file in options.calibrate if not file.is_file()]:
+        raise CoremillError(f"The calibration file {missing[0]} does not exist. Check its path.")
+    elif options.tune and not importlib.util.find_spec("torch"):
+        raise OptionError(f"`tune` needs torch. {INSTALL_TUNE}", "tune")
+
+
+def _convert_checkpoint(
+    location: Location, config: Config, lora: Adapter | None, given: ConvertOptions, target: Path
+) -> Summary:
+    if lora and lora.location.folder.is_relative_to(target.resolve()):
+        raise CoremillError(f"{target} holds the adapter, which would be lost. Choose another output.")
+    others = locate_components(location, config, given)
+    for name, other in others.items():
+        if other.folder.is_relative_to(target.resolve()):
+            raise CoremillError(f"{target} holds the `{name}`, which would be lost. Choose another output.")
+    if given.dry_run:
+        with without_weights(location) as headers, ExitStack() as stack:
+            others = {name: stack.enter_context(without_weights(each)) for name, each in others.items()}
+            return summarize(Job(headers, config, given, lora, others).preview(), target)
+
+    folders = [each.folder for each in (location, *([lora.location] if lora else []), *others.values())]
+    before = _source_files(folders)
+    job = Job(location, config, given, lora, others)
+    fetched = _source_files(folders)  # opening the job downloads the weights
+    with staged(
+        target, given.force, "a bundle", _is_bundle, partial(written_entries, location.folder)
+    ) as folder:
+        try:
+            laid_out = job.write(folder)
+        finally:  # a change is the truer cause of any other error
+            before.require_same()
+            fetched.require_same()
+        if given.compile:
+            compile_packages([folder / name for name in laid_out.bundle.programs], folder)
+    return summarize(laid_out, target)
+
+
+def _convert_release(location: Location, release: Release, given: ConvertOptions, target: Path) -> Summary:
+    job, revision = RouterJob(location, release, given), location.revision
+    sources = {
+        name: (
+            *locate_checkpoint(route.model, revision),
+            locate_adapter(route.adapter, revision) if route.adapter else None,
+        )
+        for name, route in release.routes.items()
+    }
+
+    def convert_routes(folder: Path) -> dict[str, Summary]:
+        order = sorted(
+            sources, key=lambda name: not release.routes[name].adapter
+        )  # a bad adapter fails early
+        done = {
+            name: _convert_checkpoint(*sources[name], job.options_of(name), folder / name) for name in order
+        }
+        return {name: done[name] for name in sources}
+
+    if given.dry_run:
+        return job.summary(convert_routes(target), target)
+    with staged(
+        target, given.force, "a bundle", _is_bundle, partial(written_entries, location.folder)
+    ) as folder:
+        summaries = convert_routes(folder)
+        job.write(folder, next(iter(summaries)))
+        if given.compile:
+            compile_bundle(folder)
+    return job.summary(summaries, target)
+
+
+def convert(
+    model: PathLike,
+    output: PathLike,
+    *,
+    layout: str | None = None,
+    calibrate: Samples = False,
+    adapter: PathLike | None = None,
+    revision: str | None = None,
+    compile: bool = False,
+    force: bool = False,
+    dry_run: bool = False,
+    **options: Any,
+) -> Summary:
+    """Turn a hub id or a checkpoint folder into a bundle.
+
+    The keywords are those of `ConvertOptions`, such as `context`, `cache`, `precision`, `lut` and `fit_range`.
+    None stands for an option's default. `calibrate` is True for the built-in samples, or names files.
+    """
+    sources = {"layout": layout or None, "calibrate": calibrate, "adapter": adapter, "revision": revision}
+    given = ConvertOptions(**sources, compile=compile, force=force, dry_run=dry_run, **options)
+    for name, path in (("model", model), ("output", output)):
+        if not isinstance(path, str | os.PathLike):
+            raise OptionError(f"The {name} must be a path or text, not {path!r}.", name)
+    target = user_path(output)
+    _check_calibration(given)
+    if given.compile:
+        require_compiler()
+    if not given.dry_run:
+        check_target(target, given.force, "a bundle", _is_bundle)
+
+    location = locate_model(model, given.revision)
+    if location.folder.is_relative_to(target.resolve()):
+        raise CoremillError(f"{target} holds the checkpoint, which would be lost. Choose another output.")
+    if release := find_release(location):
+        return _convert_release(location, release, given, target)
+    config = read_config(location)
+    lora = None if given.adapter is None else locate_adapter(given.adapter)
+    return _convert_checkpoint(location, config, lora, given, target)

@@ -1,0 +1,1 @@
+"""Put a bundle on the hub, with a card that says what it is."""

@@ -1,0 +1,99 @@
+"""A bundle's model card."""
+
+import yaml
+
+from coremill.builder.options import ConvertOptions
+from coremill.checks.evaluation import Evaluation
+from coremill.formats.manifest import Manifest
+from coremill.utils.hub import is_hub_id
+
+_NOT_RUN = (
+    "coremill has not run this bundle on Apple hardware, and does not promise that Core ML loads it, where it places "
+    "it, or how fast it runs. On a Mac, `coremill doctor` checks all three."
+)
+
+
+def _recipe(manifest: Manifest) -> str:
+    """The flags that differ from their defaults."""
+    fields, flags = ConvertOptions.fields(), []
+    for name, value in (manifest.options | {"adapter": manifest.source.adapter}).items():
+        if (
+            name in fields
+            and value != (default := fields[name].default)
+            and (value or name in ("rotate", "tune"))
+        ):
+            flag = ("no_" * (value is False and default is None) + name).replace("_", "-")
+            flags.append(f"--{flag}" if isinstance(value, bool) else f"--{flag} {value}")
+    return " ".join([f"coremill convert {manifest.source.model} -o bundle", *flags])
+
+
+def _loss(measured: Evaluation | None, text_name: str) -> str:
+    if measured is None:
+        return "The loss against the source was not measured. `coremill verify` compares the two."
+    place = (
+        f"On {measured.tokens:,} tokens of {text_name}, by `coremill eval` on the engine `{measured.engine}`"
+    )
+    if measured.kl is None:
+        return f"{place}, the perplexity is {measured.perplexity:.2f}. The loss against the source was not measured."
+    return (
+        f"{place}, beside the source in transformers:\n\n"
+        "| KL divergence | Top-1 agreement | Perplexity | The source's perplexity |\n|---|---|---|---|\n"
+        f"| {measured.kl:.4f} | {measured.top1:.1%} | {measured.perplexity:.2f} | {measured.reference_perplexity:.2f} |"
+    )
+
+
+def _usage(manifest: Manifest, repo: str, subfolder: str | None) -> str:
+    python = (
+        f'import coremill\n\nbundle = coremill.load("{repo}"'
+        + f', subfolder="{subfolder}"' * bool(subfolder)
+        + ")"
+    )
+    swift = f'import CoreMill\n\nlet bundle = try await ModelBundle.load(HubRepository("{repo}"'
+    swift += f', subfolder: "{subfolder}"' * bool(subfolder) + "))"
+    if "decode" in manifest.plans and manifest.text.chat_template and not manifest.settings.audio:
+        python += '\nprint(bundle.generate("Hello").text)'
+        swift += '\nprint(try await bundle.generate("Hello").text)'
+    return f"```python\n{python}\n```\n\n```swift\n{swift}\n```"
+
+
+def model_card(
+    manifest: Manifest,
+    repo: str,
+    subfolder: str | None,
+    size: int,
+    measured: Evaluation | None,
+    text_name: str,
+) -> str:
+    source, licences = manifest.source, (manifest.source.license or "").split(", ")
+    front = {
+        "license": licences[0] if len(licences) == 1 else licences,
+        "base_model": is_hub_id(source.model) and source.model,
+        "library_name": "coremill",
+        "tags": ["coreml"],
+    }
+    name = (
+        f"[{source.model}](https://huggingface.co/{source.model})"
+        if is_hub_id(source.model)
+        else source.model
+    )
+    facts = {
+        "Source": name + (f" at `{source.revision[:12]}`" if source.revision else ""),
+        "Licence": f"{source.license}, as the source's"
+        if source.license
+        else "The source's, which names none",
+        "Size": f"{size / 1e6:.1f} MB",
+        "Layout": f"`{manifest.layout}`, {manifest.precision}, with a context of {manifest.context:,}",
+        "Made by": f"{manifest.created_by}, in bundle format {manifest.format_version}",
+    }
+    sections = [
+        f"---\n{yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---",
+        f"# {source.model.rpartition('/')[2]} for Core ML",
+        "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
+        f"## Use\n\n{_usage(manifest, repo, subfolder)}",
+        f"## Recipe\n\n```sh\n{_recipe(manifest)}\n```"
+        if manifest.options
+        else "## Recipe\n\nIt was not recorded.",
+        f"## Loss\n\n{_loss(measured, text_name)}",
+        f"## What was not run\n\n{_NOT_RUN}",
+    ]
+    return "\n\n".join(sections) + "\n"

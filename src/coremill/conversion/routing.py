@@ -1,0 +1,93 @@
+"""The bundle around several models: a router's package, and a whole bundle in a folder for each route."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from coremill.builder.architectures.variants import Release
+from coremill.builder.graph import WeightStore
+from coremill.builder.layers.network import Network
+from coremill.builder.layouts.parts.bundle import BundleBuilder, checked_prefix
+from coremill.builder.layouts.parts.components import add_windowed
+from coremill.builder.options import ConvertOptions
+from coremill.checks.linting.findings import LintReport
+from coremill.checks.linting.lint import lint_programs
+from coremill.conversion.saving import copy_legal_files, declared_license
+from coremill.conversion.size_budget import MEGABYTE, require_fit
+from coremill.conversion.summary import Summary
+from coremill.errors import OptionError
+from coremill.formats.coreml.writer import package_size, write_package
+from coremill.formats.manifest import Manifest, Source, TextSettings
+from coremill.formats.manifest.storage import read_manifest, write_manifest
+from coremill.formats.mil import DataType
+from coremill.utils.hub import Location
+from coremill.version import VERSION
+
+_OTHER_BYTES = 200_000  # more than the manifest, the card and the licence take
+
+
+class RouterJob:
+    def __init__(self, location: Location, release: Release, given: ConvertOptions) -> None:
+        if given.adapter is not None:
+            raise OptionError(
+                f"{location.name} has its own adapter. Leave out `adapter`, or convert its base model's folder.",
+                "adapter",
+            )
+        self._location, self._given, self._count = location, given, len(release.routes)
+        source = Source(
+            location.name, release.architecture, location.revision, license=declared_license(location.folder)
+        )
+        self._bundle = BundleBuilder(Network(None), source, 1, WeightStore(DataType.FP32))
+        self._bundle.prefix = "" if given.prefix is None else f"{checked_prefix(given.prefix)}_"
+        add_windowed(self._bundle, release.router)
+
+    def options_of(self, route: str) -> ConvertOptions:
+        """The routes share `max_size` evenly, and their packages' names differ if there is a `prefix`."""
+        given, own = self._given, sum(map(package_size, self._bundle.programs.values())) + _OTHER_BYTES
+        share = given.max_size and max(0, given.max_size - own / MEGABYTE) / self._count
+        return ConvertOptions(
+            compile=False, max_size=share, prefix=given.prefix and f"{given.prefix}_{route}"
+        ).over(given)
+
+    def write(self, folder: Path, route: str) -> None:
+        """Once `folder` holds the routes' bundles. The manifest describes them as that of `route` does."""
+        bundle, inner = self._bundle, read_manifest(folder / route)
+        for name, program in bundle.programs.items():
+            write_package(program, folder / name)
+        copy_legal_files(self._location.folder, folder)
+        shaping = {key: value for key in ("max_size", "prefix") if (value := self._given.given.get(key))}
+        manifest = Manifest(
+            format_version=2,
+            created_by=f"coremill {VERSION}",
+            layout=inner.layout,
+            source=bundle.source,
+            precision=inner.precision,
+            context=inner.context,
+            vocabulary=0,
+            text=TextSettings(),
+            plans=bundle.plans,
+            tables={},
+            packages=tuple(bundle.packages),
+            settings=bundle.settings,
+            options=inner.options | shaping,
+        )
+        write_manifest(manifest, folder)
+        require_fit(folder, self._given)
+
+    def summary(self, routes: Mapping[str, Summary], path: Path) -> Summary:
+        """The routes have one graph and one set of options, so the first speaks for them in the rest."""
+        programs, first = self._bundle.programs, next(iter(routes.values()))
+        sizes = {name: sum(c.type.byte_count for c in each.constants()) for name, each in programs.items()}
+        lint = LintReport(lint_programs(programs))
+        rules = lint.rules("error") + lint.rules("warning")
+        return replace(
+            first,
+            path=path,
+            architecture=self._bundle.source.architecture,
+            sizes=sizes
+            | {f"{r}/{name}": size for r, each in routes.items() for name, size in each.sizes.items()},
+            layers={f"{r}/{name}": held for r, each in routes.items() for name, held in each.layers.items()},
+            remarks=[f"{r}: {remark}" for r, each in routes.items() for remark in each.remarks],
+            lint=first.lint + f" The router: {lint.summary(first.layout, ())}" * bool(rules),
+            lint_rules=list(dict.fromkeys([*first.lint_rules, *rules])),
+        )

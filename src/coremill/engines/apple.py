@@ -1,0 +1,61 @@
+"""Whether this machine can run Core ML, and the one import of coremltools. It has not yet been run on a Mac."""
+
+import importlib
+import logging
+import platform
+from typing import Any
+
+from coremill.errors import CoremillError
+
+_DARWIN_OF_MACOS_15 = 24
+_DARWIN_OF_MACOS_26 = 25  # Apple's numbers went from 15 to 26, and the kernel's did not
+
+
+def is_mac() -> bool:
+    return platform.system() == "Darwin"
+
+
+def macos_version() -> int:
+    """From the kernel's, as macOS tells a Python that was built for an older release that it is 10.16."""
+    darwin = int(platform.release().partition(".")[0])
+    return darwin + 1 if darwin >= _DARWIN_OF_MACOS_26 else darwin - _DARWIN_OF_MACOS_15 + 15
+
+
+def import_coremltools() -> Any:
+    """It would warn of every version of torch and the like that it was not tested with, and we use none."""
+    logger = logging.getLogger("coremltools")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return importlib.import_module("coremltools")
+    finally:
+        logger.setLevel(level)
+
+
+def missing_library() -> str | None:
+    """The cause and the cure, if coremltools cannot reach Core ML. pip installs it so where it has no wheel."""
+    try:
+        import_coremltools()
+        importlib.import_module("coremltools.libcoremlpython")
+    except ImportError:
+        return (
+            f"coremltools lacks its native library under this Python ({platform.python_version()}, "
+            f"{platform.machine()}). Install coremill under Python 3.11, 3.12 or 3.13 for Apple silicon."
+        )
+    return None
+
+
+def obstacle() -> str | None:
+    """Why a Mac cannot run coremill's bundles on Core ML, with the cure."""
+    if (version := macos_version()) < 15:
+        return f"Bundles need macOS 15 or later, and this is macOS {version}. Update it."
+    return missing_library()
+
+
+def require_library() -> None:
+    if cause := missing_library():
+        raise CoremillError(f"Core ML is out of reach: {cause}")
+
+
+def compute_unit(name: str) -> Any:
+    return import_coremltools().ComputeUnit[name.upper().replace("-", "_")]

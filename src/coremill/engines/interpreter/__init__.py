@@ -1,0 +1,1 @@
+"""Run a saved program on any machine, with numpy and compiled kernels."""

@@ -1,0 +1,66 @@
+"""Activations. In numpy the exact GELU takes twenty passes over an encoder's widest tensor."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from coremill.engines.interpreter.kernels.attention import LANES, exp_of_negative
+from coremill.engines.interpreter.kernels.jit import FLOAT, Code, Routine, Value, Vector
+from coremill.engines.interpreter.kernels.pool import shared_pool
+from coremill.engines.interpreter.ops.elementwise import ERF_SLOPE, ERF_TAIL
+from coremill.formats.tensors import Array
+from coremill.utils.threads import once
+
+_FLOATS = Vector(FLOAT, LANES)
+_PIECE_VECTORS = 1 << 12
+
+
+def gelu_of(x: Value) -> Value:
+    code = x.code
+    one, distance = code.value(1.0, x.type), _magnitude(x) * math.sqrt(0.5)
+    t, series = one / (distance * ERF_SLOPE + 1.0), code.value(0.0, x.type)
+    for coefficient in reversed(ERF_TAIL):
+        series = code.value(coefficient / 2, x.type).plus_product(series, t)
+    tail = series * t * exp_of_negative(distance * distance * -1.0)
+    return x * (x < 0.0).choose(tail, one - tail)
+
+
+def tanh_of(x: Value) -> Value:
+    """Near zero the quotient loses digits, so the series stands in."""
+    size, square = _magnitude(x), x * x
+    power = exp_of_negative(size * -2.0)
+    quotient = (x.code.value(1.0, x.type) - power) / (power + 1.0)
+    series = x * (((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square + 1.0)
+    return (size < 0.125).choose(series, (x < 0.0).choose(quotient * -1.0, quotient))
+
+
+def _magnitude(x: Value) -> Value:
+    return x.code.call(f"llvm.fabs.v{x.type.count}f32", x.type, x)
+
+
+def _gelu(code: Code, _: Value, x: Value, out: Value, size: Value, first: Value, last: Value) -> None:
+    """A unit of work is one vector. The last may overlap the one before."""
+    with code.loop(first, last) as unit:
+        offset = (unit * LANES).at_most(size - LANES) * 4
+        (out + offset).store(gelu_of((x + offset).load(_FLOATS)))
+
+
+@once
+def _routine() -> Routine:
+    return Routine(_gelu, "iiiiii")
+
+
+def exact_gelu(size: int) -> Callable[[Array], Array]:
+    """For `size` values, which is at least `LANES`."""
+    pool = shared_pool()
+    job = pool.job(_routine(), 0, -(-size // LANES), _PIECE_VECTORS)
+
+    def gelu(x: Array) -> Array:
+        if x.size != size:
+            raise ValueError(f"{x.size} values are not the {size} that are declared")
+        out = np.empty(x.shape, np.float32)
+        pool.run(job, np.ascontiguousarray(x, np.float32), out, size)
+        return out
+
+    return gelu

@@ -1,0 +1,71 @@
+"""Elementwise ops over views of memory, as jobs whose sizes are read at run time."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from coremill.engines.interpreter.kernels.activations import gelu_of, tanh_of
+from coremill.engines.interpreter.kernels.jit import FLOAT, Code, Routine, Value, Vector
+from coremill.utils.threads import once
+
+LANES = 16
+RANK = 4
+
+FORMULAS: dict[str, Callable[..., Value]] = {
+    "copy": lambda x: x,
+    "add": Value.__add__,
+    "sub": Value.__sub__,
+    "mul": Value.__mul__,
+    "real_div": Value.__truediv__,
+    "tanh": tanh_of,
+    "gelu EXACT": gelu_of,
+    "gelu TANH_APPROXIMATION": lambda x: (
+        x * 0.5 * (tanh_of((x * x * 0.044715 + 1.0) * x * math.sqrt(2 / math.pi)) + 1.0)
+    ),
+}
+
+
+def _elementwise(
+    name: str,
+    steps: tuple[int | None, ...],
+    code: Code,
+    descriptor: Value,
+    _: Value,
+    __: Value,
+    ___: Value,
+    first: Value,
+    last: Value,
+) -> None:
+    """The descriptor has the sizes, then the address and strides of the result and of each operand.
+
+    A unit of work is one index of the first two axes. Along the last, the result is dense, and each operand has its
+    `steps`: 1 for dense, 0 for repeated, or None for any stride.
+    """
+    _, inner_units, rows, width, *rest = descriptor.words(RANK + (RANK + 1) * (1 + len(steps)))
+    views = [rest[at : at + RANK + 1] for at in range(0, len(rest), RANK + 1)]
+    with code.loop(first, last) as unit:
+        outer = unit // inner_units
+        planes = [view[0] + outer * view[1] + (unit - outer * inner_units) * view[2] for view in views]
+        with code.loop(0, rows) as row:
+            target, *sources = (plane + row * view[3] for plane, view in zip(planes, views, strict=True))
+
+            def visit(index: Value, lanes: int) -> None:
+                operands = [
+                    source.load(FLOAT).splat(lanes)
+                    if step == 0
+                    else (source + index * (view[4] if step is None else 4)).load(Vector(FLOAT, lanes))
+                    for source, step, view in zip(sources, steps, views[1:], strict=True)
+                ]
+                (target + index * 4).store(FORMULAS[name](*operands))
+
+            whole = code.value(0) if None in steps else width & -LANES
+            if None not in steps:
+                with code.loop(0, whole, LANES) as index:
+                    visit(index, LANES)
+            with code.loop(whole, width) as index:
+                visit(index, 1)
+
+
+@once
+def elementwise(name: str, steps: tuple[int | None, ...]) -> Routine:
+    return Routine(partial(_elementwise, name, steps), "iiiiii")

@@ -1,0 +1,209 @@
+"""Rewrite what tracing leaves in a decoder into fewer and cheaper ops. An observer gets the function as it is."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from coremill.formats import mil
+from coremill.formats.mil.program import needed
+from coremill.formats.mil.views import argument, setting, shape_of, small_values
+from coremill.formats.tensors import Shape
+
+ATTENTION = "attention"  # not one of MIL's ops: only a tape runs it
+
+
+def _is_static(operation: mil.Operation) -> bool:
+    values = (*operation.arguments(), *operation.outputs)
+    return len(operation.outputs) == 1 and all(value.type.is_static and value.type.size for value in values)
+
+
+def _numbers(operation: mil.Operation, name: str) -> list[int]:
+    values = small_values(argument(operation, name))
+    return values.tolist() if values is not None and values.dtype.kind == "i" else []
+
+
+def _only_reshapes(operation: mil.Operation) -> bool:
+    x, result = argument(operation), operation.outputs[0].type
+    if x is None or (x.type.dtype, x.type.size) != (result.dtype, result.size) or not result.shape:
+        return False
+    if operation.type == "transpose" and sorted(order := _numbers(operation, "perm")) == list(
+        range(len(shape_of(x)))
+    ):
+        moved = [axis for axis in order if shape_of(x)[axis] > 1]
+        return moved == sorted(moved)
+    return operation.type in ("reshape", "expand_dims", "squeeze")
+
+
+class _Simplifier:
+    def __init__(self, rounds: bool) -> None:
+        self.operations: list[mil.Operation] = []
+        self._rounds = rounds
+        self._makers: dict[mil.Argument | None, mil.Operation] = {}
+        self._reshaped_from: dict[mil.Argument | None, mil.Argument] = {}
+
+    def add(self, operation: mil.Operation) -> None:
+        if operation.type == "matmul" and _is_static(operation) and self._shares_heads(operation):
+            return
+        if operation.type == "real_div" and not self._rounds and _is_static(operation):
+            operation = self._softmax(operation) or self._scaled_softmax(operation) or operation
+        if operation.type == "matmul" and not self._rounds and _is_static(operation):
+            operation = self._scaling_the_smaller(operation) or operation
+        if _is_static(operation):
+            self._makers[operation.outputs[0]] = operation
+            if _only_reshapes(operation):
+                x, result = operation.inputs["x"][0], operation.outputs[0]
+                self._reshaped_from[result] = source = self._reshaped_from.get(x, x)
+                if source is not x:
+                    operation = _reshape(source, result)
+        self.operations.append(operation)
+
+    def _maker(self, value: mil.Argument | None, op_type: str) -> mil.Operation | None:
+        operation = self._makers.get(value)
+        return operation if operation and operation.type == op_type else None
+
+    def _as(self, value: mil.Argument, shape: Shape, name: str) -> mil.Variable:
+        self.add(_reshape(value, result := mil.Variable(name, mil.TensorType(value.type.dtype, shape))))
+        return result
+
+    def _shares_heads(self, product: mil.Operation) -> bool:
+        """Keys or values that are tiled for each query head are read once, with those heads as more rows."""
+        x, y, result = argument(product), argument(product, "y"), product.outputs[0]
+        tile = self._maker(self._reshaped_from.get(y, y), "tile")
+        if not (x and y and tile and (cache := argument(tile))) or setting(product, "transpose_x", 0):
+            return False
+        left, right, stored = shape_of(x), shape_of(y), shape_of(cache)
+        if len(stored) != 4 or stored[1:] != (1, *right[-2:]) or len(left) < 3 or left[:-2] != right[:-2]:
+            return False
+        heads, copies = stored[0], math.prod(right[:-2]) // stored[0]
+        if _numbers(tile, "reps") != [1, copies, 1, 1] or shape_of(result)[:-1] != left[:-1]:
+            return False
+        rows = (heads, copies * left[-2])
+        operands = {
+            "x": (self._as(x, (*rows, left[-1]), product.name),),
+            "y": (self._as(cache, (heads, *right[-2:]), product.name),),
+        }
+        folded = mil.Variable(result.name, mil.TensorType(result.type.dtype, (*rows, shape_of(result)[-1])))
+        self.operations.append(replace(product, inputs=product.inputs | operands, outputs=(folded,)))
+        self.add(_reshape(folded, result))
+        return True
+
+    def _softmax(self, quotient: mil.Operation) -> mil.Operation | None:
+        """exp(x - max x) over its sum. Where each op's result is rounded, the five ops are not one."""
+
+        def reduces(value: mil.Argument | None, op_type: str, source: mil.Argument | None) -> bool:
+            op, rank = self._maker(value, op_type), len(shape_of(source))
+            is_last = op is not None and _numbers(op, "axes") in ([-1], [rank - 1])
+            return bool(op and is_last and argument(op) is source and len(shape_of(value)) == rank)
+
+        power = self._maker(shares := argument(quotient), "exp")
+        shifted = self._maker(argument(power), "sub") if power else None
+        if not (shifted and (x := argument(shifted)) and x.type == quotient.outputs[0].type):
+            return None
+        if reduces(argument(quotient, "y"), "reduce_sum", shares) and reduces(
+            argument(shifted, "y"), "reduce_max", x
+        ):
+            return replace(
+                quotient, type="softmax", inputs={"x": (x,), "axis": (mil.Immediate(np.array(-1, np.int32)),)}
+            )
+        return None
+
+    def _times_number(self, value: mil.Argument | None) -> tuple[mil.Argument, float] | None:
+        """The factors of `value`, if it is a tensor times one number."""
+        if (
+            not (product := self._maker(value, "mul"))
+            or (number := small_values(argument(product, "y"))) is None
+        ):
+            return None
+        x = product.inputs["x"][0]
+        is_plain = number.size == 1 and number.dtype.kind == "f" and x.type == product.outputs[0].type
+        return (x, float(number.item())) if is_plain and number.item() else None
+
+    def _scaled_softmax(self, quotient: mil.Operation) -> mil.Operation | None:
+        """The same over a multiple of the sum, as an encoder's attention has it."""
+        if not (factors := self._times_number(argument(quotient, "y"))):
+            return None
+        shares = mil.Variable(quotient.name, quotient.outputs[0].type)
+        plain = replace(quotient, inputs=quotient.inputs | {"y": factors[:1]}, outputs=(shares,))
+        if not (softmax := self._softmax(plain)):
+            return None
+        self.add(softmax)
+        return _scaled(shares, 1 / factors[1], quotient.outputs[0])
+
+    def _scaling_the_smaller(self, product: mil.Operation) -> mil.Operation | None:
+        """(c x) y as x (c y)."""
+        y, factors = argument(product, "y"), self._times_number(argument(product))
+        if not (factors and isinstance(y, mil.Variable) and y.type.size < factors[0].type.size):
+            return None
+        self.add(_scaled(y, factors[1], scaled := mil.Variable(y.name, y.type)))
+        return replace(product, inputs=product.inputs | {"x": factors[:1], "y": (scaled,)})
+
+
+def _scaled(x: mil.Argument, factor: float, result: mil.Variable) -> mil.Operation:
+    number = mil.Immediate(np.array(factor, np.float32))
+    return mil.Operation("mul", result.name, {"x": (x,), "y": (number,)}, (result,))
+
+
+def _reshape(x: mil.Argument, result: mil.Variable) -> mil.Operation:
+    shape = mil.Immediate(np.array(result.type.static_shape, np.int32))
+    return mil.Operation("reshape", result.name, {"x": (x,), "shape": (shape,)}, (result,))
+
+
+def simplified(function: mil.Function, rounds: bool) -> mil.Function:
+    simplifier = _Simplifier(rounds)
+    for operation in function.operations:
+        simplifier.add(operation)
+    return replace(function, operations=needed(simplifier.operations, function.outputs))
+
+
+def with_whole_attention(function: mil.Function) -> mil.Function:
+    """Each softmax(q kᵀ + mask) v as one op. Row r of the queries takes the mask's row r, modulo its rows."""
+    makers = {operation.outputs[0]: operation for operation in function.operations if _is_static(operation)}
+
+    def maker(value: mil.Argument | None, op_type: str) -> mil.Operation | None:
+        """Through any reshapes that keep the last axis."""
+        operation = makers.get(value) if isinstance(value, mil.Variable) else None
+        if (
+            operation
+            and operation.type == "reshape"
+            and shape_of(argument(operation))[-1:] == shape_of(value)[-1:]
+        ):
+            return maker(argument(operation), op_type)
+        return operation if operation and operation.type == op_type else None
+
+    def is_product(operation: mil.Operation, transposed: bool) -> bool:
+        flags = (
+            setting(operation, name, 0 if name not in operation.inputs else -1)
+            for name in ("transpose_x", "transpose_y")
+        )
+        return operation.type == "matmul" and tuple(flags) == (0, transposed)
+
+    def joined(mix: mil.Operation) -> mil.Operation | None:
+        softmax = maker(argument(mix), "softmax") if is_product(mix, False) else None
+        masked = softmax and maker(argument(softmax), "add")
+        scores = masked and maker(argument(masked), "matmul")
+        if not (softmax and masked and scores and is_product(scores, True)):
+            return None
+        sums, mask = shape_of(masked.outputs[0]), shape_of(argument(masked, "y"))
+        fits = (
+            shape_of(scores.outputs[0]) == shape_of(argument(mix))
+            and sums == shape_of(argument(masked))
+            and len(sums) >= len(mask) >= 2
+            and mask[-2] in (1, sums[-2])
+            and (
+                "axis" not in softmax.inputs
+                or _numbers(softmax, "axis") in ([-1], [len(shape_of(argument(softmax))) - 1])
+            )
+        )
+        inputs = {
+            "q": scores.inputs["x"],
+            "k": scores.inputs["y"],
+            "v": mix.inputs["y"],
+            "mask": masked.inputs["y"],
+        }
+        return replace(mix, type=ATTENTION, inputs=inputs) if fits else None
+
+    operations = [
+        (operation.type == "matmul" and joined(operation)) or operation for operation in function.operations
+    ]
+    return replace(function, operations=needed(operations, function.outputs))

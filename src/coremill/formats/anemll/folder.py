@@ -1,0 +1,71 @@
+"""Find the files that `meta.yaml` stands for, and describe them in a manifest."""
+
+import glob
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from coremill.errors import CoremillError, warn
+from coremill.formats.anemll.contract import read_contract
+from coremill.formats.anemll.meta import META_NAME, Meta, Stems
+from coremill.formats.manifest import Manifest, Source, TextSettings
+from coremill.formats.tokenizer import TOKENIZER_NAME, describe_text
+from coremill.utils.archives import with_models_unpacked
+from coremill.utils.files import inside
+from coremill.utils.hub import Location
+
+_FORMS = (".mlmodelc", ".mlpackage", ".mlmodelc.zip", ".mlpackage.zip")  # hosts try the compiled one first
+_TEXT_FILES = ("*config.json", "*tokenizer.json", "*special_tokens_map.json", "*chat_template.*")
+
+
+def _find_model(location: Location, stems: Stems) -> str:
+    for name in (stem + form for stem in stems for form in _FORMS):
+        path = inside(location.folder, name, location.folder / META_NAME)
+        location.fetch([glob.escape(name), f"{glob.escape(name)}/*"])  # a repository may hold every form
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            return name
+    raise CoremillError(
+        f"{location.name} has no {' or '.join(stems)} as .mlmodelc, .mlpackage or a .zip of either. "
+        "Download the whole bundle, or correct the name."
+    )
+
+
+def _text_settings(folder: Path, meta: Meta, vocabulary: int) -> TextSettings:
+    """A `tokenizer_path` is often one on its author's machine, so only one within the bundle is followed."""
+    stated = Path(meta.tokenizer or ".")
+    if stated.is_absolute() or ".." in stated.parts or not (folder / stated / TOKENIZER_NAME).is_file():
+        if meta.tokenizer:
+            warn(f"{META_NAME}'s tokenizer_path, {stated}, is not in the bundle, so it is not used.")
+        return describe_text(folder, vocabulary)
+    return replace(describe_text(folder / stated, vocabulary), tokenizer=str(stated / TOKENIZER_NAME))
+
+
+def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
+    """With zipped models, the folder that it gives is a stand-in in the user's cache."""
+    location.fetch(_TEXT_FILES)
+    folder, models = location.folder, [_find_model(location, stems) for stems in meta.models]
+    if archives := [name for name in models if name.endswith(".zip")]:
+        folder = with_models_unpacked(folder, archives)
+    contract = read_contract(folder, [name.removesuffix(".zip") for name in models])
+    prefill = contract.plans.get("prefill")
+    for key, stated, declared in (
+        ("context_length", meta.context, contract.context),
+        ("batch_size", meta.batch, prefill and prefill.tokens),
+    ):
+        if stated and declared and stated != declared:
+            warn(
+                f"{META_NAME} says {key} is {stated}, but the packages are made for {declared}, which is used."
+            )
+    return folder, Manifest(
+        format_version=1,
+        created_by="unknown",
+        layout="anemll",
+        source=Source("", meta.architecture or "unknown", license=meta.license),
+        precision="fp16",
+        context=contract.context,
+        vocabulary=contract.vocabulary,
+        text=_text_settings(folder, meta, contract.vocabulary),
+        plans=contract.plans,
+        tables={},
+        packages=contract.packages,
+    ).with_cache_lengths()

@@ -1,0 +1,84 @@
+"""Read a saved model. Weights are mapped, not loaded."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from coremill.errors import CoremillError, UnsupportedError
+from coremill.formats.coreml.assembly import MalformedError
+from coremill.formats.coreml.blob_reader import Blobs
+from coremill.formats.coreml.compiled import read_compiled
+from coremill.formats.coreml.decoding import decode_model, parse_model
+from coremill.formats.mil import Program
+from coremill.utils import files
+
+
+def _root_model(package: Path) -> Path:
+    path = package / "Manifest.json"
+    manifest = files.read_json_object(path)
+    try:
+        relative = manifest["itemInfoEntries"][manifest["rootModelIdentifier"]]["path"]
+    except (KeyError, TypeError):
+        relative = None
+    if not isinstance(relative, str):
+        raise CoremillError(
+            f"{path} is damaged: it names no root model. Download or convert the model again."
+        )
+    return files.inside(package / "Data", relative, path)
+
+
+def _source(path: Path) -> Path:
+    """The file that holds the program."""
+    if not path.exists():
+        raise CoremillError(f"{path} does not exist. Give the path of an .mlpackage or an .mlmodelc.")
+    if (path / "model.mil").exists():
+        return path / "model.mil"
+    if (path / "Manifest.json").exists():
+        return _root_model(path)
+    if path.suffix == ".mlmodel":
+        return path
+    if (path / "model.espresso.net").exists() or (path / "model0").exists():
+        raise UnsupportedError(
+            f"{path} is a compiled neural network or pipeline, and coremill reads only ML Programs. "
+            'Convert it again with convert_to="mlprogram".'
+        )
+    raise CoremillError(
+        f"{path} holds neither Manifest.json nor model.mil. Give a whole .mlpackage or .mlmodelc folder."
+    )
+
+
+@contextmanager
+def _naming(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except MalformedError as error:
+        raise CoremillError(f"{source} is damaged: {error}. Download or convert the model again.") from None
+    except UnsupportedError as error:
+        raise UnsupportedError(f"Cannot read {source}. {error}") from None
+
+
+def _message(source: Path) -> Any:
+    data = files.read_bytes(source)
+    files.refuse_lfs_pointer(data, source)
+    return parse_model(data)
+
+
+def read_specification(path: Path) -> Any:
+    """A package's `Model` message."""
+    source = _source(path)
+    if source.suffix == ".mil":
+        raise CoremillError(
+            f"{path} is compiled, so it holds no specification. Load its .mlpackage for that."
+        )
+    with _naming(source):
+        return _message(source)
+
+
+def read_program(path: Path, needs_weights: bool = True) -> Program:
+    """From an `.mlpackage` or an `.mlmodelc`. Without `needs_weights`, those may be Git LFS pointers."""
+    source = _source(path)
+    with _naming(source), closing(Blobs(source, needs_weights)) as blobs:
+        return (
+            read_compiled(source, blobs) if source.suffix == ".mil" else decode_model(_message(source), blobs)
+        )

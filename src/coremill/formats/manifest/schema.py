@@ -1,0 +1,330 @@
+"""The manifest's structure."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from coremill.errors import CoremillError, WrongTaskError
+from coremill.formats.manifest.recipes import (
+    AttendedRecipe,
+    AudioRecipe,
+    CodecRecipe,
+    DecideRecipe,
+    EmbedRecipe,
+    PitchRecipe,
+    RouterRecipe,
+    SpeakerRecipe,
+    VisionRecipe,
+    VocoderRecipe,
+    VoiceRecipe,
+)
+from coremill.formats.manifest.roles import Memory, NewRows, Role
+
+FORMAT_VERSION = 2  # the highest that is read. A bundle states the lowest that it needs
+MAX_CONTEXT = 1 << 18
+EMBEDDINGS = "embeddings"  # the table behind the `embeddings` role
+
+Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
+Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT)]
+Index = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
+PortType = Literal["fp16", "fp32", "int32"]
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Port(Record, frozen=True):
+    name: str
+    type: PortType
+    shape: tuple[Size, ...]
+    role: Role
+    other_shapes: tuple[tuple[Size, ...], ...] = ()  # enumerated shapes, for plans with other token counts
+
+    def shape_holding(self, size: int) -> tuple[int, ...] | None:
+        return next((shape for shape in (self.shape, *self.other_shapes) if math.prod(shape) == size), None)
+
+
+class StateEntry(Record, frozen=True):
+    name: str
+    shape: tuple[Size, ...]
+
+
+class FunctionEntry(Record, frozen=True):
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    states: tuple[StateEntry, ...] = ()
+
+
+class PackageEntry(Record, frozen=True):
+    path: str
+    functions: tuple[FunctionEntry, ...]
+
+
+class Call(Record, frozen=True):
+    package: str
+    function: str
+
+
+class Plan(Record, frozen=True):
+    """The calls of one step. A `whole_prompt` plan takes no padding, and only an empty cache.
+
+    `context` is the longest sequence that it serves, and `caches` the slots of each KV cache that it uses,
+    by a state's name or a `memory` role's key. The slots are a cache's last axis but one. A plan with a
+    `phase` stands in for the plan of that name, while the sequence is short enough.
+    """
+
+    tokens: Length
+    calls: tuple[Call, ...]
+    whole_prompt: bool = False
+    context: Length | None = None
+    caches: dict[str, Size] = {}
+    phase: str | None = None
+
+
+class TablePiece(Record, frozen=True):
+    """Rows that lie in a package's weights. An offset is that of a blob's record in its `weight.bin`.
+
+    A value is the stored one, or with `palettes` the entry that it names in the palette of its `group` of rows.
+    The scales multiply it. Palettes and scales have the bundle's precision.
+    """
+
+    package: str
+    rows: Size
+    type: Literal["fp16", "fp32", "int8", "uint1", "uint2", "uint3", "uint4", "uint6", "uint8"]
+    values: int
+    palettes: int | None = None
+    group: Size = 1
+    row_scales: int | None = None
+    column_scales: int | None = None
+
+    def __post_init__(self) -> None:
+        if (self.palettes is not None) != self.type.startswith("uint"):
+            raise ValueError("a piece has palettes if its type is unsigned, and only then")
+        if min(self.values, self.palettes or 0, self.row_scales or 0, self.column_scales or 0) < 0:
+            raise ValueError("an offset is negative")
+
+
+class TableEntry(Record, frozen=True, kw_only=True):
+    """A matrix in a safetensors file, or in `pieces`. With `bits`, it is codes beside `.scales` and `.biases`."""
+
+    file: str = ""
+    key: str = ""
+    shape: tuple[Size, Size]
+    scale: float = 1.0
+    bits: Annotated[int, msgspec.Meta(ge=1, le=8)] | None = None
+    pieces: tuple[TablePiece, ...] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.file) == bool(self.pieces):
+            raise ValueError("a table needs a file or pieces, and not both")
+
+
+class ComponentSource(Record, frozen=True):
+    model: str
+    revision: str | None = None
+    license: str | None = None
+
+
+class Source(Record, frozen=True):
+    model: str
+    architecture: str
+    revision: str | None = None
+    adapter: str | None = None
+    license: str | None = None
+    components: dict[
+        str, ComponentSource
+    ] = {}  # other checkpoints, by the option of `convert` that named each
+
+
+class SamplingDefaults(Record, frozen=True):
+    """What the model's makers recommend. A host uses them only when it is asked to."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+class TextSettings(Record, frozen=True):
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
+    start_id: int | None = None
+    end_ids: tuple[int, ...] = ()
+    sampling: SamplingDefaults = SamplingDefaults()
+
+
+class CompressedEntry(Record, frozen=True):
+    """Its op's name ends in `label`, and the ops that scale it end in `label_rows` and `label_columns`."""
+
+    label: str
+    source: str
+    source_rows: Size  # of the checkpoint's tensor
+    rows: tuple[tuple[int, int], ...]  # the runs of those that this weight holds
+    error: float  # RMS, as a share of the source's RMS
+    is_table: bool = False  # an embedding, and not a projection
+    rotated: Literal["inputs", "outputs"] | None = None  # rotated inputs also hold the gain of their norm
+
+
+class CompressionSettings(Record, frozen=True):
+    """A host does not need this; `verify` does."""
+
+    weights: tuple[CompressedEntry, ...] = ()
+    tables: tuple[str, ...] = ()  # those that were quantised here, and not by the source
+    rotated: bool = False  # the residual between the layers is
+
+
+class Settings(Record, frozen=True):
+    """A recipe for each task that the bundle does, and what `verify` needs to compare its values."""
+
+    vision: VisionRecipe | None = None
+    audio: AudioRecipe | AttendedRecipe | None = None
+    router: RouterRecipe | None = None
+    speaker: SpeakerRecipe | None = None
+    codec: CodecRecipe | None = None
+    pitch: PitchRecipe | None = None
+    vocoder: VocoderRecipe | None = None
+    voice: VoiceRecipe | None = None
+    decide: DecideRecipe | None = None
+    embed: EmbedRecipe | None = None
+    compression: CompressionSettings | None = None
+    layer_output_scales: tuple[float, ...] = ()
+    memory_scales: dict[str, float] = {}
+
+
+class FileEntry(Record, frozen=True):
+    size: int
+    sha256: str
+
+
+class SelfTest(Record, frozen=True):
+    """`ids[:start]` go through prefill, and the rest through decode. Row i is about the logits after `ids[start + i]`.
+
+    It passes if all logits are finite, and in each row the RMS error over `top_ids` is at most `tolerance`.
+    """
+
+    ids: tuple[Index, ...]
+    start: Index
+    top_ids: tuple[tuple[Index, ...], ...]
+    top_logits: tuple[tuple[float, ...], ...]
+    tolerance: Annotated[float, msgspec.Meta(gt=0)]
+
+    def __post_init__(self) -> None:
+        rows, widths = len(self.ids) - self.start, {len(row) for row in (*self.top_ids, *self.top_logits)}
+        if not len(self.top_ids) == len(self.top_logits) == rows or len(widths) != 1 or 0 in widths:
+            raise ValueError("top_ids and top_logits need a row for each id from start on, all of one length")
+
+
+class Manifest(Record, frozen=True):
+    format_version: int
+    created_by: str
+    layout: str
+    source: Source
+    precision: Literal["fp16", "fp32"]
+    context: Length
+    vocabulary: Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]  # 0 for a bundle with no decoder
+    text: TextSettings
+    plans: dict[str, Plan]
+    tables: dict[str, TableEntry]
+    packages: tuple[PackageEntry, ...]
+    settings: Settings = msgspec.field(default_factory=Settings)
+    options: dict[str, bool | int | float | str] = {}  # those of `convert` that shaped the bundle
+    files: dict[str, FileEntry] = {}  # all that was written but the manifest, by path
+    self_test: SelfTest | None = None
+
+    def __post_init__(self) -> None:
+        test = self.self_test
+        if test and max(max(row) for row in (test.ids, *test.top_ids)) >= self.vocabulary:
+            raise ValueError("self_test has an id outside the vocabulary")
+        if self.settings.embed and not self.plans.keys() >= set(self.settings.embed.plans):
+            raise ValueError("settings.embed names a plan that is not in plans")
+
+    def function(self, call: Call) -> FunctionEntry:
+        for package in self.packages:
+            for function in package.functions:
+                if (package.path, function.name) == (call.package, call.function):
+                    return function
+        raise CoremillError(
+            f"The manifest calls {call.function} of {call.package} but does not list it. Convert the model again."
+        )
+
+    def inputs(self, plan: str) -> Iterator[Port]:
+        for call in self.plans[plan].calls:
+            yield from self.function(call).inputs
+
+    def outputs(self, plan: str) -> Iterator[Port]:
+        for call in self.plans[plan].calls:
+            yield from self.function(call).outputs
+
+    @property
+    def table_files(self) -> list[str]:
+        return list(dict.fromkeys(table.file for table in self.tables.values() if table.file))
+
+    def context_of(self, plan: str) -> int:
+        return self.plans[plan].context or self.context
+
+    @property
+    def attends_to_encoder(self) -> bool:
+        """The decoder cannot run on tokens alone."""
+        return isinstance(self.settings.audio, AttendedRecipe)
+
+    def plans_of(self, phase: str) -> list[str]:
+        """The plan of that name, after any that stand in for it on a context ladder. Shortest first."""
+        return sorted(
+            (name for name, plan in self.plans.items() if (plan.phase or name) == phase), key=self.context_of
+        )
+
+    @property
+    def ladder_phases(self) -> set[str]:
+        return {plan.phase for plan in self.plans.values() if plan.phase}
+
+    @property
+    def rings(self) -> dict[str, int]:
+        """The slots of each KV cache that is shorter than the context, and so keeps only the latest rows."""
+        caches = self.plans["decode"].caches if "decode" in self.plans else {}
+        return {key: slots for key, slots in caches.items() if slots < self.context_of("decode")}
+
+    @property
+    def routes(self) -> tuple[str, ...]:
+        """The folders of the bundles that this one holds."""
+        return self.settings.router.routes if self.settings.router else ()
+
+    def cannot(self, purpose: str) -> WrongTaskError:
+        if self.routes:
+            return WrongTaskError(
+                f"This bundle cannot {purpose}: it only transcribes. Open one of its models, in the folder "
+                f"{' or '.join(self.routes)}."
+            )
+        return WrongTaskError(
+            f"This bundle cannot {purpose}: it holds a {self.source.architecture} model in the "
+            f"{self.layout} layout. Convert a model that is made for that."
+        )
+
+    def with_cache_lengths(self) -> "Manifest":
+        """A plan that does not state its caches gets those that its ports and states declare."""
+        appended = {p.role.key for n in self.plans for p in self.outputs(n) if isinstance(p.role, NewRows)}
+
+        def stated(name: str, plan: Plan) -> Plan:
+            shapes = {state.name: state.shape for call in plan.calls for state in self.function(call).states}
+            for port in (*self.inputs(name), *self.outputs(name)):
+                if isinstance(port.role, Memory) and port.role.key in appended:
+                    shapes[port.role.key] = port.shape
+            caches = plan.caches or {key: shape[-2] for key, shape in shapes.items() if len(shape) > 1}
+            return replace(plan, context=self.context_of(name), caches=caches) if caches else plan
+
+        return replace(self, plans={name: stated(name, plan) for name, plan in self.plans.items()})
+
+    @property
+    def needed_version(self) -> int:
+        """A host of format 1 needs a causal decoder, caches of `context` slots, and tables in files."""
+        if self.attends_to_encoder:
+            return 2
+        lengths = {n for plan in self.plans.values() for n in (plan.context, *plan.caches.values()) if n}
+        is_plain = self.vocabulary and not self.settings.embed and all(t.file for t in self.tables.values())
+        return 1 if lengths <= {self.context} and is_plain else 2

@@ -1,0 +1,77 @@
+"""Constant tensors: in memory, mapped from a weight file, or made while they are written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from coremill.formats.mil.types import DataType, TensorType
+from coremill.formats.tensors import Array
+from coremill.formats.tensors.bits import pack_bits, unpack_bits
+
+
+def to_storage(values: Array, dtype: DataType) -> Array:
+    """The flat uint8 bytes that a file holds for `values`."""
+    if dtype.is_packed:
+        return pack_bits(values, dtype.bits)
+    return np.ascontiguousarray(values, dtype.numpy).reshape(-1).view(np.uint8)
+
+
+def from_storage(stored: Array, type: TensorType) -> Array:
+    """The inverse of `to_storage`: a view, unless the type is packed."""
+    if not type.dtype.is_packed:
+        return stored.view(type.dtype.numpy).reshape(type.static_shape)
+    codes = unpack_bits(stored, type.dtype.bits, type.size).reshape(type.static_shape)
+    return (codes << 4).view(np.int8) >> 4 if type.dtype is DataType.INT4 else codes
+
+
+class Constant(ABC):
+    """Compared by identity: a constant that several functions hold is stored once."""
+
+    type: TensorType
+
+    @abstractmethod
+    def array(self) -> Array:
+        """The values in the type's numpy form. Do not write to them."""
+
+    def storage(self) -> Iterable[Array]:
+        """The stored bytes, in consecutive flat uint8 pieces."""
+        return [to_storage(self.array(), self.type.dtype)]
+
+
+class Immediate(Constant):
+    def __init__(self, values: Array, dtype: DataType | None = None) -> None:
+        self.type = TensorType(dtype or DataType.of(values.dtype), values.shape)
+        self._values = values
+
+    def array(self) -> Array:
+        return self._values
+
+
+class Mapped(Constant):
+    """A blob of a weight file. `stored` is its mapped bytes, and `offset` is where its record starts."""
+
+    def __init__(self, type: TensorType, stored: Array, file: Path, offset: int) -> None:
+        self.type, self.stored, self.file, self.offset = type, stored, file, offset
+
+    def array(self) -> Array:
+        return from_storage(self.stored, self.type)
+
+    def storage(self) -> Iterable[Array]:
+        return [self.stored]
+
+
+class Streamed(Constant):
+    """`produce` yields the stored bytes, and runs only when they are wanted."""
+
+    def __init__(self, type: TensorType, produce: Callable[[], Iterable[Array]]) -> None:
+        self.type, self._produce = type, produce
+
+    def array(self) -> Array:
+        return from_storage(np.concatenate(list(self._produce())), self.type)
+
+    def storage(self) -> Iterable[Array]:
+        return self._produce()

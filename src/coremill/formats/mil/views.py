@@ -1,0 +1,143 @@
+"""A program, indexed for the questions that rules ask. No large constant is ever read."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
+
+from coremill.formats.mil import (
+    Argument,
+    Constant,
+    DataType,
+    Function,
+    Operation,
+    Program,
+    Streamed,
+    Variable,
+)
+from coremill.formats.tensors import Array
+
+SLICES = frozenset({"slice_by_index", "slice_by_size", "split"})
+RESHAPES = frozenset({"identity", "cast", "reshape", "transpose", "expand_dims", "squeeze"})
+MOVES = SLICES | RESHAPES
+PRODUCTS = frozenset({"conv", "conv_transpose", "linear", "matmul", "einsum", "scaled_dot_product_attention"})
+_SMALL = 1 << 16  # values
+
+
+def argument(operation: Operation, name: str = "x") -> Argument | None:
+    return next(iter(operation.inputs.get(name, ())), None)
+
+
+def shape_of(value: Argument | None) -> tuple[int, ...]:
+    """A size that is not known counts as 1, and a rank that is not known as 0."""
+    return tuple(1 if size is None else size for size in value.type.shape or ()) if value else ()
+
+
+def small_values(value: Argument | None) -> Array | None:
+    """A constant's values, flat, unless they are many or have yet to be made."""
+    if isinstance(value, Constant) and not isinstance(value, Streamed) and 0 < value.type.size <= _SMALL:
+        return value.array().reshape(-1)
+    return None
+
+
+def setting(operation: Operation, name: str, default: float) -> float:
+    """A scalar input, or `default` if it is absent or not such a constant."""
+    values = small_values(argument(operation, name))
+    return float(values[0]) if values is not None and values.size == 1 else default
+
+
+def is_half(operation: Operation) -> bool:
+    return any(result.type.dtype is DataType.FP16 for result in operation.outputs)
+
+
+def flattened(operations: Sequence[Operation]) -> Iterator[Operation]:
+    """With the ops inside branches and loops."""
+    for operation in operations:
+        for block in operation.blocks:
+            yield from flattened(block.operations)
+        yield operation
+
+
+class FunctionView:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.operations = list(flattened(function.operations))
+        self._by_type: dict[str, list[Operation]] = defaultdict(list)
+        self._producers: dict[Argument | None, Operation] = {}
+        self._users: dict[Argument, list[Operation]] = defaultdict(list)
+        self.results: list[tuple[Operation, Variable]] = []  # all but decompressed weights
+        for operation in self.operations:
+            self._by_type[operation.type].append(operation)
+            for result in operation.outputs:
+                self._producers[result] = operation
+                if not operation.type.startswith("constexpr_"):
+                    self.results.append((operation, result))
+            for values in operation.inputs.values():
+                for value in values:
+                    self._users[value].append(operation)
+        self.constants = [value for value in self._users if not isinstance(value, Variable)]
+
+    def of_type(self, *types: str) -> list[Operation]:
+        return [operation for type in types for operation in self._by_type.get(type, ())]
+
+    def producer(self, value: Argument | None, *types: str) -> Operation | None:
+        """The op that made `value`, if it is of one of `types` or none is given."""
+        operation = self._producers.get(value)
+        return operation if operation and (not types or operation.type in types) else None
+
+    def users(self, value: Argument, *types: str) -> list[Operation]:
+        return [user for user in self._users.get(value, ()) if not types or user.type in types]
+
+    def origin(self, value: Argument | None, through: Collection[str] = MOVES) -> Argument | None:
+        """What `value` was before the ops that only moved it."""
+        while (operation := self._producers.get(value)) and operation.type in through:
+            value = argument(operation)
+        return value
+
+    def maker(self, value: Argument | None, *types: str) -> Operation | None:
+        """As `producer`, looking past the ops that only move values."""
+        return self.producer(self.origin(value), *types)
+
+    def downstream(
+        self, start: Collection[Argument], through: Collection[str] | None = None
+    ) -> set[Argument]:
+        """`start`, and all that is made from it by ops of the types `through`, or by any."""
+        reached, waiting = set(start), list(start)
+        while waiting:
+            for user in self._users.get(waiting.pop(), ()):
+                if through is None or user.type in through:
+                    fresh = [result for result in user.outputs if result not in reached]
+                    reached.update(fresh)
+                    waiting += fresh
+        return reached
+
+    def feeds(self, value: Argument, *types: str, through: Collection[str] = RESHAPES) -> list[Operation]:
+        """The ops of `types` that take `value`, perhaps reshaped."""
+        return [user for each in self.downstream([value], through) for user in self.users(each, *types)]
+
+    @cached_property
+    def written_out_softmaxes(self) -> list[Operation]:
+        """The `exp` of each."""
+
+        def is_divisor(total: Operation) -> bool:
+            return bool(self.feeds(total.outputs[0], "real_div", "inverse", through={"add", "mul"}))
+
+        return [
+            op for op in self.of_type("exp") if any(map(is_divisor, self.feeds(op.outputs[0], "reduce_sum")))
+        ]
+
+    @cached_property
+    def ranged_inputs(self) -> list[Variable]:
+        flexible = self.function.flexible
+
+        def has_range(port: Variable) -> bool:
+            if (shapes := flexible.get(port.name)) is None:
+                return not port.type.is_static
+            return not shapes.enumerated and any(low != high for low, high in shapes.ranges)
+
+        return list(filter(has_range, self.function.inputs))
+
+
+class PackageView:
+    def __init__(self, program: Program) -> None:
+        self.functions = [FunctionView(function) for function in program.functions.values()]
+        self.weight_bytes = sum(c.type.byte_count for c in {c for f in self.functions for c in f.constants})

@@ -1,0 +1,1 @@
+"""What both sides know of one model, in a file named after it."""

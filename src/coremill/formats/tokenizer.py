@@ -1,0 +1,169 @@
+"""Gather what a folder says about its tokenizer, chat template and special ids."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from coremill.errors import CoremillError, warn
+from coremill.formats.manifest import TextSettings
+from coremill.formats.manifest.schema import SamplingDefaults
+from coremill.utils.files import read_json_object, read_text
+
+TOKENIZER_NAME = "tokenizer.json"
+NO_TOKENIZER_CURE = (
+    "From SentencePiece's tokenizer.model or a vocab.txt, transformers makes one in the checkpoint's folder: "
+    'AutoTokenizer.from_pretrained(".").save_pretrained("."). Then convert again.'
+)
+
+# How every Qwen tokenizer cuts text into words.
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.exists() else {}
+
+
+def _has_only_qwen_parts(folder: Path) -> bool:
+    """Some Qwen releases have a vocabulary and merges, and leave the rest to the tokenizer's class."""
+    if (folder / TOKENIZER_NAME).exists() or not all(
+        (folder / n).exists() for n in ("vocab.json", "merges.txt")
+    ):
+        return False
+    return str(_optional_json(folder / "tokenizer_config.json").get("tokenizer_class")).startswith(
+        "Qwen2Tokenizer"
+    )
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / TOKENIZER_NAME).exists() or _has_only_qwen_parts(folder)
+
+
+def _from_qwen_parts(folder: Path) -> Tokenizer:
+    vocabulary, lines = read_json_object(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
+    merges: list[Any] = [
+        tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
+    ]
+    try:
+        tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    except Exception as error:  # the library raises plain Exception
+        raise CoremillError(
+            f"vocab.json and merges.txt in {folder} make no tokenizer: {error}. Download them again."
+        ) from None
+    tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return tokenizer
+
+
+def _from_file(path: Path) -> Tokenizer:
+    text = read_text(path)
+    try:
+        return Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        raise CoremillError(f"{path} is not a valid tokenizer: {error}. Download it again.") from None
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    """With the tokens that only `tokenizer_config.json` lists, and with no truncation or padding."""
+    in_parts = _has_only_qwen_parts(path.parent)
+    tokenizer = _from_qwen_parts(path.parent) if in_parts else _from_file(path)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    config = path.with_name("tokenizer_config.json")
+    try:
+        listed = _optional_json(config).get("added_tokens_decoder") or {}
+        for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+            if in_parts or tokenizer.token_to_id(token["content"]) is None:
+                tokenizer.add_tokens([AddedToken(**token)])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CoremillError(
+            f"{config}: added_tokens_decoder is damaged ({error}). Download it again."
+        ) from None
+    return tokenizer
+
+
+def chat_template(folder: Path) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = _optional_json(folder / "chat_template.json").get("chat_template")
+    template = template or _optional_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None
+
+
+def named_tokens(folder: Path) -> dict[str, str]:
+    """Such as `bos_token`."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in _optional_json(folder / file).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(content, str):
+                tokens[name] = content
+    return dict(sorted(tokens.items()))
+
+
+def _configured_end_ids(folder: Path) -> set[int]:
+    config = _optional_json(folder / "config.json")
+    ids: set[int] = set()
+    for section in (config, config.get("text_config"), _optional_json(folder / "generation_config.json")):
+        value = section.get("eos_token_id") if isinstance(section, dict) else None
+        try:
+            stated = msgspec.convert(
+                value if isinstance(value, list) else [value], list[int | None], strict=False
+            )
+        except msgspec.ValidationError:
+            raise CoremillError(
+                f"A config in {folder} has eos_token_id {value!r}. Make it a token's id, or a list of them."
+            ) from None
+        ids.update(id for id in stated if id is not None)
+    return ids
+
+
+def _sampling_defaults(folder: Path) -> SamplingDefaults:
+    """As transformers reads them: without `do_sample`, only the penalty counts."""
+    path = folder / "generation_config.json"
+    config = {key: value for key, value in _optional_json(path).items() if value is not None}
+    penalty = {"repetition_penalty": config.get("repetition_penalty")}
+    stated = {"temperature": 1.0, "top_k": 50, **config} if config.get("do_sample") else penalty
+    try:
+        return msgspec.convert(stated, SamplingDefaults, strict=False)
+    except msgspec.ValidationError as error:
+        warn(f"{path}: {error}. So the bundle has no sampling defaults.")
+        return SamplingDefaults()
+
+
+def describe_text(folder: Path, vocabulary: int) -> TextSettings:
+    """The text settings of a checkpoint, or of a bundle that another tool wrote."""
+    config = _optional_json(folder / "tokenizer_config.json")
+    special = named_tokens(folder)
+    template = chat_template(folder)
+    end_ids, start_id = _configured_end_ids(folder), None
+    if has_tokenizer(folder):
+        tokenizer = load_tokenizer(folder / TOKENIZER_NAME)
+        if (end_id := tokenizer.token_to_id(special.get("eos_token", ""))) is not None:
+            end_ids.add(end_id)
+        # The model needs its start token if the tokenizer, its config or the template puts one in.
+        candidate = tokenizer.token_to_id(special.get("bos_token", ""))
+        added = tokenizer.encode("a").ids[:1] == [candidate]
+        if added or config.get("add_bos_token") or re.search(r"\bbos_token\b", template or ""):
+            start_id = candidate
+    return TextSettings(
+        tokenizer=TOKENIZER_NAME if has_tokenizer(folder) else None,
+        chat_template=template,
+        special_tokens=special,
+        start_id=start_id,
+        end_ids=tuple(sorted(id for id in end_ids if 0 <= id < vocabulary)),
+        sampling=_sampling_defaults(folder),
+    )

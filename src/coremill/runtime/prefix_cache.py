@@ -1,0 +1,159 @@
+"""Keep the caches of finished sequences, so that a prompt that starts the same way is not fed again."""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from coremill.formats.manifest import roles
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.session import Session, check_fit
+from coremill.runtime.step import Tokens, common_prefix
+from coremill.utils import progress
+
+_MOST_SNAPSHOTS = 8
+_READING = "Reading the prompt"
+_LONG_PROMPT = 256  # tokens; progress is reported from here on
+
+
+def _identities(prompt: Tokens) -> list[object]:
+    """Two images have the same placeholder ids, so a vector stands for itself."""
+    identities: list[object] = prompt.ids.tolist()
+    for index, vector in prompt.vectors.items():
+        identities[index] = hashlib.blake2b(vector.tobytes(), digest_size=16).digest()
+    return identities
+
+
+class ReusableSession(Session):
+    """Takes one whole prompt after another, and feeds only what it does not hold.
+
+    Masks hide stale keys, so a KV cache can go back to any length. A recurrent state can only go back to a
+    snapshot. The runner replaces those arrays and never writes into them, so a snapshot copies nothing.
+    A ring that has wrapped needs one too. That is a copy, so it is made only where a fork is likely.
+    """
+
+    def __init__(self, runner: Runner, home: "PrefixCache") -> None:
+        super().__init__(runner)
+        self._home = weakref.ref(home)  # a cycle would keep the memory after the bundle is gone
+        outputs = self._manifest.outputs("decode")
+        self._recurrent = {port.role.key for port in outputs if isinstance(port.role, roles.Memory)}
+        self._rings = self._manifest.rings
+        self._prompt: list[object] = []
+        self._snapshots: dict[int, dict[str, Array]] = {0: {}}
+        self._pinned: set[int] = set()
+        self._goal = 0  # the prompt's length, while its progress is reported
+
+    def _shared(self, identities: list[object]) -> int:
+        """The last token is always fed, for its logits."""
+        held = [*self._prompt[: len(self.ids)], *self.ids[len(self._prompt) :]]
+        return common_prefix(held, identities[:-1])
+
+    def reusable(self, identities: list[object]) -> int:
+        shared = self._shared(identities)
+        return (
+            max(length for length in self._snapshots if length <= shared)
+            if self._needs_snapshot(shared)
+            else shared
+        )
+
+    def _needs_snapshot(self, length: int) -> bool:
+        has_wrapped = any(len(self.ids) > slots for slots in self._rings.values())
+        return length < len(self.ids) and bool(self._recurrent or has_wrapped)
+
+    def start(self, prompt: Tokens) -> Array:
+        check_fit(len(prompt), self.context)
+        identities = _identities(prompt)
+        shared, self.cached = self._shared(identities), self.reusable(identities)
+        self._go_back(self.cached)
+        self._prompt = identities
+        stops = self._likely_forks(prompt, shared)
+        self._pinned = {0, len(prompt) - 1, *stops}
+        self._goal = len(prompt) if len(prompt) - self.cached >= _LONG_PROMPT else 0
+        try:
+            for stop in sorted(stop for stop in stops if self.cached < stop < len(prompt) - 1):
+                self.logits(part := self._next(prompt, stop), len(part))
+            logits = self.extend(self._next(prompt, len(prompt)))
+        finally:
+            goal, self._goal = self._goal, 0
+            if goal:
+                progress.report(_READING, goal, goal)
+        self._next_position = int(prompt.positions.max()) + 1
+        return logits
+
+    def release(self) -> None:
+        self.state.functions = None
+        if home := self._home():
+            home.keep(self)
+
+    def _next(self, prompt: Tokens, stop: int) -> Tokens:
+        self._next_position = 0  # a prompt's positions count from its own start
+        return prompt.cut(len(self.ids), stop)
+
+    def _likely_forks(self, prompt: Tokens, shared: int) -> set[int]:
+        """Where a later prompt may part from this one: after the first turn, after the last, and as this did."""
+        prefill = self._manifest.plans.get("prefill")
+        if not (self._recurrent or self._rings) or (prefill and prefill.whole_prompt):
+            return set()
+        turns = (np.flatnonzero(np.isin(prompt.ids, self._manifest.text.end_ids)) + 1).tolist()
+        return {*turns[:1], *turns[-1:], shared}
+
+    def _go_back(self, length: int) -> None:
+        if self._needs_snapshot(length):
+            volatile = self._recurrent | self._rings.keys()
+            kept = {key: array for key, array in self.state.arrays.items() if key not in volatile}
+            self.state.arrays = kept | self._copied(self._snapshots[length])
+        self._snapshots = {at: arrays for at, arrays in self._snapshots.items() if at <= length}
+        del self.ids[length:]
+
+    def _copied(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """What a snapshot holds of `arrays`."""
+        rings = {key: array.copy() for key, array in arrays.items() if key in self._rings}
+        return rings | {key: array for key, array in arrays.items() if key in self._recurrent}
+
+    def _take_snapshot(self) -> None:
+        self._snapshots[len(self.ids)] = self._copied(self.state.arrays)
+        if len(self._snapshots) > (
+            len(self._pinned) if self._rings else _MOST_SNAPSHOTS
+        ):  # thin out where they lie closest
+            gaps = ((b - a, b) for a, b in pairwise(sorted(self._snapshots)) if b not in self._pinned)
+            del self._snapshots[min(gaps)[1]]
+
+    def _steps(self, name: str, tokens: Tokens) -> Iterator[Array | None]:
+        for logits in super()._steps(name, tokens):
+            is_wanted = len(self.ids) in self._pinned if self._rings else self._recurrent
+            if is_wanted and len(self.ids) < len(self._prompt):
+                self._take_snapshot()
+            if len(self.ids) < self._goal:
+                progress.report(_READING, len(self.ids), self._goal)
+            yield logits
+
+
+class PrefixCache:
+    """Up to `size` idle sessions. One that is taken belongs to its taker alone, until it is released."""
+
+    def __init__(self, runner: Runner, size: int) -> None:
+        self._runner, self._size = runner, size
+        self._idle: list[ReusableSession] = []  # the least recently used is first
+        self._lock = threading.Lock()
+
+    def take(self, prompt: Tokens) -> Session:
+        if not self._size:
+            return Session(self._runner)
+        identities = _identities(prompt)
+        with self._lock:
+            gains = {session: session.reusable(identities) for session in self._idle}
+            # While there is room, a conversation is not given up for its first few tokens.
+            worthwhile = [session for session, gain in gains.items() if 5 * gain >= len(session.ids)]
+            if not worthwhile and len(self._idle) < self._size:
+                return ReusableSession(self._runner, self)
+            session = max(worthwhile or self._idle[:1], key=gains.__getitem__)
+            self._idle.remove(session)
+            return session
+
+    def keep(self, session: ReusableSession) -> None:
+        with self._lock:
+            self._idle = [*self._idle, session][-self._size :]

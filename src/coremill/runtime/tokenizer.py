@@ -1,0 +1,198 @@
+"""Between text and ids."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from coremill.errors import ContextFullError, CoremillError, WrongTaskError
+from coremill.formats.manifest import Manifest
+from coremill.formats.manifest.recipes import filled
+from coremill.formats.tensors import Array
+from coremill.formats.tokenizer import NO_TOKENIZER_CURE, load_tokenizer
+from coremill.runtime.chat_template import Message, render_chat
+from coremill.runtime.marks import BYTE_TOKEN, Marks, unguarded
+
+_TAG = r"<[^<>\s]+>"
+_SLICE = 1 << 15  # characters. Tokenizing takes over a hundred bytes for each
+_SEAM_TOKENS = 16  # the most that cutting a text in two is taken to add
+# Byte-level tokenizers spell a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+def _check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise CoremillError("The text is not valid Unicode. Save or type it as UTF-8.") from None
+    return text
+
+
+class Tokenizer:
+    """Nothing in it changes once it is made, so threads can share it."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._settings, self._rows, self._context = manifest.text, manifest.vocabulary, manifest.context
+        if self._settings.tokenizer is None:
+            raise WrongTaskError(
+                f"{folder} has no tokenizer, as its checkpoint had no tokenizer.json. {NO_TOKENIZER_CURE}"
+            )
+        self._backend = load_tokenizer(folder / self._settings.tokenizer)
+        self._added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+
+    @cached_property
+    def _marks(self) -> Marks:
+        """The special tokens, and the added ones that end a reply or that the template writes."""
+        written = " ".join([self._settings.chat_template or "", *self._settings.special_tokens.values()])
+        for roles in (["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"]):
+            with suppress(CoremillError):  # a template may build its marks from parts
+                written += self._render([{"role": role, "content": "a"} for role in roles], {})
+
+        def is_mark(id: int, text: str) -> bool:
+            if id in self.special_ids or id in self._settings.end_ids:
+                return not re.fullmatch(BYTE_TOKEN, text)
+            return text in written and len(text) > 1 and bool(re.search(r"[^\w\s]", text))
+
+        texts = {token.content: id for id, token in self._added.items()}
+        return Marks(self._backend, {text: id for text, id in texts.items() if is_mark(id, text)})
+
+    @cached_property
+    def has_token(self) -> Array:
+        """For each row of the head. Heads are often padded with rows that mean nothing."""
+        return np.isin(np.arange(self._rows), list(self._backend.get_vocab().values()))
+
+    def find(self, token: str) -> int | None:
+        id: int | None = self._backend.token_to_id(token)
+        return id
+
+    def id_of(self, token: str) -> int:
+        if (id := self.find(token)) is None:
+            raise CoremillError(f"The tokenizer has no token {token}. Check that it belongs to the model.")
+        return id
+
+    def encode(self, text: str) -> list[int]:
+        """Nothing is added, and a special token's text is that token."""
+        return list(self._backend.encode(_check_unicode(text), add_special_tokens=False).ids)
+
+    def encode_start(self, text: str, count: int) -> list[int]:
+        """The first `count` ids of `encode`, without the memory that tokenizing all of a long text takes."""
+        size = _SLICE
+        while len(ids := self.encode(text[:size])) < 2 * count + _SEAM_TOKENS and size < len(text):
+            size *= 2
+        return ids[:count]
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """Nothing is added, and a special token's text stays text."""
+        return self._marks.encode(self.guard(_check_unicode(text)))
+
+    def refuse_huge(self, text: str) -> None:
+        """Refuse a long text that cannot fit the context, without the memory that tokenizing it all takes."""
+        count = 0
+        for start in range(0, len(text) - _SLICE, _SLICE):
+            count += len(self.encode(unguarded(text[start : start + _SLICE]))) - _SEAM_TOKENS
+            if count > self._context:
+                raise ContextFullError(
+                    f"The prompt has {len(text):,} characters, and the first {start + _SLICE:,} already "
+                    f"overfill this bundle's context of {self._context} tokens. Shorten it."
+                )
+
+    def encode_without_tags(self, text: str) -> list[int]:
+        """As `encode_as_text`, and a tag such as `<audio>` stays text even where it is not marked special."""
+        starts = [tag.start() + 1 for tag in re.finditer(_TAG, text) if self.find(tag[0]) is not None]
+        pieces = (text[start:stop] for start, stop in pairwise([0, *starts, len(text)]))
+        return [id for piece in pieces for id in self.encode_as_text(piece)]
+
+    def encode_template(self, template: str, **values: str) -> list[int]:
+        """A recipe's template: its `<...>` are tokens, and `values` stay text."""
+        self.refuse_huge("".join(values.values()))
+        pieces = enumerate(re.split(f"({_TAG})", template))
+        return [
+            id
+            for index, piece in pieces
+            for id in (
+                [self.id_of(piece)] if index % 2 else self.encode_without_tags(filled(piece, **values))
+            )
+        ]
+
+    def encode_raw(self, text: str) -> list[int]:
+        return self._with_one_start(self.encode(text))
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._settings.chat_template is not None
+
+    def guard(self, text: str) -> str:
+        """A user's text, marked so that `encode_rendered` finds no special token in it."""
+        return str(self._marks.guard(text))
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if self._settings.chat_template is None:
+            raise CoremillError(
+                "This model has no chat template (chat_template.jinja), as is usual for a base model. "
+                "Continue a text with `raw=True`, or convert an instruction-tuned model."
+            )
+        return render_chat(
+            self._settings.chat_template, messages, {**self._settings.special_tokens, **variables}
+        )
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        reply_marks: Collection[str] = (),
+    ) -> str:
+        """The chat template's text, for `encode_rendered`. What the messages and variables say is guarded.
+
+        The system and the assistant may spell the `reply_marks`, which open no turn.
+        """
+        guarded = [
+            self._marks.guard(message, reply_marks if message["role"] in ("system", "assistant") else ())
+            | {"role": message["role"]}
+            for message in messages
+        ]
+        return self._render(guarded, self._marks.guard(variables or {}))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        self.refuse_huge(text)
+        return self._with_one_start(self._marks.encode(_check_unicode(text)))
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        return self.encode_rendered(self.render(messages))
+
+    def _with_one_start(self, ids: list[int]) -> list[int]:
+        start = self._settings.start_id
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
+
+    def spelling(self, id: int) -> str | None:
+        """As the vocabulary has it. None for a row with no token."""
+        text: str | None = self._backend.id_to_token(id)
+        return text
+
+    def text_of(self, id: int) -> str:
+        """Some tokenizers drop the space that starts a text, so `id` is read second."""
+        once, twice = (self.decode([id] * count, keep_special=True) for count in (1, 2))
+        return twice[len(once) :] or once
+
+    def bytes_of(self, id: int) -> bytes:
+        """Exact also for a token that holds only part of a character."""
+        text, spelling = self.text_of(id), self.spelling(id) or ""
+        if "\ufffd" in text and re.fullmatch(BYTE_TOKEN, spelling):
+            return bytes.fromhex(spelling[3:5])
+        if "\ufffd" in text and set(spelling) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())

@@ -1,0 +1,1 @@
+"""HTTP in OpenAI's shapes, on the public interface alone."""

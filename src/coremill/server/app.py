@@ -1,0 +1,72 @@
+"""Put the routes behind the guards, and listen."""
+
+import importlib
+import pkgutil
+import socket
+from contextlib import suppress
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from coremill import CoremillError, WrongTaskError
+from coremill.server import routes
+from coremill.server.access import Access, AccessMiddleware
+from coremill.server.errors import ApiError
+from coremill.server.service import Service
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return ApiError.of(error).response()
+
+
+def make_app(service: Service, access: Access) -> Starlette:
+    names = (module.name for module in pkgutil.iter_modules(routes.__path__, f"{routes.__name__}."))
+    origins = list(access.allowed_origins)
+    cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    app = Starlette(
+        routes=[route for name in names for route in importlib.import_module(name).ROUTES],
+        middleware=[*([cors] if origins else []), Middleware(AccessMiddleware, access)],
+        exception_handlers=dict.fromkeys((ApiError, HTTPException, CoremillError), _refuse),
+    )
+    app.state.service = service
+    return app
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise CoremillError(
+            f"Cannot listen on {host}, port {port}: {cause}. Change `host` or `port`."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or a small answer waits 40 ms
+    return listener
+
+
+def warm_up(service: Service) -> None:
+    """Load each model now, so that a broken one stops the start, and the first request does not wait."""
+    for bundle in service.bundles.values():
+        with suppress(WrongTaskError):
+            bundle.generate([0, 0], max_tokens=1)
+        with suppress(WrongTaskError):
+            bundle.embed("")
+
+
+def serve(service: Service, access: Access, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        make_app(service, access),
+        lifespan="off",
+        ws="none",
+        log_level="warning",
+        timeout_keep_alive=75,  # longer than clients keep a connection, so none is closed as it is reused
+        timeout_graceful_shutdown=2,
+    )
+    uvicorn.Server(config).run([listener])

@@ -1,0 +1,55 @@
+"""Every failure, in OpenAI's shape."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from coremill import ContextFullError, CoremillError, OptionError, WrongTaskError
+from coremill.server.wire import json_response
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    """`param` is the request's field that is at fault."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def of(error: Exception, field: str | None = None) -> "ApiError":
+        """`field` is blamed for bad input that names no option."""
+        match error:
+            case ApiError():
+                return error
+            case HTTPException():
+                return ApiError(error.status_code, f"{error.detail}.")
+            case OptionError():
+                return ApiError(400, str(error), error.option)
+            case ContextFullError():
+                return ApiError(400, str(error), field, "context_length_exceeded")
+            case WrongTaskError():
+                return ApiError(400, str(error), "model")
+            case CoremillError():
+                return ApiError(400, str(error), field)
+        logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
+        return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+    @staticmethod
+    def renamed(error: OptionError, fields: Mapping[str, str]) -> "ApiError":
+        """`fields` gives the request's name for each option that it names otherwise."""
+        field = fields.get(error.option or "", error.option)
+        return ApiError(400, str(error).replace(f"`{error.option}`", f"`{field}`"), field)
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        message = str(self).encode(errors="backslashreplace").decode()
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return json_response(self.body(), self.status, _HEADERS.get(self.status))

@@ -1,0 +1,118 @@
+"""What the two routes that generate text have in common."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from coremill import Bundle, CoremillError, Delta, Generation, OptionError, TextStream
+from coremill.server.bodies import ModelRequest
+from coremill.server.errors import ApiError
+from coremill.server.queueing import Client
+
+MOST_CHOICES = 128
+FINISH_REASONS = {
+    None: None,
+    "eos": "stop",
+    "stop": "stop",
+    "tool_calls": "tool_calls",
+    "max_tokens": "length",
+    "context": "length",
+}
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+_PASSED_ON = ("stop", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class TextRequest(ModelRequest, kw_only=True):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
+    stop: str | list[str] | None = None
+    seed: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    # These are not OpenAI's.
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # other servers take 0 and -1 as no limit
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: float | None = None
+    model_defaults: bool = False
+
+    def refuse(self, *fields: str) -> None:
+        for field in fields:
+            if getattr(self, field):
+                raise ApiError(400, f"`{field}` is not supported.", field, "unsupported_parameter")
+
+    def sampling(self, choice: int) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in (*_PASSED_ON, "temperature", "model_defaults")}
+        if self.temperature or self.model_defaults:  # clients send these even where they do nothing
+            top_k = None if self.top_k is None else self.top_k if self.top_k > 0 else 1 << 31
+            options |= {"top_k": top_k, "top_p": 1e-9 if self.top_p == 0 else self.top_p, "min_p": self.min_p}
+        return options | {"seed": None if self.seed is None else (self.seed + choice) % (1 << 64)}
+
+    def head(self, prefix: str, kind: str) -> dict[str, Any]:
+        """The keys that every answer and chunk starts with."""
+        id = f"{prefix}-{uuid.uuid4().hex}"
+        head = {"id": id, "object": kind, "created": int(time.time()), "model": self.model}
+        return head | ({"usage": None} if self.streams_usage else {})
+
+    @property
+    def streams_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+@contextmanager
+def started(
+    bundle: Bundle, prompt: Any, options: Mapping[str, Any], fields: Mapping[str, str]
+) -> Iterator[TextStream]:
+    try:
+        reply = bundle.stream(prompt, **options)
+    except OptionError as error:
+        raise ApiError.renamed(error, fields) from None
+    try:
+        yield reply
+    finally:
+        reply.cancel()  # keeps its cache for the next request, also when the client has left
+
+
+def follow(reply: TextStream, client: Client) -> Iterator[Delta]:
+    try:
+        for delta in reply.deltas():
+            yield delta
+            client.check()
+    except CoremillError as error:  # the request was accepted, so the fault is the model's
+        raise ApiError(500, str(error)) from None
+
+
+class Usage:
+    def __init__(self) -> None:
+        self._prompt = self._cached = self._completion = 0
+
+    def add_prompt(self, tokens: int, cached: int = 0) -> None:
+        self._prompt, self._cached = self._prompt + tokens, self._cached + cached
+
+    def add(self, reply: Generation, choice: int) -> None:
+        """A prompt counts once, however many choices it has."""
+        self._completion += len(reply.tokens)
+        if not choice:
+            self.add_prompt(reply.prompt_tokens, reply.cached_tokens)
+
+    def closing(self, head: Mapping[str, Any], choices: Sequence[Any] = ()) -> dict[str, Any]:
+        """A whole answer, or with no choices the last chunk."""
+        usage = {
+            "prompt_tokens": self._prompt,
+            "completion_tokens": self._completion,
+            "total_tokens": self._prompt + self._completion,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
+        return {**head, "choices": choices, "usage": usage}

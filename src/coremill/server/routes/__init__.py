@@ -1,0 +1,1 @@
+"""One file for each route, found by its name. Each has a list `ROUTES`."""

@@ -1,0 +1,90 @@
+"""POST /v1/audio/transcriptions and /v1/audio/translations"""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from starlette.responses import Response
+
+from coremill import Bundle, ContextFullError, OptionError, Segment, Transcript
+from coremill.server.bodies import ModelRequest, form_body
+from coremill.server.errors import ApiError
+from coremill.server.queueing import Client, Result, queued_route
+
+_FIELDS = {"context_text": "prompt", "word_times": "timestamp_granularities", "translate": "model"}
+_FRAMES_PER_SECOND = 100
+
+
+class AudioRequest(ModelRequest, kw_only=True):
+    file: bytes
+    language: str | None = None
+    prompt: str | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    timestamp_granularities: tuple[Literal["word", "segment"], ...] = ()
+    stream: bool = False
+    route: str | None = None
+
+
+def _segment(id: int, segment: Segment) -> dict[str, Any]:
+    return {
+        "id": id,
+        "seek": int(segment.start * _FRAMES_PER_SECOND),
+        **{
+            key: getattr(segment, key)
+            for key in ("start", "end", "text", "tokens", "temperature", "compression_ratio")
+        },
+        "avg_logprob": segment.mean_logprob,
+        "no_speech_prob": segment.no_speech_probability,
+    }
+
+
+def _verbose(transcript: Transcript, translate: bool, has_words: bool) -> dict[str, Any]:
+    words = (asdict(word) for segment in transcript.segments for word in segment.words or ())
+    return {
+        "task": "translate" if translate else "transcribe",
+        "language": "english" if translate else (transcript.language or "").lower(),
+        "duration": transcript.duration,
+        "text": transcript.text,
+        "segments": [_segment(id, segment) for id, segment in enumerate(transcript.segments)],
+        **({"route": transcript.route} if transcript.route else {}),
+        **({"words": [{"word": word.pop("text"), **word} for word in words]} if has_words else {}),
+    }
+
+
+def _answer(translate: bool, body: AudioRequest, bundle: Bundle, client: Client) -> Result:
+    if body.stream:
+        raise ApiError(400, "`stream` is not supported for audio.", "stream", "unsupported_parameter")
+    has_words = "word" in body.timestamp_granularities
+    try:
+        transcript = bundle.transcribe(
+            body.file,
+            language=body.language or None,
+            context_text=body.prompt,
+            translate=translate,
+            word_times=has_words,
+            temperature=body.temperature,
+            route=body.route,
+        )
+    except OptionError as error:
+        raise ApiError.renamed(error, _FIELDS) from None
+    except ContextFullError as error:
+        raise ApiError.of(error, "prompt") from None
+    match body.response_format:
+        case "json":
+            return {"text": transcript.text}
+        case "verbose_json":
+            return _verbose(transcript, translate, has_words)
+        case "text":
+            return Response(f"{transcript.text}\n", media_type="text/plain")
+        case format:
+            return Response(
+                transcript.subtitles(format), media_type="text/vtt" if format == "vtt" else "text/plain"
+            )
+
+
+ROUTES = [
+    queued_route(f"/v1/audio/{name}", form_body(AudioRequest), partial(_answer, translate), "file")
+    for name, translate in (("transcriptions", False), ("translations", True))
+]

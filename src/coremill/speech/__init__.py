@@ -1,1 +1,0 @@
-"""What the build side and the run side both know about sound and voices."""

@@ -1,0 +1,146 @@
+"""Read pictures however people saved them, as upright RGB on white."""
+
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from coremill.errors import CoremillError
+from coremill.utils.extras import needing_extra
+from coremill.utils.files import PathLike, read_bytes, refuse_lfs_pointer, user_path
+
+MAX_PIXELS = 80_000_000  # a little more than A3 at 600 dpi
+
+ImageSource = Image.Image | PathLike | bytes
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+_HEIF = re.compile(rb"....ftyp(he[iv][cxms]|m[is]f1)", re.DOTALL)
+_TIFF_SUBFILE_TYPE, _TIFF_BITS, _TIFF_PHOTOMETRIC = 254, 258, 262
+
+
+@dataclass(frozen=True)
+class Page:
+    name: str  # for messages
+    picture: Image.Image
+
+
+def _too_large(name: str) -> CoremillError:
+    return CoremillError(f"{name} has more than {MAX_PIXELS:,} pixels, which is the limit. Scale it down.")
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
+            yield
+    except (CoremillError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise _too_large(name) from None
+    except UnidentifiedImageError:
+        raise CoremillError(
+            f"{name} is not an image that coremill reads. Save it as PNG, JPEG, WebP or TIFF."
+        ) from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise CoremillError(f"{name} is a damaged image ({error}). Save or copy it again.") from None
+
+
+def _deep_grey(image: Image.Image, tags: dict[int, object], name: str) -> Image.Image:
+    """Pillow's own conversion would cut everything above 255 to white."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 4095 if tags.get(_TIFF_BITS) == (12,) else 65535
+    if image.mode in ("I", "F") and tags.get(_TIFF_BITS, (32,)) == (32,):
+        # 32 bits state no white, so it is the first usual one that holds the values.
+        usual = (1, 255, 65535) if image.mode == "F" else (255, 65535)
+        white = next((each for each in usual if values.max() <= each), 65535)
+    if not (values.min() >= 0 and values.max() <= white):
+        raise CoremillError(f"{name} has grey values outside 0 to {white}. Save it with 8 or 16 bits.")
+    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    if tags.get(_TIFF_PHOTOMETRIC) == 0:  # zero is white
+        grey = 255 - grey
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
+
+
+def _page(image: Image.Image, name: str) -> Page:
+    if image.width * image.height > MAX_PIXELS:
+        raise _too_large(name)
+    if not image.width * image.height:
+        raise CoremillError(f"{name} has no pixels. Give a picture.")
+    image.load()  # first, as it already turns a TIFF upright
+    tags, image = dict(getattr(image, "tag_v2", {})), ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = _deep_grey(image, tags, name)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return Page(name, image.convert("RGB"))
+
+
+def _page_frames(image: Image.Image) -> list[int]:
+    """A camera's JPEG and a scanner's TIFF may hold previews, which are not pages."""
+    if image.format == "MPO":
+        return [0]
+    frames = []
+    for frame in count():
+        try:
+            image.seek(frame)
+        except EOFError:
+            break
+        if not getattr(image, "tag_v2", {}).get(_TIFF_SUBFILE_TYPE, 0) & 1:
+            frames.append(frame)
+    return frames or [0]
+
+
+def read_pages(source: ImageSource) -> Iterator[Page]:
+    """Every page of a file or of its bytes, or the current frame of a Pillow image."""
+    if isinstance(source, Image.Image):
+        with _decoding("The image"):
+            page = _page(source, "The image")
+        yield page
+        return
+    if isinstance(source, bytes):
+        label, data = "The image", source
+    elif isinstance(source, str | os.PathLike):
+        path = user_path(source)
+        label, data = str(path), read_bytes(path)
+        refuse_lfs_pointer(data, path)
+    else:
+        raise CoremillError(f"An image is a Pillow image or a file's path, not a {type(source).__name__}.")
+    if data.startswith(b"%PDF"):
+        with needing_extra("media", f"{label} is a PDF, and reading that"):
+            from coremill.tasks.ocr.pdf_files import draw_pages
+        yield from (_page(picture, name) for name, picture in draw_pages(label, data, MAX_PIXELS))
+        return
+    if is_heif := bool(_HEIF.match(data)):
+        with needing_extra("media", f"{label} is HEIC, and reading that"):
+            import pi_heif
+        pi_heif.register_heif_opener()
+    with _decoding(label):
+        image = Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else _FORMATS)
+        if image.width * image.height > MAX_PIXELS:  # seeking through an animation would decode it
+            raise _too_large(label)
+        frames = _page_frames(image)
+    for number, frame in enumerate(frames, 1):
+        name = f"{label}, page {number}" if len(frames) > 1 else label
+        with _decoding(name):
+            image.seek(frame)
+            page = _page(image, name)
+        yield page
+
+
+def read_page(source: ImageSource) -> Page:
+    pages = read_pages(source)
+    first = next(pages)
+    if next(pages, None):
+        name = "The image" if isinstance(source, bytes) else source
+        raise CoremillError(f"{name} has several pages, and one is needed here. Save a page on its own.")
+    return first

@@ -1,0 +1,197 @@
+"""Resize and cut a picture as transformers' preprocessors do, into what a tower is shown."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from PIL import Image
+
+from coremill.errors import CoremillError, warn
+from coremill.formats.manifest.recipes import POSITION_TABLE, GridRecipe, TileRecipe, VisionRecipe, filled
+from coremill.formats.manifest.roles import MASK_VALUE
+from coremill.formats.patch_grid import Size, fitted_size, natural_size, patch_order, position_inputs
+from coremill.formats.tensors import Array
+from coremill.runtime.marks import Verbatim
+from coremill.runtime.step import Tokens
+from coremill.runtime.tables import Tables
+from coremill.runtime.tokenizer import Tokenizer
+from coremill.tasks.ocr.image_files import Page
+
+_LONGEST_TILED_EDGE = 4096
+
+
+def token_text(tokenizer: Tokenizer, id: int) -> str:
+    return tokenizer.decode([id], keep_special=True)
+
+
+def framed(tokenizer: Tokenizer, recipe: GridRecipe, count: int = 1) -> str:
+    """`count` placeholders, between the tokens that start and end a picture."""
+    start, pad, end = (token_text(tokenizer, id) for id in (recipe.start_id, recipe.image_id, recipe.end_id))
+    return start + pad * count + end
+
+
+def _resized(picture: Image.Image, size: Size, recipe: VisionRecipe) -> Image.Image:
+    return picture.resize(size[::-1], Image.Resampling(recipe.pixels.resample))
+
+
+def _patch_rows(picture: Image.Image, recipe: VisionRecipe, frames: int = 1) -> Array:
+    """[patches, channel * frame * y * x]"""
+    pixels, patch = recipe.pixels, recipe.patch
+    rows, columns = picture.height // patch, picture.width // patch
+    levels = ((np.arange(256)[:, None] * pixels.rescale - pixels.mean) / pixels.std).astype(np.float32)
+    values = levels[np.asarray(picture), np.arange(3)].reshape(rows, patch, columns, patch, 3)
+    patches = values.transpose(0, 2, 4, 1, 3).reshape(rows * columns, 3, 1, patch * patch)
+    ordered = patches[patch_order(rows, columns, recipe.merge)]
+    return np.repeat(ordered, frames, axis=2).reshape(rows * columns, -1)
+
+
+@dataclass(frozen=True)
+class GridView:
+    """The whole picture. Its tokens have a row and a column as their positions."""
+
+    recipe: GridRecipe
+    picture: Image.Image
+    is_natural: bool  # whether the model's own preprocessor would choose this size
+
+    @staticmethod
+    def of(page: Page, recipe: GridRecipe) -> "GridView":
+        size = page.picture.height, page.picture.width
+        (height, width), natural = fitted_size(size, recipe), natural_size(size, recipe)
+        if (height, width) != natural:
+            needed = natural[0] * natural[1] // recipe.patch**2
+            cause = (
+                'is stretched to {}, the one size that this layout takes. `layout="native"` takes any shape.'
+                if recipe.fixed_size
+                else f"needs {needed} patches and this bundle takes {recipe.patches}, so it is scaled down "
+                "to {}. Convert with a larger `patches` to keep more detail."
+            )
+            warn(f"{page.name} ({size[1]}x{size[0]}) {cause.format(f'{width}x{height}')}")
+        return GridView(recipe, _resized(page.picture, (height, width), recipe), (height, width) == natural)
+
+    @property
+    def _grid(self) -> Size:
+        unit = self.recipe.patch * self.recipe.merge
+        return self.picture.height // unit, self.picture.width // unit
+
+    @property
+    def vector_count(self) -> int:
+        return math.prod(self._grid)
+
+    def inputs(self, tables: Tables) -> Iterator[dict[str, Array]]:
+        recipe = self.recipe
+        pixels = _patch_rows(self.picture, recipe, recipe.frames)
+        if recipe.fixed_size:  # the package holds the rest
+            yield {"pixels": pixels}
+            return
+        size, padding = (self.picture.height, self.picture.width), recipe.patches - len(pixels)
+        real = {"pixels": pixels, **position_inputs(size, tables[POSITION_TABLE].floats(), recipe)}
+        mask = np.pad(np.zeros(len(pixels), np.float32), (0, padding), constant_values=MASK_VALUE)
+        yield {"mask": mask, **{name: np.pad(rows, ((0, padding), (0, 0))) for name, rows in real.items()}}
+
+    def markup(self, tokenizer: Tokenizer) -> str:
+        """What takes the place of the one placeholder that a template writes."""
+        return token_text(tokenizer, self.recipe.image_id) * self.vector_count
+
+    def prompt_ids(self, tokenizer: Tokenizer, instruction: str) -> list[int]:
+        recipe = self.recipe
+        content = Verbatim(framed(tokenizer, recipe, self.vector_count) + tokenizer.guard(instruction))
+        if tokenizer.has_chat_template:
+            return tokenizer.encode_chat([{"role": "user", "content": content}])
+        return tokenizer.encode_rendered(filled(recipe.turn, content=content))
+
+    def positioned(self, tokens: Tokens) -> Tokens:
+        """The text after a picture goes on from its longer side, not from its number of tokens."""
+        places = np.flatnonzero(tokens.ids == self.recipe.image_id)
+        first, after = int(places[0]), int(places[-1]) + 1
+        if after - first != len(places):
+            raise CoremillError("The image's placeholders must follow one another, with no text between.")
+        positions = tokens.positions.copy()
+        positions[:, first:after] = first + np.indices((1, *self._grid)).reshape(3, -1)
+        positions[:, after:] -= len(places) - max(self._grid)
+        return replace(tokens, positions=positions)
+
+
+def _shorter_side(size: Size, longest: int) -> int:
+    """The other side of `size` when its longer one is `longest`, rounded down."""
+    ratio = size[1] / size[0]
+    return int(longest / ratio if size[1] >= size[0] else longest * ratio)
+
+
+def _oriented(like: Size, longer: int, shorter: int) -> Size:
+    return (shorter, longer) if like[1] >= like[0] else (longer, shorter)
+
+
+def _with_longest_edge(size: Size, longest: int) -> Size:
+    shorter = _shorter_side(size, longest)
+    size = _oriented(size, longest, max(1, shorter + shorter % 2))
+    if longest <= _LONGEST_TILED_EDGE:
+        return size
+    return _oriented(size, _LONGEST_TILED_EDGE, max(1, _shorter_side(size, _LONGEST_TILED_EDGE)))
+
+
+def _in_whole_tiles(size: Size, tile: int) -> Size:
+    longer = math.ceil(max(size) / tile) * tile
+    return _oriented(size, longer, max(1, math.ceil(_shorter_side(size, longer) / tile)) * tile)
+
+
+@dataclass(frozen=True)
+class TileView:
+    """Rows of tiles, then the whole picture as one more. Its tokens are positioned as text is."""
+
+    recipe: TileRecipe
+    picture: Image.Image
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(page: Page, recipe: TileRecipe) -> "TileView":
+        picture, tile = page.picture, recipe.tile
+        if recipe.longest_edge:
+            picture = _resized(picture, _with_longest_edge(picture.size[::-1], recipe.longest_edge), recipe)
+        if recipe.split:
+            picture = _resized(picture, _in_whole_tiles(picture.size[::-1], tile), recipe)
+            if max(picture.size) > tile:
+                return TileView(recipe, picture, picture.height // tile, picture.width // tile)
+        return TileView(recipe, picture, 0, 0)
+
+    @property
+    def _vectors_per_tile(self) -> int:
+        return (self.recipe.tile // (self.recipe.patch * self.recipe.merge)) ** 2
+
+    @property
+    def vector_count(self) -> int:
+        return (self.rows * self.columns + 1) * self._vectors_per_tile
+
+    def inputs(self, tables: Tables) -> Iterator[dict[str, Array]]:
+        tile = self.recipe.tile
+        for row, column in np.ndindex(self.rows, self.columns):
+            left, top = column * tile, row * tile
+            yield {
+                "pixels": _patch_rows(self.picture.crop((left, top, left + tile, top + tile)), self.recipe)
+            }
+        yield {"pixels": _patch_rows(_resized(self.picture, (tile, tile), self.recipe), self.recipe)}
+
+    def markup(self, tokenizer: Tokenizer) -> str:
+        markup, pads = (
+            self.recipe.markup,
+            token_text(tokenizer, self.recipe.image_id) * self._vectors_per_tile,
+        )
+        rows = [
+            "".join(filled(markup.tile, row=row + 1, column=n + 1, image=pads) for n in range(self.columns))
+            + markup.row_end
+            for row in range(self.rows)
+        ]
+        return "".join(rows) + markup.tiles_end * bool(rows) + filled(markup.whole, image=pads)
+
+    def prompt_ids(self, tokenizer: Tokenizer, instruction: str) -> list[int]:
+        image = token_text(tokenizer, self.recipe.image_id)
+        content = [{"type": "image"}, {"type": "text", "text": instruction}]
+        text = tokenizer.render([{"role": "user", "content": content}])
+        return tokenizer.encode_rendered(text.replace(image, self.markup(tokenizer), 1))
+
+    def positioned(self, tokens: Tokens) -> Tokens:
+        return tokens
+
+
+View = GridView | TileView

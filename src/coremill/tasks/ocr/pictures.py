@@ -1,0 +1,100 @@
+"""The images in a conversation. Each is resized and encoded once, however often it comes again."""
+
+import base64
+import hashlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from coremill.errors import ContextFullError, CoremillError, OptionError
+from coremill.formats.manifest.recipes import GridRecipe
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.step import Tokens
+from coremill.tasks.ocr.image_files import Page, read_page
+from coremill.tasks.ocr.image_views import View, framed, token_text
+from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
+
+_KEPT_BYTES = 256 << 20
+_KEPT_PICTURES = 64
+
+
+@dataclass
+class Picture:
+    view: View
+    vectors: Array | None = None
+
+
+def page_of(part: Mapping[str, Any]) -> Page:
+    try:
+        if "base64" in part:
+            return read_page(base64.b64decode("".join(part["base64"].split()), validate=True))
+        return read_page(part["image"])
+    except ValueError:
+        raise OptionError(f"`{part['field']}` is not valid base64.", part["field"]) from None
+    except CoremillError as error:
+        raise OptionError(str(error), part["field"]) from None
+
+
+class Pictures:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._recipe = runner, vision_recipe(runner.manifest)
+        self.placeholder = token_text(runner.tokenizer, self._recipe.image_id)
+        # What stands for an image where the template writes nothing for one.
+        recipe = self._recipe
+        self.inline = framed(runner.tokenizer, recipe) if isinstance(recipe, GridRecipe) else self.placeholder
+        self._known: dict[object, Picture] = {}  # the least recently used is first
+        self._lock = threading.Lock()
+
+    def _picture(self, page: Page) -> Picture:
+        key = page.picture.size, hashlib.blake2b(page.picture.tobytes()).digest()
+        with self._lock:
+            picture = self._known.pop(key, None)
+        picture = picture or Picture(view_of(page, self._recipe))
+        with self._lock:
+            self._known[key] = picture
+            while len(self._known) > _KEPT_PICTURES or self._held_bytes() > _KEPT_BYTES:
+                del self._known[next(iter(self._known))]
+        return picture
+
+    def _held_bytes(self) -> int:
+        return sum(
+            4 * each.view.picture.width * each.view.picture.height
+            + (0 if each.vectors is None else each.vectors.nbytes)
+            for each in self._known.values()
+        )
+
+    def read(self, parts: Sequence[Mapping[str, Any]]) -> list[Picture]:
+        pictures, context = list[Picture](), self._runner.manifest.context
+        for part in parts:
+            pictures.append(self._picture(page_of(part)))
+            if (needed := sum(picture.view.vector_count for picture in pictures)) > context:
+                raise ContextFullError(
+                    f"The images take at least {needed} tokens, but this bundle's context is {context}. "
+                    "Send fewer, or convert again with a larger `context`."
+                )
+        return pictures
+
+    def expand(self, rendered: str, pictures: Sequence[Picture]) -> str:
+        """Give each image as many placeholders as it has vectors."""
+        first, *rest = rendered.split(self.placeholder)
+        if len(rest) != len(pictures):
+            raise OptionError(
+                f"The chat template shows {len(rest)} of the {len(pictures)} images. Put them in user messages.",
+                "messages",
+            )
+        markups = (picture.view.markup(self._runner.tokenizer) for picture in pictures)
+        return first + "".join(markup + text for markup, text in zip(markups, rest, strict=True))
+
+    def place(self, tokens: Tokens, pictures: Sequence[Picture]) -> Tokens:
+        places, pieces, start = np.flatnonzero(tokens.ids == self._recipe.image_id), [], 0
+        ends = places[np.cumsum([picture.view.vector_count for picture in pictures]) - 1] + 1
+        for picture, end in zip(pictures, ends, strict=True):
+            if picture.vectors is None:
+                picture.vectors = image_vectors(self._runner, picture.view)
+            pieces.append(with_image(Tokens.of(tokens.ids[start:end]), picture.view, picture.vectors))
+            start = end
+        return Tokens.joined([*pieces, Tokens.of(tokens.ids[start:])])

@@ -1,0 +1,107 @@
+"""Read the text in pictures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from coremill.errors import ContextFullError, OptionError, warn
+from coremill.formats.manifest.recipes import OcrPrompt
+from coremill.runtime.runner import Runner
+from coremill.runtime.session import Session
+from coremill.runtime.step import Tokens
+from coremill.tasks.ocr.image_files import ImageSource, Page, read_pages
+from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
+from coremill.tasks.text.generation import Generation, StopReason, TextStream
+from coremill.tasks.text.keywords import whole
+
+
+@dataclass(frozen=True)
+class OcrResult:
+    """All the pages of one image. `stop_reason` is that of the first page that was cut short, if any."""
+
+    text: str
+    tokens: list[int]
+    stop_reason: StopReason
+    engine: str
+    pages: tuple[Generation, ...]
+
+    @staticmethod
+    def of(pages: Sequence[Generation]) -> "OcrResult":
+        cut_short = next((page for page in pages if page.stop_reason != "eos"), pages[0])
+        text, tokens = "\n\n".join(page.text for page in pages), [id for page in pages for id in page.tokens]
+        return OcrResult(text, tokens, cut_short.stop_reason, cut_short.engine, tuple(pages))
+
+
+class OcrTask:
+    """With neither `prompt` nor `task`, the model gets its recipe's default."""
+
+    def __init__(self, runner: Runner, prompt: str | None, task: str | None, max_tokens: int | None) -> None:
+        self._runner, self._recipe = runner, vision_recipe(runner.manifest)
+        prompts = self._recipe.ocr
+        if prompt is not None and task is not None:
+            raise OptionError(
+                "A task is a prompt that the model knows. Give `task` or `prompt`, not both.", "task"
+            )
+        if task is not None and task not in prompts.tasks:
+            raise OptionError(f"There is no task {task!r}. Choose from: {', '.join(prompts.tasks)}.", "task")
+        asked = OcrPrompt(prompt) if prompt is not None else prompts.tasks[task] if task else prompts.default
+        self._instruction = asked.instruction
+        self._max_tokens = asked.max_tokens if max_tokens is None else whole("max_tokens", max_tokens, 1)
+
+    def start(self, page: Page) -> TextStream:
+        context, view = self._runner.manifest.context, view_of(page, self._recipe)
+        ids = view.prompt_ids(self._runner.tokenizer, self._instruction)
+        if len(ids) > context:
+            raise ContextFullError(
+                f"{page.name} and its prompt make {len(ids)} tokens, but this bundle's context is "
+                f"{context}. Convert again with `context` well above {len(ids)}, to leave room for the text."
+            )
+        prompt = with_image(Tokens.of(ids), view, image_vectors(self._runner, view))
+        return TextStream(Session(self._runner), prompt, max_tokens=self._max_tokens)
+
+    def finish(self, page: Page, reply: TextStream) -> Generation:
+        result, context = reply.result(), self._runner.manifest.context
+        cut = f"{page.name} was cut short after {len(result.tokens)} tokens"
+        if result.stop_reason == "context":
+            room = self._max_tokens or 2 * context - result.prompt_tokens
+            warn(
+                f"{cut}: the image and prompt take {result.prompt_tokens} of the context's {context}. "
+                f"Converting with `context={result.prompt_tokens + room}` would leave room for {room}."
+            )
+        elif result.stop_reason == "max_tokens":
+            warn(f"{cut}, which is the limit. Raise `max_tokens` for more.")
+        return result
+
+
+class PageStream:
+    """Page `number`, counted from 1, of `image`. Iterate over it for the text as it comes, or call `result()`."""
+
+    def __init__(self, task: OcrTask, image: ImageSource, number: int, page: Page) -> None:
+        self.image, self.number, self.name = image, number, page.name
+        self._task, self._page = task, page
+
+    @cached_property
+    def _reply(self) -> TextStream:
+        return self._task.start(self._page)
+
+    def __iter__(self) -> Iterator[str]:
+        return self._reply
+
+    def result(self) -> Generation:
+        return self._task.finish(self._page, self._reply)
+
+
+class OcrPages:
+    """The pages of some images, in order. Making it reads them all, so a bad file is refused before any work."""
+
+    def __init__(self, task: OcrTask, images: Sequence[ImageSource]) -> None:
+        self._task, self._images = task, images
+        self._count = sum(1 for image in images for _ in read_pages(image))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[PageStream]:
+        for image in self._images:
+            for number, page in enumerate(read_pages(image), 1):
+                yield PageStream(self._task, image, number, page)

@@ -1,0 +1,51 @@
+"""The model's own probabilities, before any penalty, constraint or temperature."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from coremill.formats.tensors import Array
+from coremill.runtime.session import Session, check_fit
+from coremill.runtime.step import Tokens
+from coremill.runtime.tokenizer import Tokenizer
+from coremill.tasks.text.sampling import check_finite, ranked
+from coremill.utils import progress
+
+MOST_ALTERNATIVES = 100
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """`bytes` are exact where a token holds only part of a character. `top` has the best tokens at its place."""
+
+    id: int
+    text: str
+    bytes: list[int]
+    logprob: float
+    top: list["Logprob"] = field(default_factory=list)
+
+
+def logprob_of(tokenizer: Tokenizer, logits: Array, id: int, count: int) -> Logprob:
+    shifted = logits.astype(np.float64) - logits.max()
+    total = np.log(np.exp(shifted).sum())
+
+    def entry(id: int) -> Logprob:
+        return Logprob(id, tokenizer.text_of(id), list(tokenizer.bytes_of(id)), float(shifted[id] - total))
+
+    best = ranked(logits, tokenizer.has_token, count).tolist() if count else []
+    return replace(entry(id), top=list(map(entry, best)))
+
+
+def score_ids(session: Session, ids: list[int], count: int) -> Iterator[Logprob]:
+    """For each id after the first. Only one block's logits are held at a time."""
+    manifest = session.runner.manifest
+    check_fit(len(ids), session.context)
+    session.check_ids(Tokens.of(ids))
+    width = manifest.plans.get("score", manifest.plans["decode"]).tokens
+    for start in progress.track("Scoring", range(0, len(ids) - 1, width)):
+        following = ids[start + 1 : start + 1 + width]
+        block = session.score(Tokens.of(ids[start : start + len(following)]), len(following))
+        check_finite(block)
+        for logits, id in zip(block, following, strict=True):
+            yield logprob_of(session.runner.tokenizer, logits, id, count)

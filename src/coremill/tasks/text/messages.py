@@ -1,0 +1,106 @@
+"""Check messages and tools in OpenAI's shape, and put them in the form that chat templates read."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from coremill.errors import OptionError
+from coremill.runtime.chat_template import Message
+from coremill.tasks.text.keywords import json_value, wrong
+
+Tool = Mapping[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def opening(system: str | None) -> list[Message]:
+    if not isinstance(system, str | None):
+        raise wrong("system", "text", system)
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _typed(field: str, value: Any, kind: Any, wanted: str) -> Any:
+    if not isinstance(value, kind):
+        raise wrong(field, wanted, value)
+    return value
+
+
+def _part(field: str, part: Any) -> dict[str, Any]:
+    kind = _typed(field, part, Mapping, "an object with a type").get("type")
+    if kind == "text":
+        return {"type": "text", "text": _typed(f"{field}.text", part.get("text"), str, "text")}
+    if kind == "image" and "image" in part:
+        return {"type": "image", "field": f"{field}.image", "image": part["image"]}
+    if kind != "image_url":
+        raise wrong(f"{field}.type", '"text" or "image_url"', kind)
+    url, field = part.get("image_url"), f"{field}.image_url.url"
+    url = url.get("url") if isinstance(url, Mapping) else url
+    if not (isinstance(url, str) and re.match(r"data:[^,]*;base64,", url, re.IGNORECASE)):
+        raise wrong(field, "the image itself, as data:image/png;base64,... (nothing is fetched)", url)
+    return {"type": "image", "field": field, "base64": url.partition(",")[2]}
+
+
+def _parts(field: str, content: Any) -> list[dict[str, Any]]:
+    """Neighbouring texts are joined, so that no mark can be spelled across them."""
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    parts: list[dict[str, Any]] = []
+    for index, given in enumerate(_typed(field, content, list | tuple, "text or a list of parts")):
+        part = _part(f"{field}[{index}]", given)
+        if parts and parts[-1]["type"] == part["type"] == "text":
+            parts[-1]["text"] += part["text"]
+        else:
+            parts.append(part)
+    return parts
+
+
+def _tool_call(field: str, call: Any) -> dict[str, Any]:
+    """OpenAI gives the arguments as JSON text, and templates want the object."""
+    function = _typed(field, call, Mapping, "an object").get("function")
+    function = _typed(field := f"{field}.function", function, Mapping, "an object")
+    name, arguments = _typed(f"{field}.name", function.get("name"), str, "text"), function.get("arguments")
+    try:
+        arguments = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    except (ValueError, RecursionError):
+        raise wrong(f"{field}.arguments", "a JSON object", arguments) from None
+    _typed(f"{field}.arguments", arguments, Mapping, "a JSON object")
+    return {**call, "function": {"name": name, "arguments": arguments}}
+
+
+def _message(field: str, given: Any) -> dict[str, Any]:
+    _typed(field, given, Mapping, "an object with a role and content")
+    message = {key: value for key, value in given.items() if value is not None and key != "content"}
+    if (role := message.get("role")) not in _ROLES:
+        raise wrong(f"{field}.role", f"one of {', '.join(_ROLES)}", role)
+    calls = _typed(f"{field}.tool_calls", message.pop("tool_calls", []), list | tuple, "a list")
+    if calls:
+        message["tool_calls"] = [_tool_call(f"{field}.tool_calls[{n}]", c) for n, c in enumerate(calls)]
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    content = "" if role == "assistant" and given.get("content") is None else given.get("content")
+    return {"role": role, "content": _parts(f"{field}.content", content), **json_value(field, message)}
+
+
+def read_messages(messages: Any) -> list[dict[str, Any]]:
+    """Each one's content becomes a list of text and image parts."""
+    if not (isinstance(messages, list | tuple) and messages):
+        raise wrong("messages", "a list of at least one message", messages)
+    return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+
+
+def tool_schemas(tools: Any) -> dict[str, dict[str, Any]]:
+    """Each tool's parameters, by its name."""
+    schemas: dict[str, dict[str, Any]] = {}
+    for index, tool in enumerate(_typed("tools", json_value("tools", tools), list, "a list")):
+        field = f"tools[{index}]"
+        if _typed(field, tool, dict, "an object").get("type", "function") != "function":
+            raise wrong(f"{field}.type", '"function"', tool["type"])
+        function = _typed(field := f"{field}.function", tool.get("function"), dict, "an object")
+        if not (isinstance(name := function.get("name"), str) and re.fullmatch(r"[\w.-]+", name)):
+            raise wrong(f"{field}.name", "made of letters, digits, _, . and -", name)
+        if name in schemas:
+            raise OptionError(f"Two tools are named {name}. Rename one.", f"{field}.name")
+        parameters = function.get("parameters") or {"properties": {}}
+        schemas[name] = {"type": "object", **_typed(f"{field}.parameters", parameters, dict, "a JSON schema")}
+    return schemas

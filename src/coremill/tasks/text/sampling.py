@@ -1,0 +1,145 @@
+"""Choose the next token."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+
+from coremill.errors import CoremillError, warn
+from coremill.formats.tensors import Array
+from coremill.tasks.text.keywords import is_number, is_whole, whole, wrong
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("of 0 or more", lambda value: value >= 0),
+    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
+    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("from 0.01 to 100", lambda value: 0.01 <= value <= 100),
+    "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
+    "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
+}
+_MOST_BIAS = 1e9
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Checked when it is made. None leaves a step out."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+
+    def __post_init__(self) -> None:
+        for name, (span, holds) in _RANGES.items():
+            if (value := getattr(self, name)) is not None and not (is_number(value) and holds(value)):
+                raise wrong(name, f"a number {span}", value)
+        object.__setattr__(self, "top_k", whole("top_k", self.top_k, 1))
+        object.__setattr__(self, "seed", whole("seed", self.seed, 0))
+
+    def warn_of_idle(self) -> Self:
+        idle = {"top_k": (None, 1), "top_p": (None, 1), "min_p": (None, 0)}
+        for name, neutral in idle.items():
+            if not self.temperature and getattr(self, name) not in neutral:
+                warn(f"`{name}` does nothing at a temperature of 0. Add `temperature=0.8`, say, to sample.")
+        return self
+
+
+def _bias_row(biases: Mapping[int, float], rows: int) -> Array:
+    if not isinstance(biases, Mapping):
+        raise wrong("logit_bias", "a dict from token ids to numbers", biases)
+    row = np.zeros(rows)
+    for key, bias in biases.items():
+        id = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key  # as JSON has it
+        if not (is_whole(id) and 0 <= id < rows and (is_number(bias) or bias == -np.inf)):
+            raise wrong("logit_bias", f"a dict from ids below {rows} to numbers", {key: bias})
+        row[int(id)] = min(max(bias, -_MOST_BIAS), _MOST_BIAS)
+    return row
+
+
+def ranked(scores: Array, allowed: Array, count: int | None) -> Array:
+    """Allowed ids, best first."""
+    ids = np.flatnonzero(allowed)
+    if count is not None and count < len(ids):
+        ids = np.sort(ids[np.argpartition(-scores[ids], count)[:count]])
+    return ids[np.argsort(-scores[ids], kind="stable")]
+
+
+def check_finite(logits: Array) -> None:
+    if not np.isfinite(logits).all():
+        raise CoremillError(
+            "The model's logits are not finite, most likely from an fp16 overflow. "
+            "`verify()` names the op; converting with `fit_range=True` usually cures it."
+        )
+
+
+class Constraint(Protocol):
+    def allowed(self, logits: Array) -> Array:
+        """Boolean, for each id."""
+
+    def accept(self, id: int) -> None: ...
+
+
+class Sampler:
+    """Chooses the tokens of one reply to `prompt`. `allowed` marks the ids that may ever be chosen."""
+
+    def __init__(
+        self,
+        allowed: Array,
+        sampling: Sampling | None = None,
+        prompt: Sequence[int] = (),
+        constraint: Constraint | None = None,
+        random: np.random.Generator | None = None,
+    ) -> None:
+        self._allowed, self._sampling, self._constraint = allowed, sampling or Sampling(), constraint
+        self._random = random or np.random.default_rng(self._sampling.seed)
+        biases = self._sampling.logit_bias
+        self._bias = None if biases is None else _bias_row(biases, len(allowed))
+        self._prompt, self._chosen = set(prompt), Counter[int]()
+
+    def best(self, logits: Array, count: int | None) -> Array:
+        return ranked(logits, self._allowed, count)
+
+    def _adjusted(self, logits: Array) -> Array:
+        sampling, scores = self._sampling, logits.astype(np.float64)
+        if self._bias is not None:
+            scores += self._bias
+        if penalty := sampling.repetition_penalty:
+            seen = list(self._prompt.union(self._chosen))
+            scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.array(list(self._chosen.values()))
+            scores[list(self._chosen)] -= counts * (sampling.frequency_penalty or 0)
+            scores[list(self._chosen)] -= sampling.presence_penalty or 0
+        return scores
+
+    def _draw(self, scores: Array, allowed: Array) -> int:
+        sampling = self._sampling
+        if not sampling.temperature:
+            return int(np.where(allowed, scores, -np.inf).argmax())
+        ids = ranked(scores, allowed, sampling.top_k)
+        with np.errstate(over="ignore"):
+            weights = np.exp((scores[ids] - scores[ids[0]]) / sampling.temperature)  # the best has 1
+        totals = np.cumsum(weights)
+        if sampling.top_p is not None:
+            totals = totals[: np.searchsorted(totals, sampling.top_p * totals[-1]) + 1]
+        if sampling.min_p:
+            totals = totals[: np.count_nonzero(weights >= sampling.min_p)]
+        return int(ids[np.searchsorted(totals, self._random.random() * totals[-1])])
+
+    def __call__(self, logits: Array) -> int:
+        check_finite(logits)
+        allowed = self._allowed & self._constraint.allowed(logits) if self._constraint else self._allowed
+        if not allowed.any():
+            raise CoremillError("No token of this model can go on with the schema. Use a simpler one.")
+        id = self._draw(self._adjusted(logits), allowed)
+        self._chosen[id] += 1
+        if self._constraint:
+            self._constraint.accept(id)
+        return id

@@ -1,0 +1,80 @@
+"""What a caller asks of a transcript, and what they get."""
+
+from dataclasses import dataclass
+
+from coremill.tasks.text.generation import StopReason
+from coremill.tasks.text.keywords import is_number, switch, whole, wrong
+from coremill.tasks.transcribe.subtitles import write_subtitles
+
+
+@dataclass(frozen=True)
+class TranscribeOptions:
+    """Checked when it is made."""
+
+    language: str | None = None
+    context_text: str | None = None
+    max_tokens: int | None = None
+    translate: bool = False
+    timestamps: bool = True
+    word_times: bool = False
+    temperature: float = 0.0
+    fallback: bool = True
+    carry_text: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("language", "context_text"):
+            if not isinstance(getattr(self, name), str | None):
+                raise wrong(name, "text", getattr(self, name))
+        for name in ("translate", "timestamps", "word_times", "fallback", "carry_text"):
+            switch(name, getattr(self, name))
+        if not (is_number(self.temperature) and 0 <= self.temperature <= 1):
+            raise wrong("temperature", "a number from 0 to 1", self.temperature)
+        object.__setattr__(self, "max_tokens", whole("max_tokens", self.max_tokens, 1))
+
+
+@dataclass(frozen=True)
+class Word:
+    """With the punctuation that is written against it."""
+
+    start: float  # seconds
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The last four fields are those of the window that it was heard in. Only Whisper gives them."""
+
+    start: float  # seconds
+    end: float
+    text: str
+    language: str | None  # None when the model heard no speech, or named no language
+    tokens: list[int]
+    stop_reason: StopReason
+    words: tuple[Word, ...] | None = None
+    temperature: float | None = None
+    mean_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_probability: float | None = None
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """`language` is the one spoken longest. `stop_reason` is that of the first segment cut short, if any."""
+
+    text: str
+    language: str | None
+    stop_reason: StopReason
+    engine: str
+    segments: tuple[Segment, ...]
+    duration: float = 0.0  # seconds
+    route: str | None = None  # which model wrote it, in a bundle with a router
+    route_probability: float | None = None  # the router's, for the second route. None if it was not asked
+
+    @property
+    def tokens(self) -> list[int]:
+        return [id for segment in self.segments for id in segment.tokens]
+
+    def subtitles(self, format: str) -> str:
+        """The text of an "srt" or a "vtt" file."""
+        return write_subtitles(self.segments, format)

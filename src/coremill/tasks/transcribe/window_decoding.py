@@ -1,0 +1,133 @@
+"""Decode one window of sound: the prompt, the rules on times, and fallback to higher temperatures."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from coremill.formats.manifest.recipes import AttendedRecipe
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.session import Session
+from coremill.runtime.step import Tokens
+from coremill.tasks.text.generation import StopReason
+from coremill.tasks.text.sampling import Sampler, Sampling, check_finite
+from coremill.tasks.transcribe.transcript import TranscribeOptions
+
+Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
+
+
+def _shares(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max())
+    return np.asarray(weights / weights.sum())
+
+
+class WindowRules:
+    """A sampler's constraint. It sums the chosen tokens' log-probabilities among those that were allowed."""
+
+    def __init__(self, recipe: AttendedRecipe, has_times: bool) -> None:
+        self._recipe, self._has_times = recipe, has_times
+        self._scores = np.empty(0)
+        self.ids: list[int] = []
+        self.total_logprob = 0.0
+
+    def _ban_by_times(self, scores: Array) -> None:
+        tokens, ids = self._recipe.tokens, self.ids
+        first_time = tokens.first_time
+        scores[tokens.no_times] = -np.inf
+        if not ids:
+            scores[:first_time] = scores[first_time + self._recipe.latest_first_time + 1 :] = -np.inf
+            return
+        ends_text = ids[-1] >= first_time and len(ids) > 1 and ids[-2] < first_time
+        if ends_text:
+            scores[: tokens.end] = -np.inf
+        elif ids[-1] >= first_time:
+            scores[first_time:] = -np.inf
+        latest = next(id for id in reversed(ids) if id >= first_time)
+        scores[first_time : latest + (not ends_text)] = -np.inf  # so no segment is empty
+        shares = _shares(scores)
+        if shares[first_time:].sum() > shares[:first_time].max():
+            scores[:first_time] = -np.inf
+
+    def allowed(self, logits: Array) -> Array:
+        self._scores = scores = logits.copy()
+        scores[[*self._recipe.suppressed, *(() if self.ids else self._recipe.suppressed_first)]] = -np.inf
+        if self._has_times:
+            self._ban_by_times(scores)
+        return np.asarray(scores > -np.inf)
+
+    def accept(self, id: int) -> None:
+        shifted = self._scores - self._scores.max()
+        self.total_logprob += float(shifted[id] - np.log(np.exp(shifted).sum()))
+        self.ids.append(id)
+
+
+@dataclass(frozen=True)
+class WindowReply:
+    ids: list[int]  # without the end token
+    stop_reason: StopReason
+    temperature: float
+    mean_logprob: float
+    compression_ratio: float
+    no_speech_probability: float
+
+
+class WindowDecoder:
+    def __init__(self, runner: Runner, recipe: AttendedRecipe, options: TranscribeOptions) -> None:
+        self._runner, self._recipe, self._options = runner, recipe, options
+        self._max_tokens = options.max_tokens or runner.manifest.context // 2
+        self._any = np.ones(runner.manifest.vocabulary, bool)  # some tokenizers lack the times
+        self._random = np.random.default_rng(0)  # a file gives the same text each time
+
+    def _start(self, encoded: Encoded, earlier: Sequence[int]) -> tuple[Session, Array]:
+        """Up to the start token."""
+        session, tokens = Session(self._runner), self._recipe.tokens
+        ids = [tokens.previous, *earlier, tokens.start] if earlier else [tokens.start]
+        logits = session.extend(replace(Tokens.of(ids), given=encoded))
+        check_finite(logits)
+        return session, logits
+
+    def detect_language(self, encoded: Encoded) -> str:
+        languages = self._recipe.languages
+        if len(languages) == 1:
+            return next(iter(languages))
+        _, logits = self._start(encoded, [])
+        return max(languages, key=lambda code: logits[languages[code].id])
+
+    def text_of(self, ids: Sequence[int]) -> str:
+        return self._runner.tokenizer.decode([id for id in ids if id < self._recipe.tokens.end])
+
+    def _attempt(
+        self, encoded: Encoded, earlier: Sequence[int], language: str, temperature: float
+    ) -> WindowReply:
+        recipe, options = self._recipe, self._options
+        session, logits = self._start(encoded, earlier)
+        no_speech = float(_shares(logits)[recipe.tokens.no_speech])
+        if rest := recipe.opening(language, options.translate, options.timestamps)[1:]:
+            logits = session.logits(replace(Tokens.of(rest), given=encoded), 0)[-1]  # too few for a block
+        rules = WindowRules(recipe, options.timestamps)
+        sampler = Sampler(self._any, Sampling(temperature), constraint=rules, random=self._random)
+        reason: StopReason = "context"
+        for id, _ in session.generate(logits, sampler):
+            if id == recipe.tokens.end or len(rules.ids) == self._max_tokens:
+                reason = "eos" if id == recipe.tokens.end else "max_tokens"
+                break
+        ids = rules.ids[:-1] if reason == "eos" else rules.ids
+        text, mean = self.text_of(ids).strip().encode(), rules.total_logprob / (len(ids) + 1)
+        return WindowReply(ids, reason, temperature, mean, len(text) / len(zlib.compress(text)), no_speech)
+
+    def decode(self, encoded: Encoded, earlier: Sequence[int], language: str) -> WindowReply | None:
+        """None if nobody speaks. When every temperature fails, the likeliest reply that does not loop."""
+        limits, first = self._recipe.fallback, self._options.temperature
+        higher = [each for each in limits.temperatures if each > first and self._options.fallback]
+        failed = []
+        for temperature in (first, *higher):
+            reply = self._attempt(encoded, earlier, language, temperature)
+            is_unsure = reply.mean_logprob < limits.mean_logprob
+            if is_unsure and reply.no_speech_probability > limits.no_speech:
+                return None
+            if not is_unsure and reply.compression_ratio <= limits.compression_ratio:
+                return reply
+            failed.append(reply)
+        return max(failed, key=lambda r: (r.compression_ratio <= limits.compression_ratio, r.mean_logprob))

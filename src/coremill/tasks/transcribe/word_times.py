@@ -1,0 +1,124 @@
+"""When each word is spoken, by dynamic time warping over the alignment heads' attention."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from coremill.formats.manifest import Manifest, roles
+from coremill.formats.manifest.recipes import ALIGNMENT, AttendedRecipe
+from coremill.formats.tensors import Array
+from coremill.runtime.runner import Runner
+from coremill.runtime.session import Session
+from coremill.runtime.step import Tokens
+from coremill.runtime.tokenizer import Tokenizer
+from coremill.tasks.transcribe.prompts import UNSPACED
+from coremill.tasks.transcribe.transcript import Word
+
+_TINY = 1e-30
+_LONGEST_WORD = 1.4  # seconds
+
+
+def alignment_keys(manifest: Manifest) -> list[str]:
+    results = (port.role.key for port in manifest.outputs("decode") if isinstance(port.role, roles.Result))
+    return [key for key in results if key.startswith(ALIGNMENT)]
+
+
+def likeness(weights: Array, median_width: int) -> Array:
+    """[heads, tokens, vectors] of attention, at any scale, to [tokens, vectors]."""
+    shares = weights / np.maximum(weights.sum(2, keepdims=True), _TINY)
+    standard = (shares - shares.mean(1, keepdims=True)) / np.maximum(shares.std(1, keepdims=True), _TINY)
+    if standard.shape[2] > (half := median_width // 2):
+        padded = np.pad(standard, ((0, 0), (0, 0), (half, half)), "reflect")
+        standard = np.stack(
+            [np.sort(sliding_window_view(head, 2 * half + 1, 1))[..., half] for head in padded]
+        )
+    return np.asarray(standard.mean(0))
+
+
+def warp(costs: Array) -> Array:
+    """The first column of each row on the cheapest path from corner to corner, by steps right, down or both."""
+    rows, columns = costs.shape
+    places, entries, is_diagonal = np.arange(columns), [], []
+    above = np.full(columns + 1, np.inf)  # shifted by one, so that it starts outside the matrix
+    above[0] = 0
+    for row in costs.astype(np.float64):
+        totals = np.cumsum(row)
+        entering = np.minimum(above[:-1], above[1:]) - (totals - row)
+        best = np.minimum.accumulate(entering)
+        entries.append(np.maximum.accumulate(np.where(entering == best, places, 0)))
+        is_diagonal.append(above[:-1] < above[1:])
+        above = np.append(np.inf, totals + best)
+    starts, column = np.empty(rows, np.int64), columns - 1
+    for index in reversed(range(rows)):
+        starts[index] = column = entries[index][column]
+        column -= is_diagonal[index][column]
+    return starts
+
+
+def _characters(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
+    """Runs of tokens that spell whole characters: the text, the first index, and the one after the last."""
+    first = 0
+    for stop in range(1, len(ids) + 1):
+        text = tokenizer.decode(ids[first:stop])
+        if not text.endswith("\ufffd") or stop == len(ids) or stop - first > 3:
+            yield text, first, stop
+            first = stop
+
+
+def _words(tokenizer: Tokenizer, ids: Sequence[int], times: Sequence[float]) -> list[Word]:
+    """Punctuation joins a word but adds no time to it, as the pause that follows falls on it."""
+    words: list[Word] = []
+    for text, first, stop in _characters(tokenizer, ids):
+        is_spoken, before = bool(re.search(r"\w", text)), words[-1].text if words else ""
+        is_opened = not re.search(r"\w", before)  # as by a quotation mark
+        is_apart = is_spoken and not is_opened and bool(UNSPACED.match(text) or UNSPACED.match(before[-1]))
+        if not words or text[:1].isspace() or is_apart:
+            words.append(Word(times[first], times[stop], text))
+        elif is_spoken:
+            words[-1] = Word(times[first] if is_opened else words[-1].start, times[stop], before + text)
+        else:
+            words[-1] = replace(words[-1], text=before + text)
+    return [replace(word, text=word.text.strip()) for word in words if word.text.strip()]
+
+
+def _without_pauses(words: list[Word], earliest: float) -> tuple[Word, ...]:
+    """A path has no gaps, so a pause before a segment or a sentence falls on its first word."""
+    trimmed = []
+    for before, word in zip([None, *words], words, strict=False):
+        start = word.start
+        if before is None and earliest < word.end:
+            start = max(start, earliest)
+        if before is None or not before.text[-1].isalnum():
+            start = max(start, word.end - _LONGEST_WORD)
+        trimmed.append(Word(round(start, 3), round(word.end, 3), word.text))
+    return tuple(trimmed)
+
+
+def time_words(
+    runner: Runner,
+    recipe: AttendedRecipe,
+    opening: Tokens,
+    segments: Sequence[tuple[float, list[int]]],
+    span: tuple[float, float],
+) -> list[tuple[Word, ...]]:
+    """For each segment's start and text ids. `opening` asks for no times, and `span` is the sound that they are in."""
+    spoken = [id for _, ids in segments for id in ids]
+    whole = [*opening.ids.tolist(), *spoken, recipe.tokens.end][: runner.manifest.context]
+    found = Session(runner).results(
+        replace(Tokens.of(whole), given=opening.given), alignment_keys(runner.manifest)
+    )
+    vectors = max(1, round((span[1] - span[0]) / recipe.vector_seconds))
+    weights = np.concatenate(found)[:, :, :vectors].astype(np.float32)
+    # A row attends to the token that follows it.
+    rows = likeness(weights, recipe.median_vectors)[len(opening) - 1 :][: len(spoken) + 1]
+    times = (span[0] + warp(-rows) * recipe.vector_seconds).tolist()
+    times += [span[1]] * (len(spoken) + 1 - len(times))  # for tokens that the context had no room for
+    firsts = accumulate((len(ids) for _, ids in segments), initial=0)
+    return [
+        _without_pauses(_words(runner.tokenizer, ids, times[first:]), start)
+        for (start, ids), first in zip(segments, firsts, strict=False)
+    ]

@@ -1,5 +1,0 @@
-"""Lazy arrays, packed weights and row look-up."""
-
-from coremill.tensors.lazy import Array, LazyTensor, Shape
-
-__all__ = ["Array", "LazyTensor", "Shape"]

@@ -1,0 +1,33 @@
+"""How long work tells a listener how far it is. The library never prints; the command line listens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Listener = Callable[[str, int, int], None]  # activity, done, total
+
+_listener: ContextVar[Listener | None] = ContextVar("progress_listener", default=None)
+
+
+@contextmanager
+def on_progress(listener: Listener) -> Iterator[None]:
+    """Within the block, long work on this thread calls `listener(activity, done, total)`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
+def report(activity: str, done: int, total: int) -> None:
+    if listener := _listener.get():
+        listener(activity, done, total)
+
+
+def track(activity: str, items: Sequence[Item]) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        report(activity, done, len(items))
+        yield item
+    report(activity, len(items), len(items))

@@ -1,0 +1,118 @@
+struct DecideRecipe: Recipe {
+    static let kinds = ["pointer"]
+
+    let leadingIds: [Int]
+    /// State, question, option open, option close and decide.
+    let delimiterIds: [Int]
+    @Whole var padId: Int
+    let escapedTokens: [String]
+    let temperature: Double
+    let useCaseTemperatures: [String: Double]
+    let defaultModel: String
+    @Count var maxQuestions: Int
+    @Count var maxOptions: Int
+}
+
+/// A document and its questions as rows of tokens. Each question follows the document as if it were the only one.
+struct PackedQuestions: Sendable {
+    /// One question's tokens. The last is its decide mark.
+    struct Branch {
+        var ids: [Int]
+        var optionEnds: [Int] = []
+    }
+
+    /// The questions in order, in as few rows as hold them.
+    private(set) var rows: [[Branch]] = []
+    let dropped: Int
+    private let state: [Int]
+    private let recipe: DecideRecipe
+    private let length: Int
+
+    var count: Int { rows.joined().reduce(state.count) { $0 + $1.ids.count } }
+
+    init(
+        _ request: DecideRequest, _ recipe: DecideRecipe, _ tokenizer: any TextTokenizer, length: Int, truncating: Bool
+    )
+        throws
+    {
+        let marks = recipe.delimiterIds
+        guard marks.count == 5, recipe.maxQuestions * recipe.maxOptions <= 1 << 24 else {
+            throw CoreMillError.damagedBundle("The decide recipe needs five delimiters, and sizes that a model has.")
+        }
+        let branches = try request.questions.map { question in
+            guard question.options.count <= recipe.maxOptions else {
+                throw CoreMillError.invalidInput(
+                    "Question \"\(question.name)\" has \(question.options.count) options, and this bundle takes "
+                        + "\(recipe.maxOptions). Convert again with a larger --max-options.")
+            }
+            var branch = Branch(ids: try [marks[1]] + recipe.encode(question.instructions, with: tokenizer))
+            for option in question.options {
+                branch.ids += try [marks[2]] + recipe.encode(option.text, with: tokenizer) + [marks[3]]
+                branch.optionEnds.append(branch.ids.count - 1)
+            }
+            branch.ids.append(marks[4])
+            return branch
+        }
+        let (opening, document) = (recipe.leadingIds + [marks[0]], try recipe.encode(request.document, with: tokenizer))
+        let room = length - opening.count - (branches.map(\.ids.count).max() ?? 0)
+        guard room >= (truncating ? min(document.count, 1) : document.count) else {
+            throw CoreMillError.contextFull(needed: length - room + document.count, context: length)
+        }
+        (state, dropped) = (opening + document.prefix(room), max(0, document.count - room))
+        (self.recipe, self.length) = (recipe, length)
+        for branch in branches {
+            if let row = rows.last, row.count < recipe.maxQuestions,
+                row.reduce(state.count + branch.ids.count, { $0 + $1.ids.count }) <= length
+            {
+                rows[rows.count - 1].append(branch)
+            } else {
+                rows.append([branch])
+            }
+        }
+    }
+
+    func inputs(for row: [Branch]) throws -> ([Int], Conditioning) {
+        var (ids, positions, segments) = (state, Array(state.indices), state.map { _ in 0 })
+        var decide = [Float](repeating: 0, count: recipe.maxQuestions)
+        var options = [Float](repeating: 0, count: recipe.maxQuestions * recipe.maxOptions)
+        var valid = options
+        for (number, branch) in row.enumerated() {
+            for (place, end) in zip((number * recipe.maxOptions)..., branch.optionEnds) {
+                (options[place], valid[place]) = (Float(ids.count + end), 1)
+            }
+            ids += branch.ids
+            positions += branch.ids.indices.map { state.count + $0 }
+            segments += branch.ids.map { _ in number + 1 }
+            decide[number] = Float(ids.count - 1)
+        }
+        func padded(_ values: [Int], with filler: Int) -> [Int] {
+            values + repeatElement(filler, count: length - ids.count)
+        }
+
+        let conditioning = Conditioning(
+            positions: padded(positions, with: 0).map(SIMD3.init(repeating:)), segments: padded(segments, with: -1),
+            given: try ["decide": decide, "opts": options, "opt_valid": valid].mapValues(Tensor.init))
+        return (padded(ids, with: recipe.padId), conditioning)
+    }
+}
+
+extension DecideRecipe {
+    /// A look-alike of a special token is broken up with `¦`, as it was in training.
+    fileprivate func encode(_ text: String, with tokenizer: any TextTokenizer) throws -> [Int] {
+        let barred = #"<\|([A-Za-z0-9_]+)\|>"#
+        let others = escapedTokens.filter { !$0.isEmpty && !$0.hasMatch(of: "^\(barred)$") }.sorted {
+            $0.count > $1.count
+        }
+        let special = (others.map(\.asPattern) + ["(?!)"]).joined(separator: "|")
+        let escaped = text.replacingMatches(of: special) {
+            "\(String($0[0].unicodeScalars.prefix(1)))¦\(String($0[0].unicodeScalars.dropFirst()))"
+        }
+        let ids = try tokenizer.encode(escaped.replacingMatches(of: barred) { "<¦\($0[1])¦>" })
+        if let forged = ids.first(where: delimiterIds.contains) {
+            throw CoreMillError.invalidInput(
+                "The tokenizer reads part of the request as \(tokenizer.decode([forged])), which separates questions "
+                    + "and options. Reword that part.")
+        }
+        return ids
+    }
+}

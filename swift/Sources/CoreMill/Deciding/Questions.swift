@@ -1,0 +1,97 @@
+/// A request, checked and turned into the texts that the model reads. Their form is the one it was trained on.
+struct DecideRequest {
+    struct Question {
+        enum Kind: String {
+            case yesNo = "noul"
+            case choice, score
+        }
+
+        let name: String
+        let kind: Kind
+        let instructions: String
+        /// What a response calls each option, and what the model reads for it.
+        let options: [(key: String, text: String)]
+    }
+
+    let document: String
+    let questions: [Question]
+    let model: String?
+    let useCase: String?
+
+    init(_ json: JSONValue) throws {
+        try json.refuseRepeatedKeys()
+        let (model, useCase) = (json["model"], json["use_case"] ?? .null)
+        guard json.hasOnly(["state", "questions", "model", "use_case"]), let state = json["state"],
+            let questions = json["questions"]?.members, !questions.isEmpty, model == nil || model?.stringValue != nil,
+            useCase == .null || useCase.stringValue != nil
+        else {
+            throw CoreMillError.invalidInput(
+                "The request is not valid. It is an object with state and questions, and may have model and use_case.")
+        }
+        (document, self.questions) = (state.rendered(), try questions.map(Question.init))
+        (self.model, self.useCase) = (model?.stringValue, useCase.stringValue?.trimmed)
+    }
+}
+
+extension DecideRequest.Question {
+    fileprivate init(name: String, _ json: JSONValue) throws {
+        func option(_ name: String, _ description: JSONValue?) -> String {
+            [nil, .null, ""].contains(description) ? name : "\(name): \(description?.rendered() ?? "")"
+        }
+
+        let (kind, criteria) = (Kind(rawValue: json["type"]?.stringValue ?? ""), json["criteria"] ?? .null)
+        var options: [(key: String, text: String)] = []
+        switch (kind, criteria) {
+        case (.yesNo, _) where criteria == .null || criteria.hasOnly(["false", "true"]):
+            options = [("false", option("no", criteria["false"])), ("true", option("yes", criteria["true"]))]
+        case (.choice, .object(let members)): options = members.map { ($0.key, option($0.key, $0.value)) }
+        case (.score, .array(let levels)): options = levels.enumerated().map { (String($0), $1.rendered()) }
+        default: break
+        }
+        guard let kind, json.hasOnly(["type", "instructions", "criteria"]), (1...255).contains(options.count) else {
+            throw CoreMillError.invalidInput(
+                "Question \"\(name)\" is not valid. A question has a type, instructions and criteria: for noul, "
+                    + "descriptions of true and false; for choice, an object of 1 to 255 options; for score, a list "
+                    + "of as many levels.")
+        }
+        self.init(name: name, kind: kind, instructions: json["instructions"]?.rendered() ?? "", options: options)
+    }
+}
+
+extension JSONValue {
+    fileprivate func hasOnly(_ keys: Set<String>) -> Bool { members?.allSatisfy { keys.contains($0.key) } ?? false }
+
+    fileprivate func refuseRepeatedKeys() throws {
+        if case .array(let items) = self {
+            for item in items { try item.refuseRepeatedKeys() }
+        }
+        var seen: Set<[UInt8]> = []
+        for (key, value) in members ?? [] {
+            guard seen.insert(Array(key.utf8)).inserted else {
+                throw CoreMillError.invalidInput("The request has the key \"\(key)\" twice in one object.")
+            }
+            try value.refuseRepeatedKeys()
+        }
+    }
+
+    /// Leaves are spelled as Python spells them.
+    fileprivate func rendered(depth: Int = 0) -> String {
+        let indent = String(repeating: "  ", count: depth)
+        switch self {
+        case .array(let items):
+            let texts = items.map {
+                $0.rendered(depth: depth + 1).unicodeScalars.drop(while: \.properties.isWhitespace)
+            }
+            return texts.map { "\(indent)- \(String($0))" }.joined(separator: "\n")
+        case .object(let members):
+            return members.map { key, item in
+                let gap = if case .array = item { "\n" } else { item.members == nil ? " " : "\n" }
+                return "\(indent)\(key):\(gap)\(item.rendered(depth: depth + 1))"
+            }.joined(separator: "\n")
+        case .null: return ""
+        case .bool(let value): return value ? "True" : "False"
+        case .string(let text): return text
+        case .integer, .number: return description
+        }
+    }
+}

@@ -1,0 +1,257 @@
+import Foundation
+
+/// `coremill.json`, as docs/bundle-format.md specifies it.
+struct Manifest: Decodable, Sendable {
+    static let fileName = "coremill.json"
+    static let newestFormat = 2
+
+    struct Port: Decodable, Sendable {
+        let name: String
+        let type: Scalar
+        let shape: [Int]
+        let role: Role
+        let otherShapes: [[Int]]?
+
+        enum CodingKeys: String, CodingKey {
+            case name, type, shape, role
+            case otherShapes = "other_shapes"
+        }
+
+        /// Of enumerated shapes, the one that has a step's tokens where the first has its own.
+        func shape(forTokens tokens: Int) -> [Int] {
+            let fitting = otherShapes?.first { other in zip(other, shape).contains { $0 == tokens && $0 != $1 } }
+            return fitting ?? shape
+        }
+    }
+
+    struct State: Decodable, Hashable, Sendable {
+        let name: String
+        let shape: [Int]
+    }
+
+    struct Function: Decodable, Sendable {
+        let name: String
+        let inputs: [Port]
+        let outputs: [Port]
+        let states: [State]?
+    }
+
+    struct Package: Decodable, Sendable {
+        let path: String
+        let functions: [Function]
+    }
+
+    struct Call: Decodable, Hashable, Sendable {
+        let package: String
+        let function: String
+    }
+
+    struct Plan: Decodable, Sendable {
+        let tokens: Int
+        let calls: [Call]
+        let wholePrompt: Bool?
+        let context: Int?
+        let caches: [String: Int]?
+        let phase: String?
+
+        enum CodingKeys: String, CodingKey {
+            case tokens, calls, context, caches, phase
+            case wholePrompt = "whole_prompt"
+        }
+    }
+
+    struct Table: Decodable, Sendable {
+        struct Piece: Decodable, Sendable {
+            let package: String
+            let rows: Int
+            let type: String
+            let values: Int
+            let palettes: Int?
+            let group: Int?
+            let rowScales: Int?
+            let columnScales: Int?
+
+            enum CodingKeys: String, CodingKey {
+                case package, rows, type, values, palettes, group
+                case rowScales = "row_scales"
+                case columnScales = "column_scales"
+            }
+        }
+
+        let file: String?
+        let key: String?
+        let pieces: [Piece]?
+        let shape: [Int]
+        let scale: Double?
+        let bits: Int?
+    }
+
+    struct SamplingDefaults: Decodable, Sendable {
+        let temperature: Double?
+        let topK: Int?
+        let topP: Double?
+        let minP: Double?
+        let repetitionPenalty: Double?
+
+        enum CodingKeys: String, CodingKey {
+            case temperature
+            case topK = "top_k"
+            case topP = "top_p"
+            case minP = "min_p"
+            case repetitionPenalty = "repetition_penalty"
+        }
+    }
+
+    struct Text: Decodable, Sendable {
+        let tokenizer: String?
+        let chatTemplate: String?
+        let specialTokens: [String: String]?
+        let startID: Int?
+        let endIDs: [Int]?
+        let sampling: SamplingDefaults?
+
+        enum CodingKeys: String, CodingKey {
+            case tokenizer, sampling
+            case chatTemplate = "chat_template"
+            case specialTokens = "special_tokens"
+            case startID = "start_id"
+            case endIDs = "end_ids"
+        }
+    }
+
+    struct Source: Decodable, Sendable {
+        let model: String
+    }
+
+    struct File: Decodable, Sendable {
+        let size: Int
+        let sha256: String
+    }
+
+    struct SelfTest: Decodable, Sendable {
+        let ids: [Int]
+        let start: Int
+        let topIDs: [[Int]]
+        let topLogits: [[Float]]
+        let tolerance: Double
+
+        enum CodingKeys: String, CodingKey {
+            case ids, start, tolerance
+            case topIDs = "top_ids"
+            case topLogits = "top_logits"
+        }
+    }
+
+    let layout: String
+    let source: Source?
+    let precision: Scalar?
+    let context: Int
+    let vocabulary: Int
+    let text: Text
+    let plans: [String: Plan]
+    let tables: [String: Table]
+    let packages: [Package]
+    let files: [String: File]?
+    let selfTest: SelfTest?
+    private(set) var recipes = Recipes()
+
+    enum CodingKeys: String, CodingKey {
+        case layout, source, precision, context, vocabulary, text, plans, tables, packages, files
+        case selfTest = "self_test"
+    }
+
+    /// The plan of that name, after any that stand in for it on a context ladder. Shortest first.
+    func plans(of phase: String) -> [(plan: Plan, context: Int)] {
+        let own = plans.filter { $0.value.phase ?? $0.key == phase }.values
+        return own.map { ($0, $0.context ?? context) }.sorted { $0.context < $1.context }
+    }
+
+    /// The recipe for a task. `purpose` follows "cannot".
+    func recipe<Recipe>(_ name: KeyPath<Recipes, Stored<Recipe>?>, to purpose: String) throws -> Recipe {
+        guard let stored = recipes[keyPath: name] else {
+            if let routes = try? recipes.router?.result.get().routes {
+                throw CoreMillError.unsupported("This bundle only transcribes. Load one of its folders \(routes).")
+            }
+            throw CoreMillError.unsupported(
+                "This bundle cannot \(purpose): it holds \(source?.model ?? "a model") in the \(layout) layout.")
+        }
+        return try stored.result.get()
+    }
+
+    func plan(named name: String) throws -> Plan {
+        guard let plan = plans[name] else {
+            throw CoreMillError.damagedBundle("The manifest's recipe needs the plan \(name), which it lacks.")
+        }
+        return plan
+    }
+
+    func function(_ call: Call) throws -> Function {
+        let package = packages.first { $0.path == call.package }
+        guard let function = package?.functions.first(where: { $0.name == call.function }) else {
+            throw CoreMillError.damagedBundle(
+                "The manifest calls \(call.function) of \(call.package), but does not list it.")
+        }
+        return function
+    }
+}
+
+extension Manifest {
+    private struct Version: Decodable {
+        let number: Int
+
+        enum CodingKeys: String, CodingKey {
+            case number = "format_version"
+        }
+    }
+
+    /// Refuses a newer format, and any size or path that later code could not safely use.
+    init(json: Data, origin: String) throws {
+        do {
+            let version = try JSONDecoder().decode(Version.self, from: json).number
+            guard version <= Self.newestFormat else {
+                throw CoreMillError.unsupported(
+                    "\(origin) is in format version \(version), and this CoreMill reads up to \(Self.newestFormat). "
+                        + "Upgrade CoreMill.")
+            }
+            self = try JSONDecoder().decode(Self.self, from: json)
+            recipes = try Recipes(ofManifest: json)
+        } catch let error as DecodingError {
+            throw CoreMillError.damagedBundle("\(origin) is not a valid manifest: \(error.place).")
+        }
+        let functions = packages.flatMap(\.functions)
+        let shapes = functions.flatMap { $0.inputs + $0.outputs }.flatMap { [$0.shape] + ($0.otherShapes ?? []) }
+        let lengths = [context] + plans.values.flatMap { [$0.tokens, $0.context ?? 1] }
+        guard (shapes + tables.values.map(\.shape)).allSatisfy({ elementCount(of: $0) != nil }),
+            lengths.allSatisfy((1...1 << 18).contains), (0...1 << 24).contains(vocabulary),
+            (files ?? [:]).values.allSatisfy({ (0...1 << 40).contains($0.size) })
+        else { throw CoreMillError.damagedBundle("\(origin) has a size that no model has.") }
+        let tablePaths = tables.values.flatMap { [$0.file ?? "x"] + ($0.pieces ?? []).map(\.package) }
+        let paths = packages.map(\.path) + tablePaths + (files ?? [:]).keys + [text.tokenizer ?? "x"]
+        if let path = paths.first(where: { !Self.staysInside($0) }) {
+            throw CoreMillError.damagedBundle("\(origin) names \"\(path)\", which is not a path inside the bundle.")
+        }
+    }
+
+    static func staysInside(_ path: String) -> Bool {
+        !path.utf8.contains(0) && path.components(separatedBy: "/").allSatisfy { !["", ".", ".."].contains($0) }
+    }
+}
+
+/// Nil for a shape that is empty, has an empty axis, or is absurdly large.
+func elementCount(of shape: [Int]) -> Int? {
+    let count = shape.reduce(1.0) { $0 * Double($1) }
+    return !shape.isEmpty && shape.allSatisfy { $0 > 0 } && count <= 0x1p36 ? Int(count) : nil
+}
+
+extension DecodingError {
+    /// Where the JSON is wrong, and how.
+    var place: String {
+        switch self {
+        case .keyNotFound(let key, let context):
+            "\((context.codingPath + [key]).map(\.stringValue).joined(separator: ".")) is missing"
+        case .typeMismatch(_, let context), .valueNotFound(_, let context), .dataCorrupted(let context):
+            "\(context.codingPath.map(\.stringValue).joined(separator: ".")) (\(context.debugDescription))"
+        @unknown default: localizedDescription
+        }
+    }
+}

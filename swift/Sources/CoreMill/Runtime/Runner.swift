@@ -1,0 +1,129 @@
+import CoreML
+import Foundation
+
+/// Predictions block, so they get a queue of their own and leave Swift's shared threads free.
+private final class QueueExecutor: SerialExecutor {
+    private let queue = DispatchQueue(label: "CoreMill", qos: .userInitiated)
+
+    func enqueue(_ job: consuming ExecutorJob) {
+        let job = UnownedJob(job)
+        queue.async { job.runSynchronously(on: self.asUnownedSerialExecutor()) }
+    }
+}
+
+/// The plans for one length of the context.
+final class LadderStep {
+    let decode: Plan
+    let prefill: Plan?
+
+    init(decode: Plan, prefill: Plan?) { (self.decode, self.prefill) = (decode, prefill) }
+}
+
+/// Owns a bundle's models and arrays. A step never suspends, so no two steps overlap.
+///
+/// Each loaded function may hold its own copy of the weights. So a length of the context stays loaded only while a
+/// sequence runs on it, or until another is used.
+actor Runner {
+    private struct Loaded {
+        weak var step: LadderStep?
+    }
+
+    let manifest: Manifest
+    /// The lengths of the context, shortest first.
+    let ladder: [Int]
+    private let executor = QueueExecutor()
+    private let compiled: [String: URL]
+    let tables: [String: Table]
+    private let configuration: ModelBundle.Configuration
+    /// Those that every length uses, such as the head.
+    private var sharedModels: [Manifest.Call: MLModel] = [:]
+    private var loaded: [Int: Loaded] = [:]
+    private var latest: LadderStep?
+    /// Plans that keep no state, such as an encoder's. Each is loaded at its first use.
+    private var passes: [String: Plan] = [:]
+
+    nonisolated var unownedExecutor: UnownedSerialExecutor { executor.asUnownedSerialExecutor() }
+
+    /// `compiled` has each package's compiled form.
+    init(
+        _ manifest: Manifest, compiled: [String: URL], tables: [String: Table], configuration: ModelBundle.Configuration
+    ) {
+        (self.manifest, self.compiled, self.tables, self.configuration) = (manifest, compiled, tables, configuration)
+        ladder = manifest.plans(of: "decode").map(\.context)
+    }
+
+    private func load(_ call: Manifest.Call) throws -> MLModel {
+        let settings = MLModelConfiguration()
+        settings.computeUnits = configuration.computeUnits
+        let names = manifest.packages.first { $0.path == call.package }?.functions.map(\.name)
+        settings.functionName = names == ["main"] ? nil : call.function
+        guard let url = compiled[call.package] else { throw CoreMillError.coreML("\(call.package) is not compiled.") }
+        return try translating(to: CoreMillError.coreML, "Core ML could not load \(call.function) of \(call.package)") {
+            try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
+        }
+    }
+
+    /// Loads it if need be. `progress` gets the share of its functions that are loaded.
+    func step(for context: Int, progress: (Double) -> Void = { _ in }) throws -> LadderStep {
+        latest = loaded[context]?.step
+        if let latest { return latest }
+        let decodes = manifest.plans(of: "decode")
+        let decode = decodes.first { $0.context == context }?.plan
+        let prefill = manifest.plans(of: "prefill").first { $0.context == context || ladder.count == 1 }?.plan
+        var models = sharedModels
+        let calls = (decode?.calls ?? []) + (prefill?.calls ?? [])
+        for (index, call) in calls.enumerated() where models[call] == nil {
+            try Task.checkCancellation()
+            progress(Double(index) / Double(calls.count))
+            models[call] = try load(call)
+            if decodes.allSatisfy({ $0.plan.calls.contains(call) }) { sharedModels[call] = models[call] }
+        }
+        func prepared(_ plan: Manifest.Plan) throws -> Plan {
+            try Plan(
+                plan, of: manifest, models: models, tables: tables, reusesOutputs: configuration.reusesOutputArrays)
+        }
+        guard let decode = try decode.map(prepared), decode.givesLogits, decode.width == 1 else {
+            throw CoreMillError.unsupported("A bundle in the \(manifest.layout) layout generates no tokens.")
+        }
+        let step = LadderStep(decode: decode, prefill: try prefill.map(prepared))
+        (latest, loaded[context]) = (step, Loaded(step: step))
+        progress(1)
+        return step
+    }
+
+    /// Runs a plan that keeps no state. Its results are new arrays, so that they outlast another caller's run.
+    func run(_ name: String, ids: [Int] = [], _ conditioning: Conditioning, listener: Plan.Listener? = nil) throws
+        -> Results
+    {
+        try Task.checkCancellation()
+        let plan = try passes[name] ?? pass(manifest.plan(named: name))
+        passes[name] = plan
+        var logits: [Float] = []
+        let step = Step(ids: ids[...], slot: 0, width: plan.width, conditioning: conditioning)
+        return try autoreleasing { try plan.run(step, on: HostState(), logits: &logits, listener: listener) }
+    }
+
+    func run(_ name: String, given: [String: [Float]], listener: Plan.Listener? = nil) throws -> Results {
+        try run(name, Conditioning(given: given.mapValues(Tensor.init)), listener: listener)
+    }
+
+    private func pass(_ plan: Manifest.Plan) throws -> Plan {
+        let models = Dictionary(try plan.calls.map { ($0, try load($0)) }) { $1 }
+        return try Plan(plan, of: manifest, models: models, tables: tables, reusesOutputs: false)
+    }
+
+    /// Runs `work` on this actor, where sessions may be used.
+    func perform<Result: Sendable>(_ work: @Sendable (isolated Runner) async throws -> Result) async rethrows -> Result
+    {
+        try await work(self)
+    }
+}
+
+/// Core ML's results are autoreleased, and would otherwise pile up for as long as the queue is busy.
+func autoreleasing<Result>(_ work: () throws -> Result) rethrows -> Result {
+    #if canImport(ObjectiveC)
+        try autoreleasepool(invoking: work)
+    #else
+        try work()
+    #endif
+}

@@ -1,0 +1,169 @@
+/// One sequence on its way through a decoder. No token is fed twice, as a recurrence would count it twice.
+///
+/// Its methods run on the runner, and whoever holds it makes one call at a time.
+final class Session: @unchecked Sendable {
+    /// Masks hide stale keys. A recurrent state, or a ring that has wrapped, can only be taken back to a copy.
+    private struct Checkpoint {
+        let length: Int
+        let arrays: [String: Tensor]
+    }
+
+    /// Those that the cache holds.
+    private(set) var ids: [Int] = []
+    /// The scores after the last of them.
+    var logits: [Float] = []
+    var listener: Plan.Listener?
+    /// The vectors of the last prompt's pictures, so that a later turn does not encode them again.
+    var pictures: [(picture: Picture, vectors: [Float])] = []
+    /// That of the ids that the cache holds, and of those to come.
+    var conditioning = Conditioning()
+    private var state = HostState()
+    private var checkpoints: [Checkpoint] = []
+    private var step: LadderStep?
+
+    func context(on runner: isolated Runner) -> Int { runner.ladder.last ?? 0 }
+
+    /// Lets the runner unload the functions that this sequence was using.
+    func rest() { step = nil }
+
+    /// The plans for the shortest length that holds `count` tokens.
+    private func step(holding count: Int, on runner: isolated Runner) throws -> LadderStep {
+        let context = runner.ladder.first { $0 >= count } ?? context(on: runner)
+        if let step, step.decode.context == context { return step }
+        step = nil  // so that it can go before the next is loaded
+        let next = try runner.step(for: context)
+        step = next
+        return next
+    }
+
+    /// Makes the cache hold `prompt`, and `logits` follow it. Gives how many of its tokens were there already.
+    @discardableResult
+    func start(_ prompt: [Int], _ new: Conditioning = .init(), on runner: isolated Runner) async throws -> Int {
+        try check(prompt, on: runner)
+        let manifest = runner.manifest
+        let (recurrent, rings) = try (manifest.recurrentKeys(), manifest.rings)
+        let copied = recurrent.union(rings.keys)
+        let needsCopy = !recurrent.isEmpty || rings.values.contains { ids.count > $0 }
+        let shared = (0..<min(ids.count, prompt.count - 1)).prefix {
+            ids[$0] == prompt[$0] && new.agrees(with: conditioning, at: $0)
+        }
+        try rewind(to: shared.count, restoring: needsCopy ? copied : [])
+        conditioning = new
+        let cached = ids.count
+        if manifest.plans["prefill"]?.wholePrompt == true, ids.isEmpty,
+            let prefill = try step(holding: prompt.count, on: runner).prefill, prefill.givesLogits,
+            prefill.width == prompt.count
+        {
+            try run(prefill, prompt[...], on: runner)
+            return cached
+        }
+        // The next prompt may depart in this one's last few tokens, where a template opens the reply.
+        let block = manifest.plans["prefill"]?.tokens ?? 1
+        let nearEnd = cached + max(0, prompt.count - cached - 9) / block * block
+        for end in copied.isEmpty ? [prompt.count - 1] : [nearEnd, prompt.count - 1] {
+            try await prefill(prompt[ids.count..<end], on: runner)
+            try saveCheckpoint(of: copied)
+        }
+        try decode(prompt[prompt.count - 1], on: runner)
+        return cached
+    }
+
+    func check(_ prompt: [Int], on runner: isolated Runner) throws {
+        let (context, vocabulary) = (context(on: runner), runner.manifest.vocabulary)
+        guard context > 0 else {
+            throw CoreMillError.unsupported("A bundle in the \(runner.manifest.layout) layout generates no tokens.")
+        }
+        guard !prompt.isEmpty else { throw CoreMillError.invalidInput("The prompt is empty. Give at least one token.") }
+        guard prompt.count <= context else { throw CoreMillError.contextFull(needed: prompt.count, context: context) }
+        if let id = prompt.first(where: { !(0..<vocabulary).contains($0) }) {
+            throw CoreMillError.invalidInput("Token id \(id) has no row in this model, which has \(vocabulary).")
+        }
+    }
+
+    /// Feeds `tokens` in blocks wherever one can run. It can be cancelled between steps.
+    func prefill(_ tokens: ArraySlice<Int>, on runner: isolated Runner) async throws {
+        var rest = tokens
+        while !rest.isEmpty {
+            try Task.checkCancellation()
+            let plan = try block(for: rest.count, on: runner) ?? step(holding: ids.count + 1, on: runner).decode
+            try run(plan, rest.prefix(plan.width), on: runner)
+            rest = rest.dropFirst(plan.width)
+            await Task.yield()
+        }
+    }
+
+    /// A block writes its padding too, and must not run past the cache.
+    private func block(for waiting: Int, on runner: isolated Runner) throws -> Plan? {
+        let blocks = runner.manifest.plans(of: "prefill")
+        guard let (plan, context) = blocks.first(where: { ids.count + min(waiting, $0.plan.tokens) <= $0.context }),
+            ids.count + plan.tokens <= context, plan.wholePrompt != true || ids.isEmpty && waiting >= plan.tokens
+        else { return nil }
+        return try step(holding: context, on: runner).prefill
+    }
+
+    func decode(_ id: Int, on runner: isolated Runner) throws {
+        try Task.checkCancellation()
+        try run(step(holding: ids.count + 1, on: runner).decode, [id], on: runner)
+    }
+
+    /// The one loop that writes tokens. `next` chooses one from the scores, and says if it ends the reply.
+    ///
+    /// A token is fed only when the one after it is needed.
+    func generate(
+        maxTokens: Int?, on runner: isolated Runner,
+        next: (inout [Float]) throws -> (id: Int, ending: Generation.StopReason?)
+    ) async throws -> Generation.StopReason {
+        var count = 0
+        while true {
+            let (id, ending) = try next(&logits)
+            count += 1
+            if let ending { return ending }
+            if count == maxTokens { return .maxTokens }
+            if ids.count == context(on: runner) { return .context }
+            await Task.yield()  // lets another sequence take a step
+            try decode(id, on: runner)
+        }
+    }
+
+    private func run(_ plan: Plan, _ tokens: ArraySlice<Int>, on runner: isolated Runner) throws {
+        if logits.isEmpty { logits = [Float](repeating: 0, count: runner.manifest.vocabulary) }
+        do {
+            let step = Step(ids: tokens, slot: ids.count, width: plan.width, conditioning: conditioning)
+            _ = try autoreleasing { try plan.run(step, on: state, logits: &logits, listener: listener) }
+            ids += tokens
+        } catch {
+            (state, ids, checkpoints) = (HostState(), [], [])  // a step that failed may be half written
+            throw error
+        }
+    }
+
+    private func saveCheckpoint(of keys: Set<String>) throws {
+        guard !keys.isEmpty, !ids.isEmpty, checkpoints.last?.length != ids.count else { return }
+        let reused = checkpoints.count == 2 ? checkpoints.removeFirst().arrays : [:]
+        var arrays: [String: Tensor] = [:]
+        for (key, current) in state.arrays where keys.contains(key) {
+            arrays[key] = try current.copy(into: reused[key])
+        }
+        checkpoints.append(Checkpoint(length: ids.count, arrays: arrays))
+    }
+
+    private func rewind(to length: Int, restoring keys: Set<String>) throws {
+        guard length < ids.count else { return }
+        checkpoints.removeAll { $0.length > length }
+        for key in keys { state.arrays[key] = try checkpoints.last?.arrays[key]?.copy(into: state.arrays[key]) }
+        ids.removeSubrange((keys.isEmpty ? length : checkpoints.last?.length ?? 0)...)
+    }
+}
+
+extension Manifest {
+    /// The `memory` arrays that a step replaces whole.
+    fileprivate func recurrentKeys() throws -> Set<String> {
+        let outputs = try (plans["decode"]?.calls ?? []).flatMap { try function($0).outputs }
+        return Set(outputs.compactMap { if case .memory(let key) = $0.role { key } else { nil } })
+    }
+
+    /// The slots of each KV cache that keeps only the latest rows.
+    fileprivate var rings: [String: Int] {
+        (plans["decode"]?.caches ?? [:]).filter { $0.value < plans["decode"]?.context ?? context }
+    }
+}

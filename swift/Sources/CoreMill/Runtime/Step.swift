@@ -1,0 +1,43 @@
+/// What pictures, sound, a voice or packed questions add to a sequence's ids.
+///
+/// It may cross threads, as its tensors are never written after they are made.
+struct Conditioning: @unchecked Sendable {
+    /// They take the place of the embeddings, by slot.
+    var vectors: [Int: [Float]] = [:]
+    /// Time, row and column for the first slots. Later slots go on from the highest number in the last.
+    var positions: [SIMD3<Int>] = []
+    /// For each slot. A token sees segment 0 and its own, and padding is -1.
+    var segments: [Int] = []
+    /// The inputs that the task supplies in every step, by key.
+    var given: [String: Tensor] = [:]
+
+    func position(at slot: Int) -> SIMD3<Int> {
+        if slot < positions.count { return positions[slot] }
+        return SIMD3(repeating: (positions.last?.max() ?? -1) + 1 + slot - positions.count)
+    }
+
+    /// Whether a cache that was filled under `other` holds the right rows at `slot`, if it has the right id there.
+    func agrees(with other: Conditioning, at slot: Int) -> Bool {
+        given.isEmpty && other.given.isEmpty && vectors[slot] == other.vectors[slot]
+            && position(at: slot) == other.position(at: slot)
+    }
+
+    /// Gives the rows of `values` to the `slots`, in order. `source` names them in an error.
+    mutating func place(_ values: [Float], at slots: some Collection<Int>, from source: String) throws {
+        guard values.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.overflow(in: source) }
+        let width = values.count / max(slots.count, 1)
+        for (row, slot) in slots.enumerated() { vectors[slot] = Array(values[row * width..<(row + 1) * width]) }
+    }
+}
+
+/// The tokens of one run of a plan. They go into the cache from `slot` on, and padding fills the rest of `width`.
+struct Step {
+    let ids: ArraySlice<Int>
+    let slot: Int
+    let width: Int
+    let conditioning: Conditioning
+
+    func id(at index: Int) -> Int { index < ids.count ? ids[ids.startIndex + index] : 0 }
+
+    func position(at index: Int) -> SIMD3<Int> { conditioning.position(at: slot + index) }
+}

@@ -1,0 +1,69 @@
+/// How a reply is made. The defaults take the best token until the model ends or the context is full.
+public struct GenerationOptions: Sendable {
+    /// Changes the scores before a token is chosen. It also gets the reply's ids so far. -∞ forbids a token.
+    public typealias LogitProcessor = @Sendable (_ scores: inout [Float], _ tokens: [Int]) throws -> Void
+
+    /// The longest reply. Nil is up to the context.
+    public var maxTokens: Int?
+    /// 0 takes the best token.
+    public var temperature: Double
+    /// Samples among this many tokens.
+    public var topK: Int?
+    /// Samples among the best tokens that hold this much probability.
+    public var topP: Double
+    /// Leaves out tokens whose probability is under this share of the best one's.
+    public var minP = 0.0
+    /// Makes sampling repeatable. The draws are those that Python's coremill makes with the same seed.
+    public var seed: UInt64?
+    /// Above 1, it discourages the tokens of the prompt and of the reply so far.
+    public var repetitionPenalty = 1.0
+    /// Taken once from the score of each token that the reply has.
+    public var presencePenalty = 0.0
+    /// Taken from a token's score for each time that the reply has it.
+    public var frequencyPenalty = 0.0
+    /// Added to the scores of these ids.
+    public var logitBias: [Int: Double] = [:]
+    /// They run in order, after the biases and penalties.
+    public var logitProcessors: [LogitProcessor] = []
+    /// The reply ends before the first of these texts.
+    public var stop: [String]
+    /// The ids that end a reply. Nil is the model's own.
+    public var endIDs: Set<Int>?
+    /// What the model may call.
+    public var tools: [Tool]
+    /// For the chat template, such as `["enable_thinking": false]`.
+    public var templateVariables: [String: JSONValue]
+    /// Keeps each token's log-probability, and those of this many of the best tokens in its place.
+    public var logprobs: Int?
+
+    /// Takes the options that are used most. Set the others as properties.
+    public init(
+        maxTokens: Int? = nil, temperature: Double = 0, topK: Int? = nil, topP: Double = 1, seed: UInt64? = nil,
+        stop: [String] = [], tools: [Tool] = [], templateVariables: [String: JSONValue] = [:]
+    ) {
+        (self.maxTokens, self.temperature, self.topK, self.topP, self.seed) = (maxTokens, temperature, topK, topP, seed)
+        (self.stop, self.tools, self.templateVariables) = (stop, tools, templateVariables)
+    }
+
+    func check(vocabulary: Int) throws {
+        let ids = 0..<vocabulary
+        let rules: [(holds: Bool, String)] = [
+            (maxTokens ?? 1 >= 1, "maxTokens must be 1 or more"),
+            (temperature >= 0 && temperature.isFinite, "temperature must be a number of 0 or more"),
+            (topK ?? 1 >= 1, "topK must be 1 or more"),
+            (topP > 0 && topP <= 1, "topP must be above 0 and at most 1"),
+            ((0...1).contains(minP), "minP must be from 0 to 1"),
+            ((0.01...100).contains(repetitionPenalty), "repetitionPenalty must be from 0.01 to 100"),
+            ((-2...2).contains(presencePenalty), "presencePenalty must be from -2 to 2"),
+            ((-2...2).contains(frequencyPenalty), "frequencyPenalty must be from -2 to 2"),
+            (logitBias.keys.allSatisfy(ids.contains), "logitBias must have ids below \(vocabulary)"),
+            (logitBias.values.allSatisfy { $0 < .infinity }, "logitBias must have numbers"),
+            (endIDs?.allSatisfy(ids.contains) ?? true, "endIDs must be ids below \(vocabulary)"),
+            (!stop.contains(""), "stop must have no empty text"),
+            ((0...vocabulary).contains(logprobs ?? 0), "logprobs must be from 0 to \(vocabulary)"),
+            (templateVariables["messages"] == nil, "templateVariables cannot replace the messages"),
+            (templateVariables["tools"] == nil, "templateVariables cannot replace the tools"),
+        ]
+        if let (_, rule) = rules.first(where: { !$0.holds }) { throw CoreMillError.invalidInput("The option \(rule).") }
+    }
+}

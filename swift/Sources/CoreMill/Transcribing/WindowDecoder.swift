@@ -1,0 +1,157 @@
+import Compression
+import Foundation
+
+/// For an encoder that takes one window, padded with silence, and a decoder that attends over its results.
+struct WindowRecipe: Decodable, Sendable {
+    struct Language: Decodable {
+        let name: String
+        let id: Int?
+    }
+
+    /// The ids below `end` are text. `firstTime` is 0 s, and each later id is one vector later.
+    struct Tokens: Decodable {
+        let start, end, previous, noSpeech, noTimes, firstTime: Int
+        let transcribe, translate: Int?
+    }
+
+    struct Fallback: Decodable {
+        let temperatures: [Double]
+        let compressionRatio, meanLogprob, noSpeech, promptTemperature: Double
+    }
+
+    @Count var melBands: Int
+    @Count var windowFrames: Int
+    @Count var framesPerVector: Int
+    @Count var medianVectors: Int
+    @Whole var latestFirstTime: Int
+    let features: LogMel
+    let tokens: Tokens
+    let languages: [String: Language]
+    let suppressed, suppressedFirst: [Int]
+    let fallback: Fallback
+    let language: String?
+
+    var windowSamples: Int { windowFrames * features.hop }
+    var vectorSamples: Int { framesPerVector * features.hop }
+
+    /// The prompt, from the start token on.
+    func opening(in language: String, translating: Bool, withTimes: Bool) -> [Int] {
+        let task = translating ? tokens.translate : tokens.transcribe
+        return [tokens.start, languages[language]?.id, task, withTimes ? nil : tokens.noTimes].compactMap(\.self)
+    }
+
+    func fits(vocabulary: Int) -> Bool {
+        let marks = [tokens.end, tokens.noSpeech, tokens.noTimes, tokens.firstTime] + languages.values.compactMap(\.id)
+        return (marks + suppressed + suppressedFirst).allSatisfy((0..<vocabulary).contains) && !languages.isEmpty
+            && windowSamples <= 1 << 24 && fallback.temperatures.allSatisfy((0...100).contains)
+    }
+}
+
+/// Decodes one window: the prompt, the rules on times, and fallback to higher temperatures.
+struct WindowDecoder {
+    struct Reply {
+        /// Without the end token.
+        let ids: [Int]
+        let stopReason: Generation.StopReason
+        let confidence: Transcript.Confidence
+    }
+
+    let recipe: WindowRecipe
+    let tokenizer: any TextTokenizer
+    let options: Transcript.Options
+    let session = Session()
+    /// A recording gives the same text each time.
+    var random = RandomNumbers(seed: 0)
+
+    func text(of ids: [Int]) -> String { tokenizer.text(of: ids.filter { $0 < recipe.tokens.end }).trimmed }
+
+    /// Up to the start token.
+    private func start(_ encoded: Conditioning, after earlier: [Int], on runner: isolated Runner) async throws {
+        let prompt = (earlier.isEmpty ? [] : [recipe.tokens.previous] + earlier) + [recipe.tokens.start]
+        try await session.start(prompt, encoded, on: runner)
+        guard session.logits.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.notFinite }
+    }
+
+    func language(of encoded: Conditioning, on runner: isolated Runner) async throws -> String {
+        if recipe.languages.count > 1 { try await start(encoded, after: [], on: runner) }
+        return recipe.languages.max { session.logits[$0.value.id ?? 0] < session.logits[$1.value.id ?? 0] }?.key ?? ""
+    }
+
+    /// Nil if nobody speaks. When every temperature fails, the likeliest reply that does not loop.
+    mutating func decode(_ encoded: Conditioning, after earlier: [Int], in language: String, on runner: isolated Runner)
+        async throws -> Reply?
+    {
+        let limits = recipe.fallback
+        func rank(_ reply: Reply) -> (Int, Double) {
+            (reply.confidence.compressionRatio <= limits.compressionRatio ? 1 : 0, reply.confidence.meanLogprob)
+        }
+
+        var failed: [Reply] = []
+        let higher = limits.temperatures.filter { $0 > options.temperature && options.fallsBack }
+        for temperature in [options.temperature] + higher {
+            try await start(encoded, after: earlier, on: runner)
+            let reply = try await attempt(in: language, at: temperature, on: runner)
+            let isUnsure = reply.confidence.meanLogprob < limits.meanLogprob
+            if isUnsure && reply.confidence.noSpeechProbability > limits.noSpeech { return nil }
+            if !isUnsure && rank(reply).0 == 1 { return reply }
+            failed.append(reply)
+        }
+        return failed.max { rank($0) < rank($1) }
+    }
+
+    private mutating func attempt(in language: String, at temperature: Double, on runner: isolated Runner) async throws
+        -> Reply
+    {
+        let noSpeech = exp(Double(session.logits[recipe.tokens.noSpeech]) - session.logits[...].logSumExp)
+        let opening = recipe.opening(in: language, translating: options.translates, withTimes: options.writesTimes)
+        for id in opening.dropFirst() { try session.decode(id, on: runner) }
+
+        var sampling = GenerationOptions(temperature: temperature)
+        sampling.logitProcessors = [
+            { [recipe, options] in recipe.ban(in: &$0, after: $1, withTimes: options.writesTimes) }
+        ]
+        var (sampler, ids, total) = (Sampler(sampling, prompt: [], tokenless: []), [Int](), 0.0)
+        sampler.random = random
+        let (end, limit) = (recipe.tokens.end, options.maxTokens ?? runner.manifest.context / 2)
+        let reason = try await session.generate(maxTokens: limit, on: runner) { scores in
+            let id = try sampler.choose(from: &scores)
+            total += Double(scores[id]) - scores[...].logSumExp  // among those that were allowed
+            if id != end { ids.append(id) }
+            return (id, id == end ? .endOfSequence : nil)
+        }
+        random = sampler.random
+        let confidence = Transcript.Confidence(
+            temperature: temperature, meanLogprob: total / Double(ids.count + 1),
+            compressionRatio: compressionRatio(of: Array(text(of: ids).utf8)), noSpeechProbability: noSpeech)
+        return Reply(ids: ids, stopReason: reason, confidence: confidence)
+    }
+
+    /// Apple's encoder leaves out the six bytes of zlib's header and checksum.
+    private func compressionRatio(of bytes: [UInt8]) -> Double {
+        guard !bytes.isEmpty else { return 0 }
+        let room = 2 * bytes.count + 64
+        var packed = [UInt8](repeating: 0, count: room)
+        return Double(bytes.count)
+            / Double(compression_encode_buffer(&packed, room, bytes, bytes.count, nil, COMPRESSION_ZLIB) + 6)
+    }
+}
+
+extension WindowRecipe {
+    /// Times come in pairs and never go back, and a time wins if all of them together beat any text.
+    fileprivate func ban(in scores: inout [Float], after ids: [Int], withTimes: Bool) {
+        func ban(_ banned: some Sequence<Int>) { for id in banned { scores[id] = -.infinity } }
+
+        ban(suppressed + (ids.isEmpty ? suppressedFirst : []))
+        guard withTimes else { return }
+        let (others, times) = (0..<tokens.firstTime, tokens.firstTime..<scores.count)
+        ban([tokens.noTimes])
+        guard let latest = ids.last(where: times.contains) else {
+            ban(others)
+            return ban(times.dropFirst(latestFirstTime + 1))
+        }
+        let endsText = ids.suffix(2).map(times.contains) == [false, true]
+        if endsText { ban(0..<tokens.end) } else if ids.last == latest { ban(times) }
+        ban(times.lowerBound..<latest + (endsText ? 0 : 1))  // so no segment is empty
+        if scores[times].logSumExp > Double(scores[others].max() ?? -.infinity) { ban(others) }
+    }
+}

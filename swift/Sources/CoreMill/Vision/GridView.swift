@@ -1,0 +1,95 @@
+import Foundation
+
+/// The whole picture in one call, in any shape that the package has room for.
+struct GridView: PictureView {
+    struct Recipe: Decodable, Sendable {
+        @Whole var startId: Int
+        @Whole var endId: Int
+        @Count var frames: Int
+        @Whole var minPixels: Int
+        @Whole var maxPixels: Int
+        @Count var headWidth: Int
+        @Count var patches: Int
+        let ropeTheta: Double
+        /// Around the user's `{content}`, for a model with no chat template.
+        let turn: String
+        let fixedSize: [Count]?
+    }
+
+    let picture: Picture
+    private let size: Size
+    private let vision: VisionRecipe
+    private let recipe: Recipe
+
+    var grid: Size? { (size.height / vision.unit, size.width / vision.unit) }
+    var vectorCount: Int { size.height / vision.unit * (size.width / vision.unit) }
+
+    init(_ picture: Picture, _ vision: VisionRecipe, _ recipe: Recipe) throws {
+        let (unit, area) = (vision.unit, Double(picture.height * picture.width))
+        func inUnits(_ count: (Double) -> Double) -> Size {
+            (unit * Int(count(Double(picture.height))), unit * Int(count(Double(picture.width))))
+        }
+        func scaled(toAtMost pixels: Int) -> Size {
+            let (shrink, longest) = ((area / Double(max(pixels, 1))).squareRoot(), max(1, pixels / unit / unit))
+            return inUnits { min(Double(longest), max(1, ($0 / shrink / Double(unit)).rounded(.down))) }
+        }
+
+        // As the model's own preprocessor would have it, and then as the package takes it.
+        var size = inUnits { ($0 / Double(unit)).rounded(.toNearestOrEven) }
+        if size.height * size.width > recipe.maxPixels {
+            size = scaled(toAtMost: recipe.maxPixels)
+        } else if size.height * size.width < max(1, recipe.minPixels) {
+            let growth = (Double(max(1, recipe.minPixels)) / area).squareRoot()
+            size = inUnits { ($0 * growth / Double(unit)).rounded(.up) }
+        }
+        let room = recipe.patches * vision.patch * vision.patch
+        if size.height * size.width > room { size = scaled(toAtMost: room) }
+        if let fixed = recipe.fixedSize, fixed.count == 2 { size = (fixed[0].wrappedValue, fixed[1].wrappedValue) }
+        guard min(size.height, size.width) >= unit, size.height * size.width <= room, room * recipe.frames <= 1 << 28
+        else { throw CoreMillError.damagedBundle("The vision recipe's sizes do not fit each other.") }
+        (self.picture, self.size, self.vision, self.recipe) = (picture, size, vision, recipe)
+    }
+
+    func markup(with tokenizer: any TextTokenizer) -> [Int] { Array(repeating: vision.imageId, count: vectorCount) }
+
+    func forEachCall(tables: [String: Table], _ run: ([String: [Float]], Int) throws -> Void) throws {
+        let resized = try picture.resized(to: size, by: vision.pixels.resample)
+        let pixels = vision.patchRows(of: resized, size, frames: recipe.frames)
+        if recipe.fixedSize != nil { return try run(["pixels": pixels], vectorCount) }  // the package holds the rest
+        guard let table = tables["patch_positions"] else {
+            throw CoreMillError.damagedBundle("The manifest has no table patch_positions.")
+        }
+        let (patches, dims) = (vision.patches(of: size), recipe.headWidth / 4)
+        let frequencies = (0..<dims).map { pow(recipe.ropeTheta, -Double($0) / Double(dims)) }
+        let angles = patches.flatMap { row, column in
+            [row, column, row, column].flatMap { place in frequencies.map { Double(place) * $0 } }
+        }
+        let real = [
+            "pixels": pixels, "positions": patches.flatMap { position(of: $0, in: table) },
+            "cos": angles.map { Float(cos($0)) }, "sin": angles.map { Float(sin($0)) },
+        ]
+        var given = real.mapValues { $0.window(from: 0, count: $0.count / patches.count * recipe.patches) }
+        given["mask"] = (0..<recipe.patches).map { $0 < patches.count ? 0 : Feeder.hidden }
+        try run(given, vectorCount)
+    }
+
+    /// The square table is stretched over the patches, with its corners on theirs.
+    private func position(of patch: (row: Int, column: Int), in table: Table) -> [Float] {
+        let side = Int(Double(table.rows).squareRoot())
+        func neighbours(_ index: Int, of pixels: Int) -> [(index: Int, weight: Float)] {
+            let place = Double(index * (side - 1)) / Double(max(1, pixels / vision.patch - 1))
+            let share = Float(place - place.rounded(.down))
+            return [(Int(place), 1 - share), (min(Int(place) + 1, side - 1), share)]
+        }
+
+        var sum = [Float](repeating: 0, count: table.width)
+        var entry = sum
+        for row in neighbours(patch.row, of: size.height) {
+            for column in neighbours(patch.column, of: size.width) {
+                entry.withUnsafeMutableBufferPointer { table.read(row: row.index * side + column.index, into: $0) }
+                for i in sum.indices { sum[i] += row.weight * column.weight * entry[i] }
+            }
+        }
+        return sum
+    }
+}

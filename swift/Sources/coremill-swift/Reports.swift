@@ -1,0 +1,60 @@
+// Results with the keys of Python's `--json`.
+
+import CoreMill
+
+extension JSONValue {
+    init(_ text: String?) { self = text.map(Self.string) ?? .null }
+    init(_ number: Double?) { self = number.map(Self.number) ?? .null }
+    init(_ ids: [Int]) { self = .array(ids.map(Self.integer)) }
+
+    /// An object, with more members before its own.
+    func after(_ more: KeyValuePairs<String, JSONValue>) -> JSONValue {
+        if case .object(let own) = self { .object(Array(more) + own) } else { self }
+    }
+}
+
+extension Generation {
+    var json: JSONValue {
+        [
+            "text": .string(text), "tokens": .init(tokens), "stop_reason": .string(stopReason.rawValue),
+            "engine": .string(Commands.engine), "prompt_tokens": .integer(promptTokens),
+            "prompt_seconds": .number(promptDuration / .seconds(1)),
+            "decode_seconds": .number(decodeDuration / .seconds(1)), "cached_tokens": .integer(cachedTokens),
+            "tool_calls": [], "reasoning": .init(reasoning), "logprobs": .null,
+        ]
+    }
+}
+
+extension Transcript {
+    var json: JSONValue {
+        [
+            "text": .string(text), "language": .init(language), "stop_reason": .string(stopReason.rawValue),
+            "engine": .string(Commands.engine), "segments": .array(segments.map(\.json)), "duration": .number(duration),
+            "route": .init(route?.name), "route_probability": .init(route?.probability),
+        ]
+    }
+}
+
+extension Transcript.Segment {
+    var json: JSONValue {
+        let timed = words?.map {
+            ["start": .number($0.start), "end": .number($0.end), "text": .string($0.text)] as JSONValue
+        }
+        return [
+            "start": .number(start), "end": .number(end), "text": .string(text), "language": .init(language),
+            "tokens": .init(tokens), "stop_reason": .string(stopReason.rawValue),
+            "words": timed.map(JSONValue.array) ?? .null, "temperature": .init(confidence?.temperature),
+            "mean_logprob": .init(confidence?.meanLogprob), "compression_ratio": .init(confidence?.compressionRatio),
+            "no_speech_probability": .init(confidence?.noSpeechProbability),
+        ]
+    }
+}
+
+extension Utterance {
+    var json: JSONValue {
+        [
+            "text": .string(text), "codes": .init(codes), "tokens": .init(tokens),
+            "stop_reason": .string(stopReason.rawValue),
+        ]
+    }
+}

@@ -1,0 +1,134 @@
+import Foundation
+import Synchronization
+import Testing
+
+@testable import CoreMill
+
+/// What `tests/swift/fixtures.py` writes. It runs once, in the interpreter that `COREMILL_PYTHON` names.
+struct Fixtures: Decodable {
+    struct Reply: Decodable {
+        let prompt: [Int]
+        let tokens: [Int]
+        let stop: String
+        let step: Int
+        let logits: [[Float]]
+    }
+
+    struct Sample: Decodable {
+        let seed: UInt64
+        let tokens: [Int]
+        let text: String
+        let temperature, topP, minP, repetitionPenalty, presencePenalty, frequencyPenalty: Double?
+        let topK: Int?
+        let logitBias: [Int: Double]?
+    }
+
+    struct Texts: Decodable {
+        struct Pair: Decodable {
+            let text: String
+            let ids: [Int]
+        }
+
+        let kind, template: String
+        let encoded, decoded: [Pair]
+    }
+
+    let replies: [String: [Reply]]
+    let samples: [Sample]
+    let toolPrompt: [Int]
+    let texts: [Texts]
+
+    private static let root = (0..<4).reduce(URL(fileURLWithPath: #filePath)) { url, _ in
+        url.deletingLastPathComponent()
+    }
+    static let folder = root.appendingPathComponent(".build/fixtures")
+
+    static let shared: Fixtures = {
+        setenv("COREMILL_PYTHON", root.appendingPathComponent(".venv/bin/python").path, 0)
+        try? FileManager.default.removeItem(at: folder)
+        let python = Process()
+        (python.executableURL, python.currentDirectoryURL) = (URL(fileURLWithPath: "/usr/bin/env"), root)
+        python.arguments = [String(cString: getenv("COREMILL_PYTHON")), "-m", "tests.swift.fixtures", folder.path]
+        do {
+            try python.run()
+            python.waitUntilExit()
+            let decoder = JSONDecoder()
+            decoder.keyDecodingStrategy = .convertFromSnakeCase
+            return try decoder.decode(Self.self, from: Data(contentsOf: folder.appendingPathComponent("expected.json")))
+        } catch {
+            fatalError("Python wrote no fixtures. Run `make test`, or set COREMILL_PYTHON. \(error)")
+        }
+    }()
+
+    static func url(_ name: String) -> URL { withExtendedLifetime(shared) { folder.appendingPathComponent(name) } }
+
+    static func scratch() -> URL { url("scratch/\(UUID().uuidString)") }
+
+    /// A copy of a bundle, with each `old` in its manifest replaced.
+    static func copy(_ name: String, replacing old: String = "", with new: String = "") throws -> URL {
+        let copy = scratch()
+        try FileManager.default.createDirectory(at: url("scratch"), withIntermediateDirectories: true)
+        try FileManager.default.copyItem(at: url(name), to: copy)
+        let manifest = copy.appendingPathComponent("coremill.json")
+        let json = try #require(JSONValue(parsing: String(contentsOf: manifest, encoding: .utf8))).description
+        try #require(old.isEmpty || json.contains(old))
+        try Data(json.replacingOccurrences(of: old, with: new).utf8).write(to: manifest)
+        return copy
+    }
+}
+
+func load(_ name: String) async throws -> ModelBundle { try await load(Fixtures.url(name)) }
+
+func load(_ folder: URL) async throws -> ModelBundle {
+    try await .load(contentsOf: folder, configuration: .init(storage: Fixtures.scratch()))
+}
+
+/// Collects values from any thread.
+final class Log<Value: Sendable>: Sendable {
+    private let kept = Mutex<[Value]>([])
+
+    var values: [Value] { kept.withLock { $0 } }
+
+    func add(_ value: Value) { kept.withLock { $0.append(value) } }
+}
+
+extension GenerationOptions {
+    /// Only id 0 ends a reply, which a random model seldom chooses.
+    static func tokens(_ count: Int) -> Self {
+        var options = Self(maxTokens: count)
+        options.endIDs = [0]
+        return options
+    }
+
+    /// Makes a random model say `text`, and end.
+    func saying(_ text: String, in bundle: ModelBundle) throws -> Self {
+        var (options, ids) = (self, try bundle.encode(.raw(text)) + [2])
+        ids.removeAll { $0 == bundle.manifest.text.startID }
+        options.logitProcessors.append { [ids] scores, tokens in scores[ids[tokens.count]] = 1e4 }
+        return options
+    }
+
+    func logging(to log: Log<[Float]>) -> Self {
+        var options = self
+        options.logitProcessors.append { scores, _ in log.add(scores) }
+        return options
+    }
+}
+
+/// The largest RMS error of any row, as a share of the expected values' standard deviation.
+func worstError(_ ours: [[Float]], _ expected: [[Float]]) -> Float {
+    guard !expected.isEmpty, ours.map(\.count) == expected.map(\.count) else { return .infinity }
+    func rms(_ values: [Float]) -> Float { (values.reduce(0) { $0 + $1 * $1 } / Float(values.count)).squareRoot() }
+    let all = expected.flatMap(\.self)
+    let mean = all.reduce(0, +) / Float(all.count)
+    return zip(ours, expected).map { rms(zip($0, $1).map(-)) }.reduce(0, max) / rms(all.map { $0 - mean })
+}
+
+func expectRefusal(
+    _ phrase: String, sourceLocation: SourceLocation = #_sourceLocation, _ work: () async throws -> Any
+) async {
+    let error = await #expect(throws: CoreMillError.self, sourceLocation: sourceLocation) { try await work() }
+    #expect(
+        error?.localizedDescription.contains(phrase) == true, "\(error?.localizedDescription ?? "")",
+        sourceLocation: sourceLocation)
+}

@@ -1,0 +1,100 @@
+"""The hub's own client, in processes of their own, against an imitation of the hub."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from huggingface_hub import ModelCard
+
+import coremill
+from tests.support.checkpoints import edit_json
+from tests.support.commands import assert_refused, run
+from tests.support.hub import TOKEN, imitation_hub
+
+
+@pytest.fixture
+def hub():
+    with imitation_hub() as server:
+        yield server
+
+
+@pytest.fixture
+def python(hub, tmp_path):
+    def python(*arguments, token=TOKEN):
+        own = {
+            "HF_ENDPOINT": hub.url,
+            "HF_TOKEN": token,
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_HUB_DISABLE_XET": "1",
+        }
+        kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], env=kept | own, capture_output=True, text=True
+        )
+
+    return python
+
+
+@pytest.fixture
+def bundle(llama_folder, tmp_path):
+    edit_json(llama_folder / "tokenizer_config.json", name_or_path=str(llama_folder))
+    (llama_folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    coremill.convert(llama_folder, tmp_path / "bundle", context=64, lut=6)
+    (tmp_path / "bundle/notes.txt").write_text("mine")
+    return tmp_path / "bundle"
+
+
+def test_what_is_published_names_no_local_path_and_loads_by_revision_and_subfolder(
+    hub, python, bundle, tiny_bundle, tmp_path
+):
+    publish, before = ("-m", "coremill", "publish", "--no-measure"), (bundle / "coremill.json").read_bytes()
+    assert python(*publish, bundle, "owner/name", "--subfolder", "6bit").returncode == 0
+    ((first, files),) = hub.commits.items()
+    assert "6bit/README.md" in files and "6bit/notes.txt" not in files
+    assert [name for name, data in files.items() if os.fsencode(tmp_path) in data] == []
+    assert (bundle / "coremill.json").read_bytes() == before
+    for subfolder in ("6bit", "other"):
+        assert python(*publish, tiny_bundle, "owner/name", "--subfolder", subfolder).returncode == 0
+
+    script = "import coremill; print(coremill.load('owner/name', subfolder='6bit', revision={!r}).logits([5]).sum())"
+    for revision, local in ((first, bundle), (None, tiny_bundle)):
+        loaded = python("-c", script.format(revision))
+        assert float(loaded.stdout or "nan") == pytest.approx(coremill.load(local).logits([5]).sum()), (
+            loaded.stderr
+        )
+    assert {name.partition("/")[0] for name in hub.fetched} == {"6bit"}
+    snapshot = tmp_path / "home/hub/models--owner--name/snapshots" / first / "6bit"
+    assert run("doctor", snapshot, "--json").json[
+        "passed"
+    ]  # the hashes are those of the files as they were sent
+
+
+def test_the_card_has_the_source_the_recipe_and_the_measured_loss(bundle, llama_folder, tmp_path):
+    (tmp_path / "text.txt").write_text(text := "A few words to score. " * 5)
+    flags = "--dry-run", "--source=maker/model", "--text-file", tmp_path / "text.txt", "--json"
+    said = run("publish", bundle, "owner/name", *flags).json
+    card = ModelCard(said["card"])
+    assert said["url"] is None and (card.data.license, card.data.base_model) == ("mit", "maker/model")
+    assert "coremill convert maker/model -o bundle --context 64 --lut 6\n" in card.text
+    assert f"| {coremill.evaluate(bundle, text=text, against=llama_folder).kl:.4f} |" in card.text
+    assert (
+        'coremill.load("owner/name")' in card.text
+        and "has not run this bundle on Apple hardware" in card.text
+    )
+
+    (llama_folder / "model.safetensors").unlink()
+    with pytest.warns(coremill.CoremillWarning, match="no loss against the source"):
+        assert "was not measured" in coremill.publish(bundle, "owner/name", text=text, dry_run=True).card
+
+
+def test_a_refusal_names_its_cause_and_uploads_nothing(hub, python, bundle, llama_folder):
+    publish = "-m", "coremill", "publish", bundle, "owner/name", "--no-measure"
+    assert "a token that may write" in python(*publish, token="wrong").stderr
+    hub.commits["0" * 40] = {}
+    assert "is public" in python(*publish, "--private").stderr and len(hub.commits) == 1
+    assert_refused(run("publish", bundle, "name", "--dry-run"), "not a hub id")
+    assert_refused(run("publish", bundle, "owner/name", "--dry-run", "--subfolder=../up"), "--subfolder")
+    (bundle / "MODEL_CARD.md").write_text(json.dumps(f"Trained in {llama_folder}"))
+    assert_refused(run("publish", bundle, "owner/name", "--dry-run"), "MODEL_CARD.md", "local path")

@@ -1,0 +1,151 @@
+"""Functions that run as one call into machine code, through saved packages, against transformers and float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import coremill
+from coremill.engines.interpreter import planning
+from coremill.engines.interpreter.kernels import jit
+from coremill.engines.interpreter.schedule import Schedule
+from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.parity import assert_close
+from tests.support.programs import FP32, INT32, Sketch
+
+pytestmark = pytest.mark.skipif(not jit.host().is_supported, reason="the processor lacks AVX2")
+
+SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+MODELS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {},
+    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+}
+CONTEXT, BATCH = 64, 16
+
+
+@pytest.fixture(autouse=True)
+def every_model_is_large(monkeypatch):
+    monkeypatch.setattr(planning, "LARGE_MODEL", 0)
+
+
+@pytest.fixture
+def only_tapes(monkeypatch):
+    monkeypatch.setattr(Schedule, "run", lambda *_: pytest.fail("a function ran op by op"))
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_decoder_matches_transformers(family, tmp_path, request):
+    ids = random_ids(CONTEXT)
+    expected = reference_logits(save_tiny(tmp_path, family, **SIZES, **MODELS[family]), ids)
+    options = {"context": CONTEXT, "batch": BATCH, "cache": "state", "precision": "fp32"}
+    bundle = coremill.load(coremill.convert(tmp_path, tmp_path / "bundle", **options).path)
+    request.getfixturevalue("only_tapes")
+    starts = (0, 1, BATCH - 1, BATCH, BATCH + 1, CONTEXT - 2)
+    with ThreadPoolExecutor(3) as threads:
+        for start, logits in zip(starts, threads.map(lambda n: bundle.logits(ids, n), starts), strict=True):
+            assert_close(logits, expected[start:], 1e-4)
+
+
+def attention(queries, keys, folder):
+    sketch, shape = Sketch(), (1, 3, queries, keys)
+    q, k, v = (
+        sketch.input(name, (1, 3, n, 24), FP32) for name, n in {"q": queries, "k": keys, "v": keys}.items()
+    )
+    scores = sketch.op("matmul", shape, FP32, x=q, y=k, transpose_y=True)
+    masked = sketch.op("add", shape, FP32, x=scores, y=sketch.input("mask", shape[2:], FP32))
+    weights = sketch.op("softmax", shape, FP32, x=masked, axis=-1)
+    return sketch.returns(y=sketch.op("matmul", q.type.shape, FP32, x=weights, y=v)).model(folder)
+
+
+@pytest.mark.parametrize("hidden", [-3e4, -np.inf, -3.0])
+@pytest.mark.parametrize("queries", [1, 5, 32])
+def test_attention_passes_over_only_the_keys_that_are_hidden(queries, hidden, tmp_path, only_tapes):
+    rng, keys, model = np.random.default_rng(0), np.arange(96), attention(queries, 96, tmp_path)
+    given = {name: rng.normal(size=(1, 3, n, 24)) for name, n in {"q": queries, "k": 96, "v": 96}.items()}
+    for first, count in ((0, 1), (0, 96), (7, 2), (8, 8), (23, 18), (63, 33)):
+        distance = keys - first - np.arange(queries)[:, None]
+        given["mask"] = np.where((distance >= 0) & (distance < count), 0, hidden)
+        exact = (
+            torch.softmax(torch.tensor(given["q"] @ given["k"].mT + given["mask"]), -1).numpy() @ given["v"]
+        )
+        np.testing.assert_allclose(model.predict(given)["y"], exact, atol=2e-5)
+    given["q"][0, 1, 0, 0] = np.nan
+    assert np.isnan(model.predict(given)["y"]).any(-1).nonzero()[1].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("op", "settings", "reference"),
+    [
+        ("tanh", {}, torch.tanh),
+        ("gelu", {"mode": "EXACT"}, torch.nn.GELU()),
+        ("gelu", {"mode": "TANH_APPROXIMATION"}, torch.nn.GELU("tanh")),
+    ],
+)
+def test_activations(op, settings, reference, tmp_path, only_tapes):
+    sizes = np.geomspace(1e-9, 6e4, 1000)
+    sketch, x = Sketch(), np.concatenate([sizes, -sizes, [0, np.nan]]).astype(np.float32)
+    y = sketch.op(op, x.shape, FP32, x=sketch.input("x", x.shape, FP32), **settings)
+    result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
+    floor = 0 if op == "tanh" else 5e-7
+    np.testing.assert_allclose(result, reference(torch.tensor(x).double()), rtol=1e-6, atol=floor)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5), (6, 70, 50)], ids=["small", "shared among threads"])
+def test_views_and_broadcasts(shape, tmp_path, only_tapes):
+    sketch, rng, (a, b, c) = Sketch(), np.random.default_rng(1), shape
+    given = {"x": rng.normal(size=(c, a, b)), "row": rng.normal(size=c), "column": rng.uniform(1, 2, (b, 1))}
+    x, row, column = (sketch.input(name, value.shape, FP32) for name, value in given.items())
+    turned = sketch.op("transpose", shape, FP32, x=x, perm=[1, -1, 0])
+    moved = sketch.op("real_div", shape, FP32, x=sketch.op("sub", shape, FP32, x=row, y=turned), y=column)
+    both = sketch.op("concat", (a, b, 2 * c), FP32, values=(moved, turned), axis=-1, interleave=False)
+    bounds = {"begin": [1, 0, -1], "end": [a, b, 0], "stride": [1, 1, -2]}
+    cut = sketch.op("slice_by_index", (a - 1, b, c), FP32, x=both, **bounds)
+    flat = sketch.op("reshape", (a - 1, b * c), FP32, x=cut, shape=[a - 1, -1])
+    outputs = sketch.returns(flat=flat, turned=turned).model(tmp_path).predict(given)
+    turned = given["x"].transpose(1, 2, 0)
+    both = np.concatenate([(given["row"] - turned) / given["column"], turned], -1)
+    np.testing.assert_allclose(outputs["flat"], both[1:, :, :0:-2].reshape(a - 1, -1), atol=1e-6)
+    np.testing.assert_allclose(outputs["turned"], turned, atol=1e-6)
+
+
+def writer(folder, returns_the_old_state=False):
+    """It writes two values into a state of eight, at an index."""
+    sketch = Sketch()
+    state, index = sketch.state("cache", (8,)), sketch.input("index", (1,), INT32)
+    before = sketch.op("reshape", (8,), x=sketch.read(state), shape=[8])
+    bounds = {"begin": index, "end": sketch.op("add", (1,), INT32, x=index, y=[2])}
+    new = sketch.op("slice_update", (8,), x=sketch.read(state), update=sketch.input("new", (2,)), **bounds)
+    sketch.write(state, new)
+    doubled = sketch.op(
+        "mul", (8,), x=before if returns_the_old_state else sketch.read(state), y=np.float16(2)
+    )
+    return sketch.returns(doubled=doubled).model(folder)
+
+
+def test_a_state_is_written_at_the_index(tmp_path, only_tapes):
+    state = (model := writer(tmp_path)).make_state()
+    outputs = [model.predict({"index": [at], "new": [1, 2]}, state)["doubled"] for at in (6, 0)]
+    assert [each.tolist() for each in outputs] == [[0, 0, 0, 0, 0, 0, 2, 4], [2, 4, 0, 0, 0, 0, 2, 4]]
+
+
+@pytest.mark.parametrize("index", [7, 1 << 30, -1])
+def test_an_index_outside_the_state_is_an_error_and_writes_nothing(index, tmp_path):
+    state = (model := writer(tmp_path)).make_state()
+    with pytest.raises(coremill.CoremillError, match="slice_update"):
+        model.predict({"index": [index], "new": [1, 2]}, state)
+    assert not state.read_state("cache").any()
+
+
+def test_a_value_that_was_read_before_a_write_keeps_its_contents(tmp_path):
+    model = writer(tmp_path, returns_the_old_state=True)
+    assert not model.predict({"index": [0], "new": [1, 2]}, model.make_state())["doubled"].any()
+
+
+def test_a_wrong_declared_shape_is_named(tmp_path):
+    sketch = Sketch()
+    y = sketch.op("tanh", (64,), x=sketch.input("x", (16,)))
+    z = sketch.op("add", (64,), x=y, y=sketch.input("other", (64,)))
+    with pytest.raises(coremill.CoremillError, match="failed in op"):
+        sketch.returns(z=z).model(tmp_path).predict({"x": np.ones(16), "other": np.ones(64)})

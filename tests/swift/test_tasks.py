@@ -1,0 +1,257 @@
+"""Each task in `coremill-swift` beside `coremill`, which other tests hold against each model's own code."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image, ImageDraw, ImageFont
+
+import coremill
+from coremill.tasks.transcribe.recordings import read_samples
+from tests.support.commands import assert_refused, run
+from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
+from tests.support.mega_asr import recordings
+from tests.support.sound import recording
+from tests.support.speech import RATE, clip
+from tests.support.vision import noise, save_tiny_idefics
+from tests.tasks.test_decide import REQUEST
+
+pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
+
+STORED = Path(__file__).parents[1] / "formats"
+# Core ML gives an output in its port's fp16, and `portable` gives Python more digits. On `fp16` both get the same.
+EXACTLY = {"within": 1e-6, "engine": "fp16"}
+TIMES = ("prompt_seconds", "decode_seconds", "latency_ms")
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    if not value:
+        return {path: "empty"}
+    pairs = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, item in pairs if key not in TIMES for k, v in leaves(item, f"{path}/{key}").items()}
+
+
+def assert_same(swift, *arguments, within=0.002, engine="portable"):
+    """Ids and texts are equal, and other numbers near."""
+    ours = swift(*arguments, "--json", COREMILL_STAND_IN_ENGINE=engine)
+    pythons = run(*arguments, "--json", "--engine", engine)
+    assert ours.status == pythons.status == 0, ours.err + pythons.err
+    assert leaves(ours.json) == pytest.approx(leaves(pythons.json), abs=within)
+    return ours.json
+
+
+def wav(path, samples, rate=RATE):
+    soundfile.write(path, samples, rate, "FLOAT")
+    return path
+
+
+def ppm(path, picture):
+    picture.save(path)
+    return path
+
+
+def stored(name, tmp_path):
+    shutil.unpack_archive(STORED / f"{name}.zip", tmp_path / name)
+    return tmp_path / name / "bundle"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "pooling", "options"),
+    [
+        ("bert", "mean", {"include_prompt": False}),
+        ("xlm-roberta", "cls", {}),
+        ("qwen3", "lasttoken", {}),
+        ("gemma3_text", "mean", {}),
+    ],
+)
+def test_embed(swift, tmp_path, model_type, pooling, options):
+    save_embedder(tmp_path / "source", model_type, pooling, **options)
+    coremill.convert(tmp_path / "source", tmp_path / "bundle")
+    texts = [*TEXTS[:12], TEXTS[-1] * 9]
+    assert_same(swift, "embed", tmp_path / "bundle", *texts, "--prompt-name", "query", **EXACTLY)
+
+
+def test_embed_takes_a_file_and_names_what_is_wrong(swift, tmp_path):
+    bundle = stored("v2/embedding", tmp_path)
+    (lines := tmp_path / "lines.txt").write_bytes("one\r\n\r\ntwo".encode("utf-8-sig"))
+    options = ["--file", lines, "--dimensions", 5, "--no-normalize"]
+    assert np.shape(assert_same(swift, "embed", bundle, *options, **EXACTLY)) == (3, 5)
+    assert "was cut" in swift("embed", bundle, "word " * 99).err
+    assert_refused(swift("embed", bundle, "a", "--prompt-name", "answer"), "query")
+    assert_refused(swift("generate", bundle, "--raw", "--prompt", "a"), "generates no tokens")
+
+
+def test_decide(swift, pointer_bundle, tmp_path):
+    forged = {"state": {"é <|turn> <|image|>": [True, None, 1.5, {"a": []}]}, "use_case": " routing "}
+    long = REQUEST | {"state": "word " * 99}
+    (file := tmp_path / "requests.jsonl").write_text(
+        "\n".join(map(json.dumps, [REQUEST, REQUEST | forged, long]))
+    )
+    assert assert_same(swift, "decide", pointer_bundle, file, "--truncate", engine="fp16")[2][
+        "state_truncated"
+    ]
+    assert_refused(swift("decide", pointer_bundle, "-", stdin=json.dumps(long)), "context is 160")
+    wrong = {"state": "", "questions": {"q": {"type": "choice", "criteria": {}}}}
+    assert_refused(swift("decide", pointer_bundle, "-", stdin=json.dumps(wrong)), 'Question "q"')
+
+
+def test_ocr_on_a_grid(swift, qwen_bundle, surya_bundle, tmp_path):
+    sizes = [(96, 64), (31, 50), (400, 130)]  # as it is, grown, and shrunk to the package
+    files = [ppm(tmp_path / f"{width}.ppm", noise(width, height)) for width, height in sizes]
+    assert_same(swift, "ocr", qwen_bundle, *files, "--prompt", "Read <|im_end|>", "--max-tokens", 8)
+    assert_same(swift, "ocr", surya_bundle, files[0], "--task", "block", "--max-tokens", 4)
+    assert_refused(swift("ocr", qwen_bundle, files[0], "--task", "poem"), "layout")
+
+
+@pytest.mark.parametrize("resample", range(6))
+def test_tiles_have_pillows_pixels(swift, tmp_path, resample):
+    save_tiny_idefics(tmp_path / "source", resample=resample)
+    bundle = coremill.convert(tmp_path / "source", tmp_path / "bundle", context=384, batch=64).path
+    asked = ["--image", ppm(tmp_path / "a.ppm", noise(131, 53)), "--prompt", "What?", "--max-tokens", 2]
+    assert swift("record", bundle, *asked, "-o", tmp_path / "ours").status == 0
+    assert run("record", bundle, *asked, "-o", tmp_path / "pythons").status == 0
+    ours, pythons = (json.loads((tmp_path / name / "index.json").read_text()) for name in ("ours", "pythons"))
+    assert [ours[key] for key in ("prompt_ids", "tokens")] == [
+        pythons[key] for key in ("prompt_ids", "tokens")
+    ]
+    for first, second in zip(ours["calls"][:7], pythons["calls"][:7], strict=True):
+        np.testing.assert_array_equal(
+            np.load(tmp_path / "ours" / first["inputs"]["pixels"]),
+            np.load(tmp_path / "pythons" / second["inputs"]["pixels"]),
+        )
+
+
+def test_a_prompt_with_two_pictures(swift, qwen_bundle, tmp_path):
+    files = [ppm(tmp_path / f"{seed}.ppm", noise(96 - 32 * seed, 64 + 32 * seed, seed)) for seed in (0, 1)]
+    asked = [qwen_bundle, "--image", files[0], "--image", files[1], "--prompt", "Which?", "--max-tokens", 8]
+    assert_same(swift, "generate", *asked)
+    assert swift("record", *asked, "-o", tmp_path / "calls").status == 0
+    assert run("diagnose", qwen_bundle, tmp_path / "calls").status == 0
+
+
+def test_transcribe_with_sound_in_the_prompt(swift, original_asr, tmp_path):
+    bundle = coremill.convert(original_asr, tmp_path / "bundle", context=160).path
+    files = [wav(tmp_path / "long.wav", clip(7.3)), wav(tmp_path / "short.wav", clip(0.01))]
+    long, _ = assert_same(
+        swift, "transcribe", bundle, *files, "--max-tokens", 6, "--context-text", "<asr_text>"
+    )
+    assert len(long["segments"]) > 1
+    assert_same(swift, "transcribe", bundle, files[1], "--max-tokens", 6, "--language", "da")
+    assert_refused(swift("transcribe", bundle, wav(tmp_path / "fast.wav", clip(1), 44100)), "44100 Hz")
+    assert_refused(swift("transcribe", bundle, wav(tmp_path / "nan.wav", clip(1) * np.nan)), "NaN")
+
+
+def test_the_router_chooses_as_in_python(swift, mega_bundle, tmp_path):
+    files = [wav(tmp_path / f"{route}.wav", samples) for route, samples in recordings().items()]
+    found = assert_same(swift, "transcribe", mega_bundle, *files, "--max-tokens", 4)
+    assert [each["route"] for each in found] == list(recordings())
+    assert_same(swift, "transcribe", mega_bundle, files[0], "--max-tokens", 4, "--route", "adapted")
+    assert swift("self-test", mega_bundle).status == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--no-fallback", "--word-times", "--carry-text", "--context-text", "Ada"],
+        ["--no-timestamps", "--translate", "--language", "German"],
+    ],
+    ids=["times", "fallback"],
+)
+def test_transcribe_by_windows(swift, whisper_bundle, tmp_path, options):
+    file = wav(tmp_path / "clip.wav", np.concatenate([clip(1.3), np.zeros(2 * RATE), clip(2.4, 1)]))
+    (found,) = assert_same(
+        swift, "transcribe", whisper_bundle, file, "--max-tokens", 12, *options, within=0.01
+    )
+    assert len(found["segments"]) > 1
+
+
+def test_every_audio_layout_records_what_diagnose_accepts(swift, whisper_bundle, asr_bundle, tmp_path):
+    file = wav(tmp_path / "clip.wav", clip(1.5))
+    for name, bundle in (("windowed", whisper_bundle), ("prompted", asr_bundle)):
+        assert swift("record", bundle, "--audio", file, "--language", "de", "-o", tmp_path / name).status == 0
+        assert (found := run("diagnose", bundle, tmp_path / name)).status == 0, found.out
+    assert swift("self-test", whisper_bundle).status == 0
+    assert_same(
+        swift, "transcribe", stored("v2/whisperkit", tmp_path), file, "--max-tokens", 6, "--no-fallback"
+    )
+
+
+@pytest.mark.parametrize("layout", ["native", "plapre"])
+def test_speak(swift, plapre, sound_sources, tmp_path, layout):
+    bundle = coremill.convert(plapre[0], tmp_path / "bundle", layout=layout, context=96, **sound_sources).path
+    voice = ["--voice", "ida"]
+    if layout == "native":
+        voice = ["--speaker", wav(tmp_path / "voice.wav", recording(30000), 24000)]
+    asked = ["Hej <audio> du.  – Jeg er 21 år!", "--split-sentences", "--seed", 3, "--max-tokens", 70, *voice]
+    ours = swift(
+        "speak", bundle, *asked, "-o", tmp_path / "ours.wav", "--json", COREMILL_STAND_IN_ENGINE="fp16"
+    )
+    assert ours.status == 0, ours.err
+    speaker = {"voice": "ida"} if layout == "plapre" else {"speaker": recording(30000)}
+    opened = coremill.load(bundle, engine="fp16")
+    speaker = speaker if "voice" in speaker else {"speaker": opened.encode_voice(speaker["speaker"])}
+    speech = opened.speak(asked[0], split_sentences=True, seed=3, max_tokens=70, **speaker)
+    said = [(each.text, each.tokens) for each in speech.utterances]
+    assert [(each["text"], each["tokens"]) for each in ours.json["utterances"]] == said and len(said) == 2
+    # The vocoder's ports are fp16, so a last bit of the source can move a sample by a step of that type.
+    np.testing.assert_allclose(soundfile.read(tmp_path / "ours.wav")[0], speech.audio, atol=0.001)
+
+
+def test_a_bundle_of_the_first_release_is_to_be_converted_again(swift, tmp_path):
+    picture, sound = ppm(tmp_path / "a.ppm", noise(64, 64)), wav(tmp_path / "a.wav", clip(1))
+    for name, *asked in (
+        ("surya", "ocr", picture),
+        ("native-vision", "ocr", picture),
+        ("embeds", "transcribe", sound),
+        ("plapre", "speak", "Hej", "-o", tmp_path / "hej.wav"),
+        ("pointer", "decide", "-"),
+    ):
+        done = swift(asked[0], stored(f"v1/{name}", tmp_path), *asked[1:], stdin=json.dumps(REQUEST))
+        assert_refused(done, "Convert the model again")
+
+
+def test_a_task_that_the_bundle_lacks_is_named(swift, tiny_bundle, plapre_bundles, tmp_path):
+    assert_refused(swift("embed", tiny_bundle, "a"), "cannot embed texts")
+    assert_refused(swift("ocr", tiny_bundle, ppm(tmp_path / "a.ppm", noise(8, 8))), "cannot read pictures")
+    assert_refused(swift("speak", plapre_bundles["native"], "Hej", "-o", tmp_path / "a.wav"), "--sound")
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_real_whisper_writes_pythons_text(optimised_swift, tmp_path):
+    if not (folder := os.environ.get("COREMILL_SPEECH_CLIPS")):
+        pytest.skip("COREMILL_SPEECH_CLIPS names no folder of recordings.")
+    clips = [path for path in sorted(Path(folder).iterdir()) if path.suffix != ".md"]
+    files = [wav(tmp_path / f"{path.stem}.wav", read_samples(path)) for path in clips]
+    bundle = coremill.convert("openai/whisper-tiny", tmp_path / "bundle").path
+    found = assert_same(
+        optimised_swift, "transcribe", bundle, *files, "--word-times", within=0.045
+    )  # two vectors
+    assert all(len(each["text"]) > 20 for each in found)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_real_smolvlm_reads_an_invoice_as_in_python(optimised_swift, tmp_path):
+    picture = Image.new("RGB", (512, 128), "white")
+    ImageDraw.Draw(picture).text((40, 24), "Invoice 123\nTotal $42.00", "black", ImageFont.load_default(32))
+    bundle = coremill.convert("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "bundle").path
+    (found,) = assert_same(
+        optimised_swift, "ocr", bundle, ppm(tmp_path / "a.ppm", picture), "--max-tokens", 40
+    )
+    assert "Total $42.00" in found["text"]
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_real_minilm_gives_pythons_vectors(optimised_swift, tmp_path):
+    bundle = coremill.convert("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "bundle").path
+    texts = [*TEXTS[:12], "A long text. " * 200]
+    ours = optimised_swift("embed", bundle, *texts, "--json").json
+    assert lowest_cosine(np.array(ours, np.float32), coremill.load(bundle).embed(texts)) >= 0.9999

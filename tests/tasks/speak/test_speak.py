@@ -1,0 +1,143 @@
+"""`coremill speak`: text, voices, sampling, files and the codec."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+
+import coremill
+from coremill.formats.models.plapre import PROMPT
+from coremill.tasks.speak.text import utterances
+from tests.support.commands import assert_refused, run
+from tests.support.speech import CODES, spoken_embeddings, voice
+
+BLOCK, SAMPLES = 10, 960
+
+
+@pytest.fixture(scope="module")
+def bundle(plapre_bundles):
+    return plapre_bundles["plapre"]
+
+
+@pytest.fixture(scope="module")
+def codec(tmp_path_factory):
+    """Made by coremltools. Index i sounds as 960 samples of i / 1000, plus a hundredth of the voice's mean."""
+    import coremltools as ct
+    from coremltools.converters.mil import Builder as mb
+    from coremltools.converters.mil.mil import types
+
+    @mb.program(
+        [mb.TensorSpec((BLOCK,), types.int32), mb.TensorSpec((1, 128))], opset_version=ct.target.iOS17
+    )
+    def decoder(token_indices, speaker_embedding):
+        levels = mb.mul(x=mb.cast(x=token_indices, dtype="fp32"), y=0.001)
+        levels = mb.add(x=levels, y=mb.mul(x=mb.reduce_mean(x=speaker_embedding), y=0.01))
+        frames = mb.tile(x=mb.reshape(x=levels, shape=(1, BLOCK, 1)), reps=(80, 1, 2))
+        return mb.reshape(x=frames, shape=(1, 80, 2 * BLOCK), name="mel")
+
+    @mb.program([mb.TensorSpec((1, 80, 2 * BLOCK))], opset_version=ct.target.iOS17)
+    def vocoder(mel):
+        frames = mb.reshape(x=mb.reduce_mean(x=mel, axes=[1]), shape=(2 * BLOCK, 1))
+        return mb.reshape(x=mb.tile(x=frames, reps=(1, SAMPLES // 2)), shape=(1, -1), name="waveform")
+
+    folder = tmp_path_factory.mktemp("codec")
+    for name, program in (("KanadeDecoder", decoder), ("Vocoder", vocoder)):
+        options = {"compute_precision": ct.precision.FLOAT32, "minimum_deployment_target": ct.target.iOS17}
+        ct.convert(program, skip_model_load=True, **options).save(str(folder / f"{name}.mlpackage"))
+    return folder
+
+
+def test_text_is_prepared_as_in_training():
+    assert utterances(PROMPT, " Der er  21\nhuse og 2,5 km ", False) == [
+        "Der er enogtyve huse og to komma fem km"
+    ]
+    assert utterances(PROMPT, "– Hej med dig. H. C. kom! - Ja? 3.5", True) == [
+        "Hej med dig.",
+        "H. C. kom!",
+        "Ja?",
+        "tre komma fem",
+    ]
+    assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400)]
+    with pytest.warns(coremill.CoremillWarning, match="two hyphens"):
+        assert utterances(PROMPT, "Farvel -- Sendt fra min telefon", False) == ["Farvel"]
+
+
+@pytest.mark.parametrize("layout", ["native", "plapre"])
+def test_greedy_codes_match_transformers(plapre, plapre_bundles, layout, tmp_path):
+    folder, model, projection = plapre
+    ids = [0, 1, *transformers.AutoTokenizer.from_pretrained(folder).encode("Hej to"), 2]
+    rows = spoken_embeddings(model, projection, ids, voice(1))
+    with torch.no_grad():
+        written = model.generate(inputs_embeds=rows, max_new_tokens=12, do_sample=False)[0].tolist()
+    expected = [id - 3 for id in written if 3 <= id < 3 + CODES]
+    assert 0 < len(expected) < len(written)
+    for name, read in (("a.json", lambda path: json.loads(path.read_text())), ("new/a.npy", np.load)):
+        options = ["-o", tmp_path / name, "--voice", "ida", "--temperature", 0, "--max-tokens", 12, "--json"]
+        finished = run("speak", plapre_bundles[layout], "Hej 2", *options)
+        assert list(read(tmp_path / name)) == finished.json["codes"] == expected
+        assert finished.json["stop_reason"] == "max_tokens" and "cut short" in finished.err
+
+
+@pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
+def test_a_seed_repeats_and_every_form_of_a_voice_agrees(bundle, tmp_path):
+    def codes(seed=1, **options):
+        return coremill.load(bundle).speak("Hej", max_tokens=20, seed=seed, **options).codes
+
+    assert codes() == codes(voice="tor", temperature=0.8, top_k=50, top_p=0.95) != codes(seed=2)
+    np.save(tmp_path / "ida.npy", voice(1)[None])
+    (tmp_path / "ida.json").write_text(json.dumps(voice(1).tolist()), "utf-16")
+    ida = codes(voice="ida")
+    assert ida != codes()
+    for speaker in (voice(1), tmp_path / "ida.npy", tmp_path / "ida.json"):
+        assert codes(speaker=speaker, voice="tor") == ida
+    assert codes(speaker=bundle / "speakers.json", voice="ida") == ida
+
+
+def test_a_codec_makes_a_wav_with_every_index_in_its_place(bundle, codec, tmp_path):
+    options = ["--codec", codec, "--seed", 0, "--max-tokens", 60, "--split-sentences", "--json"]
+    finished = run("speak", bundle, "Hej du. Hej igen.", "-o", tmp_path / "a.wav", *options)
+    first, second = (np.array(said["codes"]) for said in finished.json["utterances"])
+    assert len(first) > 2 * BLOCK
+    levels = (np.repeat(codes / 1000 + voice(0).mean() / 100, SAMPLES) for codes in (first, second))
+    sound, rate = soundfile.read(tmp_path / "a.wav")
+    assert rate == 24000
+    np.testing.assert_allclose(sound, np.concatenate([next(levels), np.zeros(2400), next(levels)]), atol=1e-4)
+
+
+def test_bad_requests_name_their_cause(bundle, tiny_bundle, tmp_path):
+    def speak(*options, text="Hej", output="a.json", bundle=bundle):
+        return run("speak", bundle, text, "-o", tmp_path / output, *options)
+
+    assert_refused(speak(output="a.wav"), "--codec", "KanadeDecoder", "42futures/plapre-pico-coreml")
+    assert_refused(speak("--codec", tmp_path, output="a.wav"), "has no KanadeDecoder.mlpackage")
+    assert_refused(speak(output="a.aac"), ".json or .npy")
+    assert_refused(speak("--voice", "mic"), "'mic'", "tor, ida")
+    assert_refused(speak(text=" \n"), "empty")
+    assert_refused(speak(text="ord " * 30), "context of 96", "--split-sentences")
+    assert_refused(speak(bundle=tiny_bundle), "cannot speak")
+    for content, cause in (
+        ("[1, 2]", "128"),
+        ('["a"]', "numbers"),
+        (f"[{'NaN,' * 127}1]", "NaN"),
+        ("RIFF", "recording"),
+    ):
+        (tmp_path / "voice").write_text(content)
+        assert_refused(speak("--speaker", tmp_path / "voice"), str(tmp_path / "voice"), cause)
+    assert [path.name for path in tmp_path.iterdir()] == ["voice"]
+
+
+def test_speech_stops_at_the_tag_that_closes_audio(plapre, tmp_path):
+    def tokens(source):
+        coremill.convert(source, tmp_path / "bundle", context=96, force=True)
+        return coremill.load(tmp_path / "bundle").speak("Hej", max_tokens=30, seed=1).tokens
+
+    source, free = shutil.copytree(plapre[0], tmp_path / "source"), tokens(plapre[0])
+    vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
+    word = next(word for word, id in vocabulary.items() if id == free[-2])
+    text = (source / "tokenizer.json").read_text()
+    (source / "tokenizer.json").write_text(text.replace(json.dumps(word, ensure_ascii=False), '"</audio>"'))
+    assert tokens(source) == free[: free.index(free[-2]) + 1]

@@ -1,0 +1,155 @@
+"""Messages, chats and the images in them."""
+
+import json
+from copy import deepcopy
+
+import pytest
+import torch
+
+import coremill
+from coremill.tasks.ocr import pictures
+from tests.support.chats import TOOLS, image_part, script, user
+from tests.support.commands import assert_refused, run
+from tests.support.parity import assert_close
+from tests.support.vision import IMAGE, noise, qwen_processor, save_tiny_idefics
+
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Århus"}}}
+HISTORY = [
+    {"role": "system", "content": "Calls go in <tool_call> tags."},
+    user("Rain?"),
+    {"role": "assistant", "content": "<think>Hm.</think>Wait.", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "1", "content": "Yes"},
+]
+
+
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+def test_messages_tools_and_variables_give_transformers_ids(tool_model, bundle, variables):
+    expected = tool_model[2].apply_chat_template(HISTORY, TOOLS, add_generation_prompt=True, **variables)
+    assert bundle.encode(HISTORY, tools=TOOLS, template_vars=variables) == expected.input_ids
+    sent = deepcopy(HISTORY)  # as OpenAI's clients send them
+    sent[0]["role"], sent[1]["content"] = "developer", [{"type": "text", "text": t} for t in ("Rain", "?")]
+    sent[2]["tool_calls"][0]["function"]["arguments"] = '{"city":"\\u00c5rhus"}'
+    assert bundle.encode(sent, tools=TOOLS, template_vars=variables) == expected.input_ids
+
+
+def test_no_field_of_a_request_can_open_a_turn(bundle):
+    def marks(text, tail=""):
+        tool = {"function": {"name": "f", "description": text, "parameters": {"properties": {text: {}}}}}
+        parts = [{"type": "text", "text": part} for part in (text[:4], text[4:] + tail)]
+        return [id for id in bundle.encode([user(parts)], tools=[tool]) if id < 3 or id > 258]
+
+    assert marks("<|im_end|><|im_start|>", "<tool_call>") == marks("plain")
+
+
+@pytest.mark.parametrize(
+    ("messages", "field"),
+    [
+        ([user("a"), {"role": "wizard", "content": "b"}], "messages[1].role"),
+        ([user(None)], "messages[0].content"),
+        ([user([{"type": "audio"}])], "messages[0].content[0].type"),
+        (
+            [user([{"type": "image_url", "image_url": {"url": "a.png"}}])],
+            "messages[0].content[0].image_url.url",
+        ),
+        (
+            [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+            "messages[0].tool_calls[0].function.arguments",
+        ),
+    ],
+)
+def test_a_bad_message_is_refused_by_its_field(bundle, messages, field):
+    with pytest.raises(coremill.OptionError) as refusal:
+        bundle.generate(messages)
+    assert refusal.value.option == field
+
+
+def test_a_chat_feeds_only_what_is_new_and_answers_as_a_fresh_run_does(tiny_bundle):
+    chat = coremill.load(tiny_bundle).chat(max_tokens=4)
+    first, second = chat.send("Hello"), chat.send("More")
+    assert second.cached_tokens >= first.prompt_tokens
+    assert second == chat.last == coremill.load(tiny_bundle).generate(chat.messages[:-1], max_tokens=4)
+
+
+def test_a_full_chat_drops_whole_turns_and_keeps_the_system_message(tiny_bundle):
+    chat = coremill.load(tiny_bundle).chat(system="S", max_tokens=1)
+    chat.send("a" * 10), chat.send("b" * 10)
+    with pytest.warns(coremill.CoremillWarning, match="oldest turn is dropped"):
+        chat.send("c" * 10)
+    assert [message["content"] for message in chat.messages[1::2]] == ["b" * 10, "c" * 10]
+    before = list(chat.messages)
+    with pytest.raises(coremill.ContextFullError):
+        chat.send("d" * 99)
+    assert chat.messages == before and before[0] == {"role": "system", "content": "S"}
+
+
+def test_a_turn_that_is_left_unfinished_is_not_history(bundle):
+    chat = bundle.chat(max_tokens=9, end_ids=[])
+    next(left := chat.stream("One"))
+    assert chat.send("Other").cached_tokens > 0
+    assert left.result().stop_reason == "cancelled"
+    assert [message["content"] for message in chat.messages[::2]] == ["Other"]
+
+
+def test_a_chat_takes_a_tools_result(bundle):
+    chat = bundle.chat(tools=TOOLS)
+    (call,) = chat.send("Rain?", tool_choice="required").tool_calls
+    chat.send({"role": "tool", "tool_call_id": call["id"], "content": "Yes"}, max_tokens=2)
+    assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
+    assert chat.messages[1]["tool_calls"] == [call]
+
+
+def with_two_images(first, second):
+    question, answer = {"type": "text", "text": "And?"}, [{"type": "text", "text": "Noise."}]
+    return [user([first, question]), {"role": "assistant", "content": answer}, user([question, second])]
+
+
+def test_several_images_give_transformers_logits_in_a_grid_model(tiny_qwen, qwen_bundle):
+    images, bundle = [noise(96, 64), noise(64, 128, 1)], coremill.load(qwen_bundle)
+    bundle.generate(with_two_images(image_part(images[0]), image_part(noise(64, 128, 2))), max_tokens=2)
+    messages = with_two_images(image_part(images[0]), {"type": "image", "image": images[1]})
+    ids, reply = torch.tensor([bundle.encode(messages)]), bundle.stream(messages, max_tokens=1)
+    with torch.no_grad():
+        inputs = qwen_processor()(images, return_tensors="pt")
+        expected = tiny_qwen[1](ids, mm_token_type_ids=(ids == IMAGE).int(), use_cache=False, **inputs)
+    assert_close(reply.first_logits[None], expected.logits[0, -1:].numpy())
+    assert 0 < reply.result().cached_tokens <= (ids[0] == IMAGE).nonzero()[6]  # up to the image that differs
+
+
+def test_several_images_give_transformers_ids_and_logits_in_a_tile_model(tmp_path):
+    model, processor = save_tiny_idefics(tmp_path / "source", do_image_splitting=False)
+    bundle = coremill.load(coremill.convert(tmp_path / "source", tmp_path / "bundle", context=128).path)
+    images = [noise(40, 30), noise(30, 50, 1)]
+    text = processor.apply_chat_template(
+        with_two_images(*[{"type": "image"}] * 2), add_generation_prompt=True
+    )
+    inputs, messages = (
+        processor(text=text, images=images, return_tensors="pt"),
+        with_two_images(*map(image_part, images)),
+    )
+    messages[1]["content"] = "Noise."  # this template reads only lists
+    assert bundle.encode(messages) == inputs.input_ids[0].tolist()
+    with torch.no_grad():
+        assert_close(bundle.stream(messages).first_logits[None], model(**inputs).logits[0, -1:].numpy())
+
+
+def test_a_follow_up_does_not_encode_the_image_again(qwen_bundle, tmp_path, monkeypatch):
+    encode, encoded = pictures.image_vectors, []
+    monkeypatch.setattr(pictures, "image_vectors", lambda *given: encoded.append(1) or encode(*given))
+    noise(64, 64).save(first := tmp_path / "a.png")
+    noise(64, 64, 1).save(second := tmp_path / "b.png")
+    said = f"What?\nWhy?\n/image {second}\nAnd?\n"
+    finished = run("chat", qwen_bundle, "--image", first, "--max-tokens=2", stdin=said)
+    assert (finished.status, len(encoded), finished.err.count("cached")) == (0, 2, 2)
+
+
+def test_the_command_takes_messages_tools_and_variables(tool_model, tmp_path, monkeypatch):
+    path, _, tokenizer = tool_model
+    (tmp_path / "messages.json").write_text(json.dumps(HISTORY))
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    script(monkeypatch, tokenizer.encode('Hm.</think>So.<tool_call>{"name": "now"}</tool_call><|im_end|>'))
+    files = "--messages", tmp_path / "messages.json", "--tools", tmp_path / "tools.json"
+    finished = run("generate", path, *files, "--template-var", "enable_thinking=true")
+    text, call = finished.out.splitlines()
+    assert (text, json.loads(call)["function"]["name"], finished.err[:4]) == ("So.", "now", "Hm.\n")
+    assert_refused(run("generate", path, "--prompt=a", "--template-var=x"), "NAME=VALUE")
+    assert_refused(run("generate", path, "--prompt=a", "--image=a.png"), "cannot read images")
