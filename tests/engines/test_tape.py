@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import coremill
-from coremill.engines.interpreter import planning
+from coremill.engines.interpreter import engine, planning
 from coremill.engines.interpreter.kernels import jit
-from coremill.engines.interpreter.schedule import Schedule
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.embedders import assert_same_vectors, save_bare
 from tests.support.parity import assert_close
 from tests.support.programs import FP32, INT32, Sketch
 
@@ -32,7 +33,12 @@ def every_model_is_large(monkeypatch):
 
 @pytest.fixture
 def only_tapes(monkeypatch):
-    monkeypatch.setattr(Schedule, "run", lambda *_: pytest.fail("a function ran op by op"))
+    def make_schedule(function, *rest):
+        is_token_table = [port.name for port in function.inputs] == ["input_ids"]  # its shape is flexible
+        assert is_token_table, f"{function.name} ran op by op"
+        return planning.make_schedule(function, *rest)
+
+    monkeypatch.setattr(engine, "make_schedule", make_schedule)
 
 
 @pytest.mark.parametrize("family", MODELS)
@@ -46,6 +52,32 @@ def test_a_decoder_matches_transformers(family, tmp_path, request):
     with ThreadPoolExecutor(3) as threads:
         for start, logits in zip(starts, threads.map(lambda n: bundle.logits(ids, n), starts), strict=True):
             assert_close(logits, expected[start:], 1e-4)
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_anemll_s_forms_match_transformers(family, kv_heads, tmp_path, request):
+    ids, sizes = random_ids(CONTEXT), SIZES | {"num_key_value_heads": kv_heads}
+    expected = reference_logits(save_tiny(tmp_path, family, **sizes), ids)
+    options = {"context": CONTEXT, "batch": BATCH, "layout": "anemll"}
+    bundle = coremill.load(coremill.convert(tmp_path, tmp_path / "bundle", **options).path)
+    request.getfixturevalue("only_tapes")
+    for start in (0, BATCH, 2 * BATCH + 1):
+        assert_close(bundle.logits(ids, start), expected[start:], 5e-3)
+
+
+def test_an_encoder_matches_transformers(tmp_path, request):
+    source = save_bare(tmp_path / "source", "bert", hidden_size=64, intermediate_size=96)
+    options = {"pooling": "mean", "precision": "fp32"}
+    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle", **options).path)
+    request.getfixturevalue("only_tapes")
+    texts, model = (
+        ["a b c " * count for count in (0, 4, 5, 15)],
+        transformers.AutoModel.from_pretrained(source),
+    )
+    with torch.no_grad():
+        expected = [model(torch.tensor([bundle.encode(text)]))[0][0].mean(0) for text in texts]
+    assert_same_vectors(bundle.embed(texts), np.stack(expected))
 
 
 def attention(queries, keys, folder):
@@ -79,6 +111,7 @@ def test_attention_passes_over_only_the_keys_that_are_hidden(queries, hidden, tm
     ("op", "settings", "reference"),
     [
         ("tanh", {}, torch.tanh),
+        ("silu", {}, torch.nn.SiLU()),
         ("gelu", {"mode": "EXACT"}, torch.nn.GELU()),
         ("gelu", {"mode": "TANH_APPROXIMATION"}, torch.nn.GELU("tanh")),
     ],
@@ -108,6 +141,26 @@ def test_views_and_broadcasts(shape, tmp_path, only_tapes):
     both = np.concatenate([(given["row"] - turned) / given["column"], turned], -1)
     np.testing.assert_allclose(outputs["flat"], both[1:, :, :0:-2].reshape(a - 1, -1), atol=1e-6)
     np.testing.assert_allclose(outputs["turned"], turned, atol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(4, 6, 5), (2, 2, 1, 30), (24, 5), (4, 3, 10), (120,), (8, 15)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (2, 0, 1)])
+def test_a_transposed_value_keeps_its_order_in_another_shape(order, shape, tmp_path, only_tapes):
+    sketch, x = Sketch(), np.arange(120.0).reshape(np.take((4, 6, 5), np.argsort(order)))
+    turned = sketch.op("transpose", (4, 6, 5), FP32, x=sketch.input("x", x.shape, FP32), perm=list(order))
+    y = sketch.op("add", shape, FP32, x=sketch.op("reshape", shape, FP32, x=turned, shape=list(shape)), y=1.0)
+    result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
+    np.testing.assert_array_equal(result, x.transpose(order).reshape(shape) + 1)
+
+
+def test_rows_are_looked_up_by_an_input_and_one_outside_the_table_is_an_error(tmp_path, only_tapes):
+    sketch, table = Sketch(), np.arange(15, dtype=np.float32).reshape(5, 3)
+    rows = sketch.op("gather", (2, 3), FP32, x=table, indices=sketch.input("ids", (2,), INT32), axis=0)
+    y = sketch.op("mul", (2, 3), FP32, x=rows, y=sketch.input("x", (3,), FP32))
+    model = sketch.returns(y=y).model(tmp_path)
+    assert model.predict({"ids": [4, 1], "x": [1, 0, -1]})["y"].tolist() == [[12, 0, -14], [3, 0, -5]]
+    with pytest.raises(coremill.CoremillError, match="gather"):
+        model.predict({"ids": [5, 1], "x": [1, 0, -1]})
 
 
 def writer(folder, returns_the_old_state=False):

@@ -35,8 +35,8 @@ _SETTINGS = {
 }
 
 
-def save_bare(folder, model_type, seed=0):
-    config = transformers.AutoConfig.for_model(model_type, **TINY | _SETTINGS[model_type])
+def save_bare(folder, model_type, seed=0, **sizes):
+    config = transformers.AutoConfig.for_model(model_type, **TINY | _SETTINGS[model_type] | sizes)
     randomize(transformers.AutoModel.from_config(config), seed).save_pretrained(folder)
     if model_type == "bert":
         letters = string.ascii_lowercase + string.digits

@@ -45,16 +45,18 @@ class _Simplifier:
     def add(self, operation: mil.Operation) -> None:
         if operation.type == "matmul" and _is_static(operation) and self._shares_heads(operation):
             return
+        if operation.type == "mul" and not self._rounds and self._scales_queries(operation):
+            return
         if operation.type == "real_div" and not self._rounds and _is_static(operation):
             operation = self._softmax(operation) or self._scaled_softmax(operation) or operation
         if operation.type == "matmul" and not self._rounds and _is_static(operation):
-            operation = self._scaling_the_smaller(operation) or operation
+            operation = self._scaled_mix(operation) or operation
         if _is_static(operation):
             self._makers[operation.outputs[0]] = operation
             if _only_reshapes(operation):
                 x, result = operation.inputs["x"][0], operation.outputs[0]
                 self._reshaped_from[result] = source = self._reshaped_from.get(x, x)
-                if source is not x:
+                if source is not x or operation.type != "reshape":
                     operation = _reshape(source, result)
         self.operations.append(operation)
 
@@ -84,7 +86,7 @@ class _Simplifier:
             "y": (self._as(cache, (heads, *right[-2:]), product.name),),
         }
         folded = mil.Variable(result.name, mil.TensorType(result.type.dtype, (*rows, shape_of(result)[-1])))
-        self.operations.append(replace(product, inputs=product.inputs | operands, outputs=(folded,)))
+        self.add(replace(product, inputs=product.inputs | operands, outputs=(folded,)))
         self.add(_reshape(folded, result))
         return True
 
@@ -108,20 +110,9 @@ class _Simplifier:
             )
         return None
 
-    def _times_number(self, value: mil.Argument | None) -> tuple[mil.Argument, float] | None:
-        """The factors of `value`, if it is a tensor times one number."""
-        if (
-            not (product := self._maker(value, "mul"))
-            or (number := small_values(argument(product, "y"))) is None
-        ):
-            return None
-        x = product.inputs["x"][0]
-        is_plain = number.size == 1 and number.dtype.kind == "f" and x.type == product.outputs[0].type
-        return (x, float(number.item())) if is_plain and number.item() else None
-
     def _scaled_softmax(self, quotient: mil.Operation) -> mil.Operation | None:
         """The same over a multiple of the sum, as an encoder's attention has it."""
-        if not (factors := self._times_number(argument(quotient, "y"))):
+        if not (factors := _factors(self._maker(argument(quotient, "y"), "mul"))):
             return None
         shares = mil.Variable(quotient.name, quotient.outputs[0].type)
         plain = replace(quotient, inputs=quotient.inputs | {"y": factors[:1]}, outputs=(shares,))
@@ -130,13 +121,36 @@ class _Simplifier:
         self.add(softmax)
         return _scaled(shares, 1 / factors[1], quotient.outputs[0])
 
-    def _scaling_the_smaller(self, product: mil.Operation) -> mil.Operation | None:
-        """(c x) y as x (c y)."""
-        y, factors = argument(product, "y"), self._times_number(argument(product))
-        if not (factors and isinstance(y, mil.Variable) and y.type.size < factors[0].type.size):
+    def _scaled_mix(self, product: mil.Operation) -> mil.Operation | None:
+        """(c softmax) v as c (softmax v)."""
+        factors = _factors(self._maker(argument(product), "mul"))
+        if not (factors and self._maker(factors[0], "softmax")):
             return None
-        self.add(_scaled(y, factors[1], scaled := mil.Variable(y.name, y.type)))
-        return replace(product, inputs=product.inputs | {"x": factors[:1], "y": (scaled,)})
+        mixed = mil.Variable(product.name, product.outputs[0].type)
+        self.add(replace(product, inputs=product.inputs | {"x": factors[:1]}, outputs=(mixed,)))
+        return _scaled(mixed, factors[1], product.outputs[0])
+
+    def _scales_queries(self, scaling: mil.Operation) -> bool:
+        """c (q kᵀ) as (c q) kᵀ. Queries are fewer than scores, and those then go straight to their mask."""
+        if not (factors := _factors(scaling)):
+            return False
+        product = self._maker(self._reshaped_from.get(factors[0], factors[0]), "matmul")
+        if not (product and setting(product, "transpose_y", 0) and (q := argument(product))):
+            return False
+        self.add(_scaled(q, factors[1], scaled := mil.Variable(scaling.name, q.type)))
+        result = mil.Variable(scaling.name, product.outputs[0].type)
+        self.add(replace(product, inputs=product.inputs | {"x": (scaled,)}, outputs=(result,)))
+        self.add(_reshape(result, scaling.outputs[0]))
+        return True
+
+
+def _factors(product: mil.Operation | None) -> tuple[mil.Argument, float] | None:
+    """Of a `mul`, if it is a tensor times one number."""
+    if not product or (number := small_values(argument(product, "y"))) is None:
+        return None
+    x = product.inputs["x"][0]
+    is_plain = number.size == 1 and number.dtype.kind == "f" and x.type == product.outputs[0].type
+    return (x, float(number.item())) if is_plain and number.item() else None
 
 
 def _scaled(x: mil.Argument, factor: float, result: mil.Variable) -> mil.Operation:
@@ -186,7 +200,7 @@ def with_whole_attention(function: mil.Function) -> mil.Function:
             return None
         sums, mask = shape_of(masked.outputs[0]), shape_of(argument(masked, "y"))
         fits = (
-            shape_of(scores.outputs[0]) == shape_of(argument(mix))
+            shape_of(scores.outputs[0])[-2:] == shape_of(argument(mix))[-2:]
             and sums == shape_of(argument(masked))
             and len(sums) >= len(mask) >= 2
             and mask[-2] in (1, sums[-2])

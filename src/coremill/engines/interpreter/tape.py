@@ -17,6 +17,7 @@ import numpy as np
 from coremill.engines.interpreter.kernels import vectors
 from coremill.engines.interpreter.kernels.jit import Routine
 from coremill.engines.interpreter.kernels.pool import ENTRY_WORDS, shared_pool
+from coremill.engines.interpreter.schedule import Schedule
 from coremill.formats.tensors import Array, Shape
 
 _ABSOLUTE, _WORDS, _ARENA, _FIRST_ARGUMENT = range(4)  # what an address may count from
@@ -70,11 +71,34 @@ class View:
                 strides.append(taken.step * stride)
         return View(self.memory, tuple(shape), tuple(strides), offset)
 
+    def reshaped(self, shape: Shape) -> View | None:
+        """Of as many values. None if they would have to move."""
+        runs, strides, left = merged_axes([self]), [], 1
+        for size in shape:
+            if left == 1 and size > 1:
+                left, (stride,) = runs.pop(0)
+            if left % size:
+                return None
+            left //= size
+            strides.append(stride * left if size > 1 else 0)
+        return View(self.memory, shape, tuple(strides), self.offset)
+
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
             return self
         own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
         return replace(self, shape=shape, strides=(0,) * (len(shape) - len(self.shape)) + tuple(own))
+
+
+def merged_axes(views: Sequence[View]) -> list[tuple[int, list[int]]]:
+    """The size and the strides of each axis, with as few axes as the views allow."""
+    axes: list[tuple[int, list[int]]] = []
+    for size, *strides in zip(views[0].shape, *(view.strides for view in views), strict=True):
+        if size > 1 and axes and axes[-1][1] == [stride * size for stride in strides]:
+            axes[-1] = axes[-1][0] * size, strides
+        elif size > 1:
+            axes.append((size, strides))
+    return axes
 
 
 Word = int | View | list[int | View]  # a view stands for its address, and a list for that of a descriptor
@@ -94,6 +118,7 @@ class Tape:
     index_argument: int | None  # a function may take one integer, which says where it writes to its states
     last_index: float
     kept: list[Any]  # whatever the words point into
+    look_ups: Schedule | None = None  # it runs first, and its results are more arguments
 
     def _index(self, arguments: Sequence[Array]) -> int:
         return 0 if self.index_argument is None else int(arguments[self.index_argument].item())
@@ -103,6 +128,8 @@ class Tape:
 
     def play(self, arguments: Sequence[Array]) -> list[Array]:
         """`arguments` are the inputs in their declared types and shapes, then the states' own buffers."""
+        if self.look_ups:
+            arguments = [*arguments, *self.look_ups.run(arguments, None)]
         arrays = [
             vectors.widen(a) if a.dtype == np.float16 else np.require(a, None, ["C", "A"]) for a in arguments
         ]

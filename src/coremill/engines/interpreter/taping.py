@@ -14,17 +14,19 @@ from coremill.engines.interpreter.aliasing import StateWrites
 from coremill.engines.interpreter.binding import Binder
 from coremill.engines.interpreter.compiled import is_pointwise
 from coremill.engines.interpreter.kernels import masked_attention, strided
-from coremill.engines.interpreter.kernels.attention import LANES
+from coremill.engines.interpreter.kernels.attention import LANES, row_products
 from coremill.engines.interpreter.kernels.matrix import LEAST_TILE_TOKENS, Tile
 from coremill.engines.interpreter.kernels.norms import Norm
 from coremill.engines.interpreter.kernels.pool import shared_pool
 from coremill.engines.interpreter.ops.slicing import slice_index
 from coremill.engines.interpreter.ops.table import ints
-from coremill.engines.interpreter.planning import fold, last_uses
+from coremill.engines.interpreter.planning import fold, last_uses, make_schedule
 from coremill.engines.interpreter.schedule import OP_FAILURES
 from coremill.engines.interpreter.simplifying import ATTENTION, with_whole_attention
-from coremill.engines.interpreter.tape import Tape, TapeWriter, View
+from coremill.engines.interpreter.tape import Tape, TapeWriter, View, merged_axes
 from coremill.formats import mil
+from coremill.formats.mil.program import needed
+from coremill.formats.mil.views import FunctionView
 from coremill.formats.tensors import Array, Shape
 
 _MOST_INPUT_VALUES = 1 << 22  # all are widened at once
@@ -41,17 +43,6 @@ def _require(condition: object) -> None:
         raise _UnsuitedError
 
 
-def _merged_axes(views: Sequence[View]) -> list[tuple[int, list[int]]]:
-    """The size and the strides of each axis, with as few axes as the views allow."""
-    axes: list[tuple[int, list[int]]] = []
-    for size, *strides in zip(views[0].shape, *(view.strides for view in views), strict=True):
-        if size > 1 and axes and axes[-1][1] == [stride * size for stride in strides]:
-            axes[-1] = axes[-1][0] * size, strides
-        elif size > 1:
-            axes.append((size, strides))
-    return axes
-
-
 def _piece(units: int, values: int) -> int:
     return units if values < _WORTH_SHARING else max(1, units // (4 * shared_pool().size))
 
@@ -59,20 +50,21 @@ def _piece(units: int, values: int) -> int:
 class _TapeRecorder:
     def __init__(self, function: mil.Function, binder: Binder, origin: str) -> None:
         self._function, self._binder, self._origin, self._tape = function, binder, origin, TapeWriter()
-        self._writes = StateWrites(function.operations, last_uses(function))
+        self._last_use = last_uses(function)
+        self._writes = StateWrites(function.operations, self._last_use)
         self._views: dict[mil.Argument, View] = {}
         self._folded: dict[mil.Argument, mil.Constant] = {}
         self._probes: dict[mil.Argument, list[Array]] = {}  # an integer's values when the index is 0, and 1
         self._copies: dict[View, View] = {}
         self._last_index = math.inf
 
-    def record(self) -> Tape:
+    def record(self, looked_up: Sequence[mil.Variable]) -> Tape:
         function, index_argument = self._function, None
         _require(not any(self._writes.stale.values()))
-        for number, port in enumerate([*function.inputs, *function.states]):
+        for number, port in enumerate([*function.inputs, *function.states, *looked_up]):
             if port.type.dtype.is_float:
                 self._views[port] = self._tape.argument(number, port.type.static_shape)
-            else:
+            elif port in self._last_use:
                 _require(index_argument is None and port.type.size == 1 and port in function.inputs)
                 index_argument = number
                 self._probes[port] = [np.full(port.type.static_shape, index, np.int32) for index in (0, 1)]
@@ -147,12 +139,11 @@ class _TapeRecorder:
 
     def _reshaped(self, view: View, shape: Shape) -> View:
         _require(math.prod(shape) == math.prod(view.shape))
-        dense = self._dense(view)
-        return View.dense(dense.memory, shape, dense.offset)
+        return view.reshaped(shape) or self._reshaped(self._dense(view), shape)
 
     def _apply(self, formula: str, target: View, *operands: View) -> View:
         views = [target, *(operand.broadcast(target.shape) for operand in operands)]
-        axes, size = _merged_axes(views), math.prod(target.shape)
+        axes, size = merged_axes(views), math.prod(target.shape)
         if not axes or axes[-1][1][0] != 1:
             axes.append((1, [1] * len(views)))
         steps = tuple(stride if stride in (0, 1) else None for stride in axes[-1][1][1:])
@@ -244,36 +235,65 @@ class _TapeRecorder:
         self._tape.add(norm.routine, norm.units, _piece(norm.units, math.prod(x.shape)), 0, x, result)
         return result
 
-    def conv(self, operation: mil.Operation) -> View:
-        x, settings = self._input(operation), self._settings(operation, "x", "weight")
+    def _times_weight(self, operation: mil.Operation, x: View) -> View:
+        """[columns, tokens] gives [rows, tokens], with the bias. The tokens may have any shape."""
         weight = self._folded.get(operation.inputs["weight"][0], operation.inputs["weight"][0])
-        _require(is_pointwise(operation, settings))
         if not (isinstance(weight, mil.Constant) and (matrix := self._binder.weights.matrix(weight))):
             raise _UnsuitedError
-        tokens = math.prod(x.shape[2:])
-        _require(x.shape[:2] == (1, matrix.columns) and (tokens == 1 or tokens % LEAST_TILE_TOKENS == 0))
+        tokens = math.prod(x.shape[1:])
+        _require(x.shape[0] == matrix.columns and (tokens == 1 or tokens % LEAST_TILE_TOKENS == 0))
         panels = -(-tokens // Tile.of(tokens).tokens)
         tiles = self._dense(
             self._reshaped(x, (matrix.columns, panels, tokens // panels)).transposed((1, 0, 2))
         )
-        result = self._tape.new((1, matrix.rows, *x.shape[2:]))
+        result = self._tape.new((matrix.rows, *x.shape[1:]))
         _, routine, rows, piece, descriptor, following = matrix.job_for(tokens).tolist()
         self._tape.kept.append(matrix)
         self._tape.add(routine, rows, piece, descriptor, tiles, result, panels, following=following)
-        if "bias" in settings:
-            bias = settings["bias"].reshape(matrix.rows, *[1] * (len(x.shape) - 2))
-            self._apply("add", result, result, self._tape.constant(bias))
+        if (bias := self._settings(operation, "x", "weight").get("bias")) is not None and bias.any():
+            self._apply(
+                "add",
+                result,
+                result,
+                self._tape.constant(bias.reshape(matrix.rows, *[1] * (len(x.shape) - 1))),
+            )
+        return result
+
+    def conv(self, operation: mil.Operation) -> View:
+        x = self._input(operation)
+        _require(is_pointwise(operation, self._settings(operation, "x", "weight")))
+        result = self._times_weight(operation, self._reshaped(x, x.shape[1:]))
+        return self._reshaped(result, (1, *result.shape))
+
+    def linear(self, operation: mil.Operation) -> View:
+        x = self._input(operation)
+        last = len(x.shape) - 1
+        _require(len(operation.inputs["weight"][0].type.static_shape) == 2)
+        result = self._times_weight(operation, x.transposed((last, *range(last))))
+        return result.transposed((*range(1, last + 1), 0))
+
+    def matmul(self, operation: mil.Operation) -> View:
+        """Only a matrix times one transposed row, as in pooling."""
+        settings = self._settings(operation, "x", "y")
+        _require(settings.get("transpose_y") and not settings.get("transpose_x"))
+        x, y = (self._dense(self._input(operation, name)) for name in ("x", "y"))
+        *batch, count, width = x.shape
+        _require(
+            math.prod(batch) == 1 and y.shape == (*batch, 1, width) and width % LANES == 0 and count >= LANES
+        )
+        (routine, units), result = row_products(width, count), self._tape.new((*batch, count, 1))
+        self._tape.add(routine, units, _piece(units, count * width), 0, y, result, x)
         return result
 
     def attention(self, operation: mil.Operation) -> View:
         q, k, v, mask = (self._input(operation, name) for name in ("q", "k", "v", "mask"))
-        (*batch, rows, width), (count, value_width), mask_rows = q.shape, v.shape[-2:], mask.shape[-2]
-        _require(
-            k.shape == (*batch, count, width) and v.shape[:-2] == tuple(batch) and math.prod(batch[:-1]) == 1
-        )
+        _require(all(math.prod(each.shape[:-3]) == 1 for each in (q, k, v)))
+        q, k, v = (self._reshaped(each, (1, *each.shape)[-3:]) for each in (q, k, v))
+        (heads, rows, width), (count, value_width), mask_rows = q.shape, v.shape[1:], mask.shape[-2]
+        _require(k.shape == (heads, count, width) and v.shape[0] == heads)
         _require(mask.shape[-1] == count <= masked_attention.MOST_KEYS and rows % mask_rows == 0)
         _require(count % LANES == width % LANES == value_width % LANES == 0)
-        mask = self._reshaped(mask, (mask_rows, count))
+        mask = self._dense(self._reshaped(mask, (mask_rows, count)))
         if is_tiled := mask_rows % masked_attention.QUERY_TILE == 0:
             mask = self._reshaped(
                 mask, (mask_rows // masked_attention.QUERY_TILE, masked_attention.QUERY_TILE, count)
@@ -283,21 +303,23 @@ class _TapeRecorder:
             k, v = (each if each.strides[-1] == 1 else self._dense(each) for each in (k, v))
         descriptor: list[int | View] = [rows, count, mask_rows, mask]
         for each in (k, v):
-            descriptor += [each, *(4 * stride for stride in (0, *each.strides)[-3:])]
-        q, result = self._dense(q), self._tape.new((*batch, rows, value_width))
-        units = math.prod(batch) * rows // (masked_attention.QUERY_TILE if is_tiled else 1)
+            descriptor += [each, *(4 * stride for stride in each.strides)]
+        q, result = self._dense(q), self._tape.new((heads, rows, value_width))
+        units = heads * rows // (masked_attention.QUERY_TILE if is_tiled else 1)
         routine = masked_attention.routine(is_tiled, width, value_width)
         self._tape.add(routine, units, max(1, units // (4 * shared_pool().size)), descriptor, q, result)
-        return result
+        return self._reshaped(result, operation.outputs[0].type.static_shape)
 
 
 _RECORDERS: dict[str, Callable[[_TapeRecorder, mil.Operation], View]] = {
-    **dict.fromkeys(("add", "sub", "mul", "real_div", "tanh", "gelu"), _TapeRecorder.elementwise),
+    **dict.fromkeys(("add", "sub", "mul", "real_div", "silu", "tanh", "gelu"), _TapeRecorder.elementwise),
     ATTENTION: _TapeRecorder.attention,
     "cast": _TapeRecorder.cast,
     "concat": _TapeRecorder.concat,
     "conv": _TapeRecorder.conv,
     "layer_norm": _TapeRecorder.layer_norm,
+    "linear": _TapeRecorder.linear,
+    "matmul": _TapeRecorder.matmul,
     "read_state": _TapeRecorder.read_state,
     "reshape": _TapeRecorder.reshape,
     "slice_by_index": _TapeRecorder.slice_by_index,
@@ -306,12 +328,25 @@ _RECORDERS: dict[str, Callable[[_TapeRecorder, mil.Operation], View]] = {
 }
 
 
+def _without_look_ups(function: mil.Function) -> tuple[mil.Function, mil.Function]:
+    """The rest, and a function of the same ports for the rows that integers take from tables, such as rotary angles."""
+    view = FunctionView(function)
+    computed = view.downstream(
+        [port for port in (*function.inputs, *function.states) if port.type.dtype.is_float]
+    )
+    gathers = [op for op in view.of_type("gather") if op.outputs[0] not in computed]
+    rows = [op.outputs[0] for op in gathers]
+    rest = needed([op for op in function.operations if op not in gathers], function.outputs)
+    look_ups = needed([op for op in function.operations if op.type != "write_state"], rows)
+    return replace(function, operations=rest), replace(function, operations=look_ups, outputs=rows)
+
+
 def record(function: mil.Function, binder: Binder, origin: str) -> Tape | None:
     """None also for a damaged function, whose schedule will name the fault."""
     ports = (*function.inputs, *function.states)
     if function.flexible or not all(port.type.is_static and port.type.size for port in ports):
         return None
-    function = with_whole_attention(function)
+    function, look_ups = _without_look_ups(with_whole_attention(function))
     kinds = {
         operation.type for operation in function.operations if not operation.type.startswith("constexpr_")
     }
@@ -321,6 +356,9 @@ def record(function: mil.Function, binder: Binder, origin: str) -> Tape | None:
     ):
         return None
     try:
-        return _TapeRecorder(function, binder, origin).record()
+        tape = _TapeRecorder(function, binder, origin).record(look_ups.outputs)
     except (_UnsuitedError, *OP_FAILURES):
         return None
+    if look_ups.outputs:
+        return replace(tape, look_ups=make_schedule(look_ups, binder.numerics, binder.weights, origin))
+    return tape

@@ -35,6 +35,11 @@ def tanh_of(x: Value) -> Value:
     return (size < 0.125).choose(series, (x < 0.0).choose(quotient * -1.0, quotient))
 
 
+def silu_of(x: Value) -> Value:
+    power = exp_of_negative(_magnitude(x) * -1.0)
+    return (x < 0.0).choose(x * power, x) / (power + 1.0)
+
+
 def _magnitude(x: Value) -> Value:
     return x.code.call(f"llvm.fabs.v{x.type.count}f32", x.type, x)
 

@@ -172,6 +172,11 @@ def product(left: Shape, right: Shape, transposed: bool) -> Callable[[Array, Arr
     return _caller(job, left, right, columns)
 
 
+def row_products(width: int, count: int) -> tuple[Routine, int]:
+    """One row times `count` rows, and the units of work. `width` is a multiple of `LANES`, and `count` is no less."""
+    return _routine(_scores, (1, width, count)), -(-count // _KEY_BLOCK)
+
+
 def _caller(job: Array, left: Shape, right: Shape, columns: int) -> Callable[[Array, Array], Array]:
     run, shape = shared_pool().run, (*left[:-1], columns)
 

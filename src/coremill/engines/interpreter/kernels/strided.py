@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from coremill.engines.interpreter.kernels.activations import gelu_of, tanh_of
+from coremill.engines.interpreter.kernels.activations import gelu_of, silu_of, tanh_of
 from coremill.engines.interpreter.kernels.jit import FLOAT, Code, Routine, Value, Vector
 from coremill.utils.threads import once
 
@@ -17,6 +17,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "sub": Value.__sub__,
     "mul": Value.__mul__,
     "real_div": Value.__truediv__,
+    "silu": silu_of,
     "tanh": tanh_of,
     "gelu EXACT": gelu_of,
     "gelu TANH_APPROXIMATION": lambda x: (
