@@ -112,16 +112,13 @@ class PlainFormat(WeightFormat):
 
 
 def palette_planes(entries: Array) -> Array:
-    """[tables, entries, bytes] as `PaletteFormat` reads them: each byte of the entries apart, so that bytes can be
+    """[tables, entries] as `PaletteFormat` reads them: each byte of the entries apart, so that bytes can be
     shuffled, and each piece as its XOR with the piece before it, in runs of 128 entries."""
-    tables, count, width = entries.shape
+    (tables, count), width = entries.shape, entries.itemsize
     planes = np.zeros((tables, width, max(count, PIECE)), np.uint8)
-    planes[:, :, :count] = entries.swapaxes(1, 2)
+    planes[:, :, :count] = np.ascontiguousarray(entries)[..., None].view(np.uint8).swapaxes(1, 2)
     runs = planes.reshape(tables, width, -1, min(planes.shape[2], _RUN))
     runs[..., PIECE:] ^= runs[..., :-PIECE].copy()
-    if (count, width) == (PIECE, 2):  # and the three bytes of each entry in float32 that are not always 0
-        wide = entries.view(np.float16).astype("<f4").view(np.uint8)
-        return np.concatenate([planes, wide[:, :, 1:].swapaxes(1, 2)], 1)
     return planes
 
 
@@ -163,31 +160,42 @@ class PaletteFormat(WeightFormat):
 
         return read
 
+
+@dataclass(frozen=True)
+class NibblePalette(PaletteFormat):
+    """Of 4 bits, with entries in fp16. Its span is as many codes as one register of AVX2 holds."""
+
+    span = 2 * SPAN
+
+    @staticmethod
+    def tables(entries: Array) -> Array:
+        """After `PaletteFormat`'s planes, the three bytes of each entry in float32 that are not always 0."""
+        wide = entries.astype("<f4")[..., None].view(np.uint8)
+        return np.concatenate([palette_planes(entries), wide[:, :, 1:].swapaxes(1, 2)], 1)
+
+    def reader(self, code: Code, table: Value) -> SpanReader:
+        read = super().reader(code, table)
+        return lambda address, column: joined([read(address + at // 2, column + at) for at in (0, SPAN)])
+
     @property
-    def dot_order(self) -> list[int] | None:
-        if (self.bits, self.entry_bytes) != (4, 2):
-            return None
-        return [
-            2 * (first + n) + nibble for first in range(0, PIECE, 4) for nibble in (0, 1) for n in range(4)
-        ]
+    def dot_order(self) -> list[int]:
+        places = [half + first + n for first in range(0, PIECE, 4) for half in (0, PIECE) for n in range(4)]
+        return [2 * place + nibble for nibble in (0, 1) for place in places]
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
-        """For 4 bits. The low nibbles fill one half of a register and the high ones the other, and no byte then
-        leaves its half: that, and converting from fp16, is what is slow."""
-        if self.dot_order is None:
-            return self.reader(code, table)
+        """The low nibbles fill one register and the high ones another, and no byte then leaves its half of that.
+        Moving between halves, and converting from fp16, is what is slow."""
         planes = [(table + (2 + byte) * PIECE).load(Vector(BYTE, PIECE)) for byte in range(3)]
-        words = Vector(INT, SPAN // 4)
 
-        def read(address: Value, column: Value) -> Value:
-            twice = address.load(Vector(BYTE, PIECE)).shuffle([*range(PIECE)] * 2).to("bitcast", words)
-            codes = (twice >> code.value([0] * 4 + [4] * 4, words)).to("bitcast", _BYTES) & PIECE - 1
-            second, third, fourth = (_look_up(code, plane, codes) for plane in planes)
+        def entries(codes: Value) -> Value:
+            second, third, fourth = (
+                _look_up(code, plane, codes.to("bitcast", _BYTES) & PIECE - 1) for plane in planes
+            )
             lows, highs = _unpack(code.value(0, _BYTES), second, 1), _unpack(third, fourth, 1)
             pairs = zip(lows, highs, strict=True)
             return _floats(joined([part for low, high in pairs for part in _unpack(low, high, 2)]))
 
-        return read
+        return lambda address, _: joined([entries(address.load(_PAIRS) >> shift) for shift in (0, 4)])
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from coremill.engines.interpreter.kernels.formats import (
+    SPAN,
     PaletteFormat,
     PlainFormat,
     SpanReader,
@@ -77,7 +78,7 @@ def _times_vector(
     code: Code, matrix: _Stored, x: Value, out: Value, _: Value, first: Value, last: Value
 ) -> None:
     format, streams = matrix.format, matrix.format.streams
-    floats, sums = Vector(FLOAT, format.span), Vector(FLOAT, min(format.span, _SUMS // streams))
+    floats, sums = Vector(FLOAT, format.span), Vector(FLOAT, min(SPAN, _SUMS // streams))
     if format.dot_order:
         given, x = x, code.scratch(matrix.columns * 4)
         with code.loop(0, matrix.columns * 4, format.span * 4) as offset:

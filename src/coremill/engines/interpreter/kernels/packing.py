@@ -8,6 +8,7 @@ import numpy as np
 from coremill.engines.interpreter.kernels.formats import (
     SPAN,
     AffineFormat,
+    NibblePalette,
     PaletteFormat,
     PlainFormat,
     WeightFormat,
@@ -47,8 +48,9 @@ def _palette_format(bits: int, entries: Array, columns: int) -> tuple[WeightForm
         return SmallPalette(bits), SmallPalette.tables(entries)
     if is_wide and host().has("avx512vbmi") and entries.dtype == np.float16:
         return LargePalette(bits), LargePalette.tables(entries)
-    entry_bytes = np.ascontiguousarray(entries).view(np.uint8).reshape(*entries.shape, -1)
-    return PaletteFormat(bits, entries.itemsize), palette_planes(entry_bytes)
+    if bits == 4 and entries.dtype == np.float16 and columns % NibblePalette.span == 0:
+        return NibblePalette(bits, entries.itemsize), NibblePalette.tables(entries)
+    return PaletteFormat(bits, entries.itemsize), palette_planes(entries)
 
 
 def _palette(inputs: Inputs, shape: Shape) -> PackedMatrix | None:
