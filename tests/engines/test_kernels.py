@@ -113,7 +113,12 @@ def test_each_tile_and_each_way_to_read_a_palette(
 
 @pytest.mark.parametrize(
     ("kind", "area", "taps", "dilation", "pad"),
-    [("fp16", (1, 37), 11, 5, (25, 25)), ("palette4", (1, 48), 3, 1, (0, 0)), ("fp32", (1,), 4, 2, (1, 5))],
+    [
+        ("fp16", (1, 37), 11, 5, (25, 25)),
+        ("palette4", (1, 48), 3, 1, (0, 0)),
+        ("fp32", (1,), 4, 2, (1, 5)),
+        ("fp16", (1, 1101), 3, 3, (3, 3)),
+    ],
 )
 def test_a_conv_along_time_reads_its_taps_in_place(kind, area, taps, dilation, pad, tmp_path, stays_packed):
     sketch, rng, ones = Sketch(), np.random.default_rng(0), [1] * (len(area) - 1)
@@ -218,6 +223,15 @@ def test_gelu(tmp_path, monkeypatch):
     np.testing.assert_allclose(
         sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"], expected, 1e-6, 5e-7
     )
+
+
+@pytest.mark.parametrize("largest", [1e-3, 10, 9.9e4, 1e30])
+def test_sine(largest, tmp_path, monkeypatch):
+    monkeypatch.setattr(OPS["sin"], "function", lambda **_: pytest.fail("the plain op ran"))
+    sketch, x = Sketch(), np.linspace(-largest, largest / 2, 40_001, dtype=np.float32)
+    y = sketch.op("sin", x.shape, FP32, x=sketch.input("x", x.shape, FP32))
+    result = sketch.returns(y=y).model(tmp_path).predict({"x": x})["y"]
+    np.testing.assert_allclose(result, list(map(math.sin, x.tolist())), 3e-7, 1e-9)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 32])

@@ -99,6 +99,8 @@ class CompiledBinder(ShortcutBinder):
                 bound = self._softmax(operation)
             case "gelu":
                 bound = self._gelu(operation)
+            case "sin" if _is_large(type := operation.outputs[0].type):
+                bound = Bound(activations.sine(type.size), operation.inputs["x"])
             case "gather":
                 bound = self._gather(operation)
             case "layer_norm":
@@ -157,7 +159,7 @@ class CompiledBinder(ShortcutBinder):
         type, settings = operation.outputs[0].type, self.settings(operation, "x")
         if settings is None or settings.get("mode", "EXACT") != "EXACT" or not _is_large(type):
             return None
-        return Bound(activations.exact_gelu(type.size), operation.inputs["x"])
+        return Bound(activations.activation(activations.gelu_of, type.size), operation.inputs["x"])
 
     def _softmax(self, operation: mil.Operation) -> Bound | None:
         type, settings = operation.outputs[0].type, self.settings(operation, "x")

@@ -33,7 +33,7 @@ HOP = 480
 _STAGES = ((8, 16, 7, 16), (5, 11, 7, 4), (3, 7, 11, 2))
 _KERNELS, _DILATIONS = (3, 7, 11), (1, 3, 5)
 _WINDOWS = (32, 64, 96)  # G6: with its context, the largest has 15,360 steps of the STFT
-_PITCH_WINDOWS = (128, 512)
+_PITCH_WINDOWS = (128, 256, 512)
 
 
 def _open(location: Location) -> Weights:

@@ -96,57 +96,88 @@ def _times_vector(
             (out + row * 4).store(format.finish_dot(total.get().sum(), table))
 
 
-def _times_tiles(
+def _row_tile(
     tile: Tile,
     code: Code,
     matrix: _Stored,
+    weights: Value,
+    rows: tuple[Value, Value],
+    panels: tuple[Value, Value],
     tokens_at: Callable[[Value, Value], Value],
+    out_at: Callable[[Value, Value], Value],
+) -> None:
+    """The first tile of a range of rows, times a range of panels of tokens.
+
+    `tokens_at(panel, column)` and `out_at(row, panel)` are addresses. `weights` is room for the rows in float32.
+    """
+    (top, last), lanes, span = rows, Vector(FLOAT, tile.tokens), matrix.format.span
+
+    def row_at(n: Value | int) -> Value:
+        return (top + n).at_most(last - 1)  # a short tile repeats its last row
+
+    with code.loop(0, tile.rows) as index:  # as [spans, rows, columns of a span]
+        matrix.expand(row_at(index), weights + index * (span * 4), tile.rows)
+    following = matrix.start(top + tile.rows)
+    with code.loop(*panels) as panel:
+        totals = [Cell(code.value(0.0, lanes)) for _ in range(tile.rows)]
+        with code.loop(0, matrix.columns, _UNROLLED) as column:
+            code.prefetch(following + (column * (tile.rows * matrix.format.bits) >> 3), cache_level=2)
+            place = weights + ((column & -span) * tile.rows + (column & span - 1)) * 4
+            for step in range(_UNROLLED):
+                tokens = tokens_at(panel, column + step).load(lanes)
+                for n, total in enumerate(totals):
+                    weight = (place + (n * span + step) * 4).load(FLOAT).splat(tile.tokens)
+                    total.set(total.get().plus_product(weight, tokens))
+        for n, total in enumerate(totals):
+            out_at(row_at(n), panel).store(total.get())
+
+
+def _times_panels(
+    tile: Tile, code: Code, matrix: _Stored, x: Value, out: Value, panels: Value, first: Value, last: Value
+) -> None:
+    """`x` is [panels, columns, tile tokens], and `out` is [rows, panels, tile tokens]."""
+    weights, size = code.scratch(matrix.columns * (tile.rows * 4)), tile.tokens * 4
+    with code.loop(first, last, tile.rows) as top:
+        _row_tile(
+            tile,
+            code,
+            matrix,
+            weights,
+            (top, last),
+            (code.value(0), panels),
+            lambda panel, column: x + (panel * matrix.columns + column) * size,
+            lambda row, panel: out + (row * panels + panel) * size,
+        )
+
+
+def _times_runs(
+    tile: Tile,
+    code: Code,
+    matrix: _Stored,
+    starts: Value,
     out: Value,
-    panels: Value,
+    sizes: Value,
     first: Value,
     last: Value,
 ) -> None:
-    """`tokens_at(panel, column)` is the address of a tile's tokens. `out` is [rows, panels, tile tokens]."""
-    lanes, span = Vector(FLOAT, tile.tokens), matrix.format.span
-    weights = code.scratch(matrix.columns * (tile.rows * 4))  # [spans, rows, columns of a span]
-    with code.loop(first, last, tile.rows) as top:
+    """`starts` has the address of each column's run of tokens. Runs may overlap, as a convolution's taps do.
 
-        def row_at(n: Value | int) -> Value:
-            return (top + n).at_most(last - 1)  # a short tile repeats its last row
-
-        with code.loop(0, tile.rows) as index:
-            matrix.expand(row_at(index), weights + index * (span * 4), tile.rows)
-        following = matrix.start(top + tile.rows)
-        with code.loop(0, panels) as panel:
-            totals = [Cell(code.value(0.0, lanes)) for _ in range(tile.rows)]
-            with code.loop(0, matrix.columns, _UNROLLED) as column:
-                code.prefetch(following + (column * (tile.rows * matrix.format.bits) >> 3), cache_level=2)
-                place = weights + ((column & -span) * tile.rows + (column & span - 1)) * 4
-                for step in range(_UNROLLED):
-                    tokens = tokens_at(panel, column + step).load(lanes)
-                    for n, total in enumerate(totals):
-                        weight = (place + (n * span + step) * 4).load(FLOAT).splat(tile.tokens)
-                        total.set(total.get().plus_product(weight, tokens))
-            for n, total in enumerate(totals):
-                (out + (row_at(n) * panels + panel) * (tile.tokens * 4)).store(total.get())
-
-
-def _times_panels(tile: Tile, code: Code, matrix: _Stored, x: Value, *rest: Value) -> None:
-    """`x` is [panels, columns, tile tokens]."""
-
-    def tokens_at(panel: Value, column: Value) -> Value:
-        return x + (panel * matrix.columns + column) * (tile.tokens * 4)
-
-    _times_tiles(tile, code, matrix, tokens_at, *rest)
-
-
-def _times_runs(tile: Tile, code: Code, matrix: _Stored, starts: Value, *rest: Value) -> None:
-    """`starts` has the address of each column's run of tokens. Runs may overlap, as a convolution's taps do."""
-
-    def tokens_at(panel: Value, column: Value) -> Value:
-        return (starts + column * 8).load() + panel * (tile.tokens * 4)
-
-    _times_tiles(tile, code, matrix, tokens_at, *rest)
+    A unit of work is a tile of rows over a block of panels, as a vocoder has few rows and very many tokens.
+    """
+    (rows, panels, block), size = sizes.words(3), tile.tokens * 4
+    weights, tiles = code.scratch(matrix.columns * (tile.rows * 4)), (rows + (tile.rows - 1)) // tile.rows
+    with code.loop(first, last) as unit:
+        top, left = (unit - unit // tiles * tiles) * tile.rows, unit // tiles * block
+        _row_tile(
+            tile,
+            code,
+            matrix,
+            weights,
+            (top, rows),
+            (left, (left + block).at_most(panels)),
+            lambda panel, column: (starts + column * 8).load() + panel * size,
+            lambda row, panel: out + (row * panels + panel) * size,
+        )
 
 
 def _take(code: Code, matrix: _Stored, rows: Value, out: Value, _: Value, first: Value, last: Value) -> None:
@@ -256,7 +287,13 @@ class PackedMatrix:
         padded[:, :before], padded[:, before : before + length], padded[:, before + length :] = 0, x, 0
         starts = padded.ctypes.data + 4 * (np.arange(channels)[:, None] * width + np.arange(taps) * dilation)
         out = aligned_empty((self.rows, count * tile.tokens))
-        self._pool.run(self._product(_times_runs, tile), starts, out, count)
+        blocks = -(-count * tile.tokens // max(_BLOCK_VALUES // channels, _LEAST_BLOCK_TOKENS))
+        sizes = np.array([self.rows, count, block := -(-count // blocks)], np.int64)
+        units = -(-self.rows // tile.rows) * -(-count // block)
+        job = self._pool.job(
+            _routine(_times_runs, self._format, tile), self._descriptor.ctypes.data, units, 1
+        )
+        self._pool.run(job, starts, out, sizes.ctypes.data)
         return out[:, :steps]
 
     def take(self, indices: Array) -> Array:
