@@ -13,7 +13,7 @@ from coremill.engines.interpreter.kernels import jit
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.embedders import assert_same_vectors, save_bare
 from tests.support.parity import assert_close
-from tests.support.programs import FP32, INT32, Sketch
+from tests.support.programs import FP16, FP32, INT32, Sketch
 
 pytestmark = pytest.mark.skipif(not jit.host().is_supported, reason="the processor lacks AVX2")
 
@@ -47,11 +47,13 @@ def test_a_decoder_matches_transformers(family, tmp_path, request):
     expected = reference_logits(save_tiny(tmp_path, family, **SIZES, **MODELS[family]), ids)
     options = {"context": CONTEXT, "batch": BATCH, "cache": "state", "precision": "fp32"}
     bundle = coremill.load(coremill.convert(tmp_path, tmp_path / "bundle", **options).path)
+    halves = coremill.convert(tmp_path, tmp_path / "halves", **options | {"precision": "fp16"}).path
     request.getfixturevalue("only_tapes")
     starts = (0, 1, BATCH - 1, BATCH, BATCH + 1, CONTEXT - 2)
     with ThreadPoolExecutor(3) as threads:
         for start, logits in zip(starts, threads.map(lambda n: bundle.logits(ids, n), starts), strict=True):
             assert_close(logits, expected[start:], 1e-4)
+    assert_close(coremill.load(halves, "fp16").logits(ids, BATCH + 1), expected[BATCH + 1 :])
 
 
 @pytest.mark.parametrize("kv_heads", [2, 4])
@@ -161,6 +163,43 @@ def test_rows_are_looked_up_by_an_input_and_one_outside_the_table_is_an_error(tm
     assert model.predict({"ids": [4, 1], "x": [1, 0, -1]})["y"].tolist() == [[12, 0, -14], [3, 0, -5]]
     with pytest.raises(coremill.CoremillError, match="gather"):
         model.predict({"ids": [5, 1], "x": [1, 0, -1]})
+
+
+@pytest.mark.parametrize(("engine_name", "smallest"), [("fp16", 0), ("ane-sim", 2**-14)])
+def test_each_result_is_rounded(engine_name, smallest, tmp_path, only_tapes):
+    sketch, rng = Sketch(), np.random.default_rng(2)
+    given = (rng.normal(size=(16, 32)) * np.geomspace(1e-6, 1e3, 16)[:, None]).astype(np.float32)
+    weight = rng.normal(size=(32, 32)).astype(np.float16)
+    x = sketch.op("cast", (16, 32), FP16, x=sketch.input("x", (16, 32), FP32), dtype="fp16")
+    results = {
+        "cast": x,
+        "mul": sketch.op("mul", (16, 32), x=x, y=x),
+        "linear": sketch.op("linear", (16, 32), x=x, weight=weight, bias=weight[0]),
+        "matmul": sketch.op("matmul", (16, 16), x=x, y=x, transpose_y=True),
+        "softmax": sketch.op("softmax", (16, 32), x=x, axis=-1),
+        "norm": sketch.op("layer_norm", (16, 32), x=x, axes=[-1], epsilon=0.5),
+    }
+
+    def half(values):
+        return (near := values.half().double()).masked_fill(near.abs() < smallest, 0)
+
+    x, weight = half(torch.tensor(given)), torch.tensor(weight).double()
+    norm = torch.nn.functional.layer_norm(x, [32], eps=0.5)
+    exact = [x, x * x, x @ weight.T + weight[0], x @ x.T, x.softmax(-1), norm]
+    ours = sketch.returns(**results).model(tmp_path, engine_name).predict({"x": given})
+    assert np.isinf(ours["mul"]).any() and np.isinf(ours["matmul"]).any()
+    for name, values in zip(results, exact, strict=True):
+        expected = half(values).numpy()
+        np.testing.assert_allclose(ours[name], expected, rtol=2**-10, atol=2**-24, err_msg=name)
+        assert np.mean(ours[name] == expected) > 0.99, (
+            name
+        )  # a sum in fp32 may fall on the other side of a tie
+
+
+def test_a_fault_of_the_neural_engine_is_still_imitated(tmp_path):
+    sketch = Sketch()
+    model = sketch.returns(y=sketch.op("silu", (16,), x=sketch.input("x", (16,)))).model(tmp_path, "ane-sim")
+    np.testing.assert_allclose(model.predict({"x": np.zeros(16)})["y"], -1e-3, rtol=1e-3)
 
 
 def writer(folder, returns_the_old_state=False):

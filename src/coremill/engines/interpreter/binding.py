@@ -52,7 +52,8 @@ class Binder:
         """It may work in place."""
         return lambda values: round_to_half(values, smallest)
 
-    def rounding(self, operation: mil.Operation, result: mil.Variable) -> Finish | None:
+    def smallest(self, operation: mil.Operation, result: mil.Variable) -> float | None:
+        """The magnitude under which the result is lost, if it is rounded at all."""
         if (
             not self.numerics.rounds
             or result.type.dtype is not mil.DataType.FP16
@@ -60,7 +61,11 @@ class Binder:
         ):
             return None
         is_weight = operation.type.startswith("constexpr_")  # N8 is reported of activations
-        return self._rounder(0.0 if is_weight else self.numerics.smallest)
+        return 0.0 if is_weight else self.numerics.smallest
+
+    def rounding(self, operation: mil.Operation, result: mil.Variable) -> Finish | None:
+        smallest = self.smallest(operation, result)
+        return None if smallest is None else self._rounder(smallest)
 
     def bind(self, operation: mil.Operation) -> Bound:
         return self.plain(operation, tuple(a for a in operation.arguments() if isinstance(a, mil.Variable)))

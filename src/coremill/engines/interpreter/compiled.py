@@ -152,8 +152,10 @@ class CompiledBinder(ShortcutBinder):
         settings = self.settings(operation, "x", "y")
         if settings is None or settings.get("transpose_x") or not (_is_large(y.type) and x.type.is_static):
             return None
-        call = attention.product(x.type.static_shape, y.type.static_shape, bool(settings.get("transpose_y")))
-        return None if call is None else Bound(call, (x, y))
+        product = attention.Product.of(
+            x.type.static_shape, y.type.static_shape, bool(settings.get("transpose_y"))
+        )
+        return None if product is None else Bound(product.bind(), (x, y))
 
     def _gelu(self, operation: mil.Operation) -> Bound | None:
         type, settings = operation.outputs[0].type, self.settings(operation, "x")

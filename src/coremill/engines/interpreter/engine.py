@@ -32,13 +32,12 @@ if TYPE_CHECKING:
 def _recorded(
     function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str
 ) -> "Tape | None":
-    """A tape rounds no result, and so is only for `portable`."""
-    if numerics.rounds or not is_compiled(function):
+    if not is_compiled(function):
         return None
     from coremill.engines.interpreter.taping import record
 
     with weights.lock:
-        return record(simplified(function, False), ShortcutBinder(numerics, weights), origin)
+        return record(simplified(function, numerics.rounds), ShortcutBinder(numerics, weights), origin)
 
 
 class _Interpreted(Executable):

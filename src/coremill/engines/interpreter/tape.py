@@ -61,6 +61,10 @@ class View:
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
         return View(self.memory, shape, strides, self.offset)
 
+    def swapped(self) -> View:
+        """With its last two axes exchanged."""
+        return self.transposed((*range(len(self.shape) - 2), -1, -2))
+
     def sliced(self, index: Sequence[slice | int]) -> View:
         shape, strides, offset = [], [], self.offset
         for part, size, stride in zip(index, self.shape, self.strides, strict=True):

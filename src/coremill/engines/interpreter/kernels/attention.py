@@ -5,6 +5,7 @@ BLAS copies both operands into its own layout first, which costs more than a pro
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -155,42 +156,51 @@ def _dense(values: Array, shape: Shape) -> Array:
     return np.ascontiguousarray(values, np.float32)
 
 
-def product(left: Shape, right: Shape, transposed: bool) -> Callable[[Array, Array], Array] | None:
-    """`matmul` for operands of exactly these shapes, if a kernel suits them."""
-    if len(left) < 2 or len(left) != len(right) or left[:-2] != right[:-2] or 0 in left:
-        return None
-    batch, (rows, inner) = math.prod(left[:-2]), left[-2:]
-    shared, columns = right[-2:][::-1] if transposed else right[-2:]
-    if shared == inner and rows >= _MANY_ROWS and columns >= _TILE_WIDTH:
-        job = _job(_routine(_tiles, (rows, inner, columns)), batch * -(-rows // _TILE_ROWS))
-        call = _caller(job, left, (*left[:-2], inner, columns), columns)
-        return (lambda x, y: call(x, y.swapaxes(-1, -2))) if transposed else call
-    if shared != inner or columns < LANES or (inner % LANES if transposed else columns % MIX_WIDTH):
-        return None
-    units = -(-columns // _KEY_BLOCK) if transposed else rows // _tile_rows(rows) * (columns // MIX_WIDTH)
-    job = _job(_routine(_scores if transposed else _mix, (rows, inner, columns)), batch * units)
-    return _caller(job, left, right, columns)
+@dataclass(frozen=True)
+class Product:
+    """`matmul` for operands of exactly these shapes. The routine takes the left, the result, and then the right."""
+
+    routine: Routine
+    units: int
+    left: Shape
+    right: Shape  # as the routine reads it
+    result: Shape
+    turns_right: bool = False  # its last two axes must be swapped first
+
+    @staticmethod
+    def of(left: Shape, right: Shape, transposed: bool) -> "Product | None":
+        """If a kernel suits the shapes."""
+        if len(left) < 2 or len(left) != len(right) or left[:-2] != right[:-2] or 0 in left:
+            return None
+        batch, (rows, inner) = math.prod(left[:-2]), left[-2:]
+        shared, columns = right[-2:][::-1] if transposed else right[-2:]
+        sizes, result = (rows, inner, columns), (*left[:-1], columns)
+        if shared == inner and rows >= _MANY_ROWS and columns >= _TILE_WIDTH:
+            units, right = batch * -(-rows // _TILE_ROWS), (*left[:-2], inner, columns)
+            return Product(_routine(_tiles, sizes), units, left, right, result, transposed)
+        if shared != inner or columns < LANES or (inner % LANES if transposed else columns % MIX_WIDTH):
+            return None
+        units = -(-columns // _KEY_BLOCK) if transposed else rows // _tile_rows(rows) * (columns // MIX_WIDTH)
+        return Product(_routine(_scores if transposed else _mix, sizes), batch * units, left, right, result)
+
+    def bind(self) -> Callable[[Array, Array], Array]:
+        run, job = shared_pool().run, _job(self.routine, self.units)
+
+        def matmul(x: Array, y: Array) -> Array:
+            out, y = np.empty(self.result, np.float32), _dense(y.mT if self.turns_right else y, self.right)
+            run(job, _dense(x, self.left), out, y.ctypes.data)
+            return out
+
+        return matmul
 
 
-def row_products(width: int, count: int) -> tuple[Routine, int]:
-    """One row times `count` rows, and the units of work. `width` is a multiple of `LANES`, and `count` is no less."""
-    return _routine(_scores, (1, width, count)), -(-count // _KEY_BLOCK)
-
-
-def _caller(job: Array, left: Shape, right: Shape, columns: int) -> Callable[[Array, Array], Array]:
-    run, shape = shared_pool().run, (*left[:-1], columns)
-
-    def matmul(x: Array, y: Array) -> Array:
-        out, y = np.empty(shape, np.float32), _dense(y, right)
-        run(job, _dense(x, left), out, y.ctypes.data)
-        return out
-
-    return matmul
+def softmax_routine(size: int) -> Routine:
+    """A unit of work is a row of `size` values, which is at least `LANES`."""
+    return _routine(_softmax, size)
 
 
 def last_axis_softmax(shape: Shape) -> Callable[[Array], Array]:
-    """The last axis has at least `LANES` values."""
-    job, run = _job(_routine(_softmax, shape[-1]), math.prod(shape[:-1])), shared_pool().run
+    job, run = _job(softmax_routine(shape[-1]), math.prod(shape[:-1])), shared_pool().run
 
     def softmax(x: Array) -> Array:
         out = np.empty(shape, np.float32)

@@ -6,6 +6,7 @@ from functools import partial
 
 from coremill.engines.interpreter.kernels.activations import gelu_of, silu_of, tanh_of
 from coremill.engines.interpreter.kernels.jit import FLOAT, Code, Routine, Value, Vector
+from coremill.engines.interpreter.kernels.vectors import rounded
 from coremill.utils.threads import once
 
 LANES = 16
@@ -28,6 +29,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
 
 def _elementwise(
     name: str,
+    smallest: float | None,
     steps: tuple[int | None, ...],
     code: Code,
     descriptor: Value,
@@ -57,7 +59,8 @@ def _elementwise(
                     else (source + index * (view[4] if step is None else 4)).load(Vector(FLOAT, lanes))
                     for source, step, view in zip(sources, steps, views[1:], strict=True)
                 ]
-                (target + index * 4).store(FORMULAS[name](*operands))
+                result = FORMULAS[name](*operands)
+                (target + index * 4).store(result if smallest is None else rounded(result, smallest))
 
             whole = code.value(0) if None in steps else width & -LANES
             if None not in steps:
@@ -68,5 +71,6 @@ def _elementwise(
 
 
 @once
-def elementwise(name: str, steps: tuple[int | None, ...]) -> Routine:
-    return Routine(partial(_elementwise, name, steps), "iiiiii")
+def elementwise(name: str, smallest: float | None, steps: tuple[int | None, ...]) -> Routine:
+    """With `smallest`, results are rounded to fp16, and those of a smaller magnitude become zero."""
+    return Routine(partial(_elementwise, name, smallest, steps), "iiiiii")

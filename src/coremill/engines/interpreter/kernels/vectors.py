@@ -23,15 +23,20 @@ def _for_each(code: Code, count: Value, visit: Callable[[Value, int], None]) -> 
             visit(index, lanes)
 
 
+def rounded(x: Value, smallest: float) -> Value:
+    """As `numerics.round_to_half`."""
+    near = x.to("fptrunc", Vector(HALF, x.type.count)).to("fpext", x.type)
+    return (
+        ((near < smallest) & (near > -smallest)).choose(x.code.value(0.0, x.type), near) if smallest else near
+    )
+
+
 def _round(smallest: float, code: Code, array: Value, count: Value) -> None:
     data = array.array_data()
 
     def visit(index: Value, lanes: int) -> None:
-        address, floats = data + index * 4, Vector(FLOAT, lanes)
-        rounded = address.load(floats).to("fptrunc", Vector(HALF, lanes)).to("fpext", floats)
-        if smallest:
-            rounded = ((rounded < smallest) & (rounded > -smallest)).choose(code.value(0.0, floats), rounded)
-        address.store(rounded)
+        address = data + index * 4
+        address.store(rounded(address.load(Vector(FLOAT, lanes)), smallest))
 
     _for_each(code, count, visit)
 

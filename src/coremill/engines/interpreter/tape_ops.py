@@ -1,0 +1,131 @@
+"""Tensor ops on views of memory, each written to a tape as jobs for the kernels.
+
+The kernels check nothing, so each shape is worked out here. An op that they cannot run raises `UnsuitedError`.
+"""
+
+import math
+
+from coremill.engines.interpreter.kernels import masked_attention, strided
+from coremill.engines.interpreter.kernels.attention import LANES, Product, softmax_routine
+from coremill.engines.interpreter.kernels.jit import Routine
+from coremill.engines.interpreter.kernels.matrix import LEAST_TILE_TOKENS, PackedMatrix, Tile
+from coremill.engines.interpreter.kernels.norms import Norm
+from coremill.engines.interpreter.kernels.pool import shared_pool
+from coremill.engines.interpreter.tape import Allocation, TapeWriter, View, Word, merged_axes
+from coremill.formats.tensors import Shape
+
+_WORTH_SHARING = 1 << 14  # values in one op, or products
+
+
+class UnsuitedError(Exception):
+    pass
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnsuitedError
+
+
+class TapeOps(TapeWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.states: set[Allocation] = set()
+        self._copies: dict[View, View] = {}
+
+    def _share(self, routine: Routine, units: int, work: int, *arguments: Word) -> None:
+        piece = units if work < _WORTH_SHARING else max(1, units // (4 * shared_pool().size))
+        self.add(routine, units, piece, *arguments)
+
+    def dense(self, view: View) -> View:
+        """A copy is shared among ops, unless it is of a state, which may change between them."""
+        if view.is_dense:
+            return view
+        if view not in self._copies or view.memory in self.states:
+            self._copies[view] = self.apply("copy", self.new(view.shape), view)
+        return self._copies[view]
+
+    def reshaped(self, view: View, shape: Shape) -> View:
+        require(math.prod(shape) == math.prod(view.shape))
+        return view.reshaped(shape) or self.reshaped(self.dense(view), shape)
+
+    def apply(self, formula: str, target: View, *operands: View, smallest: float | None = None) -> View:
+        """`formula` and `smallest` are as `strided.elementwise` takes them."""
+        views = [target, *(operand.broadcast(target.shape) for operand in operands)]
+        axes, size = merged_axes(views), math.prod(target.shape)
+        if not axes or axes[-1][1][0] != 1:
+            axes.append((1, [1] * len(views)))
+        steps = tuple(stride if stride in (0, 1) else None for stride in axes[-1][1][1:])
+        if None in steps and formula != "copy" and not all(operand.is_dense for operand in operands):
+            return self.apply(formula, target, *map(self.dense, operands), smallest=smallest)
+        if size >= _WORTH_SHARING and len(axes) < strided.RANK - 1:  # so that there are units to share
+            (length, strides), parts = axes[0], math.gcd(axes[0][0], 8)
+            axes[:1] = [
+                (parts, [stride * (length // parts) for stride in strides]),
+                (length // parts, strides),
+            ]
+            axes[1:1] = [(1, [0] * len(views))] * (strided.RANK - len(axes))
+        require(len(axes) <= strided.RANK)
+        axes[:0] = [(1, [0] * len(views))] * (strided.RANK - len(axes))
+        descriptor: list[int | View] = [length for length, _ in axes]
+        for number, view in enumerate(views):
+            descriptor += [view, *(4 * strides[number] for _, strides in axes)]
+        self._share(strided.elementwise(formula, smallest, steps), axes[0][0] * axes[1][0], size, descriptor)
+        return target
+
+    def layer_norm(self, x: View, axis: int, epsilon: float) -> View:
+        if not (norm := Norm.of(x.shape, axis, epsilon)):
+            raise UnsuitedError
+        x, result = self.dense(x), self.new(x.shape)
+        self._share(norm.routine, norm.units, math.prod(x.shape), 0, x, result)
+        return result
+
+    def softmax(self, x: View) -> View:
+        """Over the last axis."""
+        require(x.shape[-1] >= LANES)
+        x, result, size = self.dense(x), self.new(x.shape), math.prod(x.shape)
+        self._share(softmax_routine(x.shape[-1]), size // x.shape[-1], size, 0, x, result)
+        return result
+
+    def times_weight(self, matrix: PackedMatrix, x: View) -> View:
+        """[columns, tokens] gives [rows, tokens]. The tokens may have any shape."""
+        tokens = math.prod(x.shape[1:])
+        require(x.shape[0] == matrix.columns and (tokens == 1 or tokens % LEAST_TILE_TOKENS == 0))
+        panels = -(-tokens // Tile.of(tokens).tokens)
+        tiles = self.dense(self.reshaped(x, (matrix.columns, panels, tokens // panels)).transposed((1, 0, 2)))
+        result = self.new((matrix.rows, *x.shape[1:]))
+        _, routine, rows, piece, descriptor, following = matrix.job_for(tokens).tolist()
+        self.kept.append(matrix)
+        self.add(routine, rows, piece, descriptor, tiles, result, panels, following=following)
+        return result
+
+    def matmul(self, x: View, y: View, transposed: bool) -> View:
+        if transposed and y.shape[-2] == 1 < x.shape[-2]:  # as in pooling; the kernels want many columns
+            return self.matmul(y, x, transposed).swapped()
+        if not (product := Product.of(x.shape, y.shape, transposed)):
+            raise UnsuitedError
+        x, y, result = (
+            self.dense(x),
+            self.dense(y.swapped() if product.turns_right else y),
+            self.new(product.result),
+        )
+        self._share(product.routine, product.units, math.prod(y.shape) * x.shape[-2], 0, x, result, y)
+        return result
+
+    def attention(self, q: View, k: View, v: View, mask: View) -> View:
+        """Gives [heads, queries, the width of `v`]."""
+        q, k, v = (self.reshaped(each, (1, *each.shape)[-3:]) for each in (q, k, v))
+        (heads, rows, width), (count, value_width), mask_rows = q.shape, v.shape[1:], mask.shape[-2]
+        require(k.shape == (heads, count, width) and v.shape[0] == heads)
+        require(mask.shape[-1] == count <= masked_attention.MOST_KEYS and rows % mask_rows == 0)
+        require(count % LANES == width % LANES == value_width % LANES == 0)
+        tile = masked_attention.QUERY_TILE if mask_rows % masked_attention.QUERY_TILE == 0 else 1
+        mask = self.dense(self.reshaped(mask, (mask_rows // tile, tile, count)).swapped())
+        if tile == 1:
+            k, v = (each if each.strides[-1] == 1 else self.dense(each) for each in (k, v))
+        descriptor: list[int | View] = [rows, count, mask_rows, mask]
+        for each in (k, v):
+            descriptor += [each, *(4 * stride for stride in each.strides)]
+        q, result = self.dense(q), self.new((heads, rows, value_width))
+        routine = masked_attention.routine(tile > 1, width, value_width)
+        self._share(routine, heads * rows // tile, math.prod(k.shape) * rows, descriptor, q, result)
+        return result
