@@ -202,6 +202,15 @@ def test_a_fault_of_the_neural_engine_is_still_imitated(tmp_path):
     np.testing.assert_allclose(model.predict({"x": np.zeros(16)})["y"], -1e-3, rtol=1e-3)
 
 
+@pytest.mark.parametrize(("shape", "dtype"), [((8,), FP32), ((1, 8), INT32)], ids=["a number", "integers"])
+def test_a_scaled_product_that_is_not_attention_s_keeps_its_value(shape, dtype, tmp_path):
+    sketch, result = Sketch(), shape[:-1] * 2
+    x = sketch.input("x", shape, dtype)
+    product = sketch.op("matmul", result, FP32, x=x, y=np.ones(shape), transpose_y=True)
+    model = sketch.returns(y=sketch.op("mul", result, FP32, x=product, y=0.25)).model(tmp_path)
+    assert model.predict({"x": np.arange(8).reshape(shape)})["y"].item() == 7
+
+
 def writer(folder, returns_the_old_state=False):
     """It writes two values into a state of eight, at an index."""
     sketch = Sketch()

@@ -135,7 +135,8 @@ class _Simplifier:
         if not (factors := _factors(scaling)):
             return False
         product = self._maker(self._reshaped_from.get(factors[0], factors[0]), "matmul")
-        if not (product and setting(product, "transpose_y", 0) and (q := argument(product))):
+        q = argument(product) if product and setting(product, "transpose_y", 0) else None
+        if not (product and q and q.type.dtype.is_float):
             return False
         self.add(_scaled(q, factors[1], scaled := mil.Variable(scaling.name, q.type)))
         result = mil.Variable(scaling.name, product.outputs[0].type)
