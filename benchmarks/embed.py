@@ -13,6 +13,7 @@ import coremill
 from benchmarks.support import processes
 from benchmarks.support.figures import Figure
 from coremill.checks.metrics import cosines
+from coremill.utils.files import size_on_disk
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROUNDS, NEIGHBOURS = 3, 10
@@ -79,7 +80,7 @@ def _agreement(scratch: Path, texts: list[str], expected: np.ndarray) -> Iterato
         vectors = coremill.load(summary.path, "fp16").embed(texts)
         found = cosines(vectors, expected)
         kept = [len(a & b) for a, b in zip(_neighbours(vectors), _neighbours(expected), strict=True)]
-        yield Figure(f"{name}: size", sum(summary.sizes.values()) / 1e6, "MB")
+        yield Figure(f"{name}: size", size_on_disk(summary.path) / 1e6, "MB")
         yield Figure(f"{name}: 1 - mean cosine", 1 - found.mean())
         yield Figure(f"{name}: 1 - lowest cosine", 1 - found.min())
         yield Figure(f"{name}: nearest {NEIGHBOURS} kept", 100 * np.mean(kept) / NEIGHBOURS, "%")

@@ -15,6 +15,7 @@ from benchmarks.support.recordings import words_of
 from benchmarks.support.whisper_reference import transformers_whisper
 from coremill.checks.metrics import word_errors
 from coremill.tasks.transcribe.recordings import RATE, read_samples
+from coremill.utils.files import size_on_disk
 from tests.support.whisperkit_host import WhisperKitHost
 
 LONG_SECONDS, GAPS = 300, (1, 2, 3, 1, 5, 2, 8, 1, 35)
@@ -60,7 +61,7 @@ def _clips(name: str, scratch: Path, published: dict[Path, str]) -> Iterator[Fig
             yield Figure(
                 f"{name}: word error, {title}", _word_error(texts, said), "%", at_most=round(usual + 1, 2)
             )
-            yield Figure(f"{name}: size, {title}", sum(summary.sizes.values()) / 1e6, "MB")
+            yield Figure(f"{name}: size, {title}", size_on_disk(summary.path) / 1e6, "MB")
     yield from _word_starts(name, plain.path)
 
 

@@ -72,7 +72,7 @@ def command(
     done = "Would write" if options["dry_run"] else "Wrote"
     say(
         f"{done} {output}: {summary.architecture}, {summary.layout} layout, {summary.precision}, "
-        f"context {summary.context}, {format_bytes(sum(summary.sizes.values()))} "
+        f"context {summary.context}, {format_bytes(sum(summary.sizes.values()))} of weights "
         f"({time.perf_counter() - started:.1f} s)"
     )
     say(
