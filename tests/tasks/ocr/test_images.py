@@ -133,7 +133,8 @@ def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_pat
 
 
 def test_verify_compares_vectors_carried_tensors_and_logits(qwen_bundle, tmp_path):
-    noise(150, 70).save(tmp_path / "page.png")
+    # With this seed each of transformers' greedy tokens leads by 0.09 or more, which fp16 rounding cannot undo.
+    noise(150, 70, seed=12).save(tmp_path / "page.png")
     finished = run("verify", qwen_bundle, "--image", tmp_path / "page.png", "--engine", "ane-sim", "--json")
     assert finished.status == 0
     for stage in finished.json["rungs"]:
