@@ -11,6 +11,7 @@ from tests.support.checkpoints import reference_logits
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore:At 4 bits or fewer")]
 
 
+@pytest.mark.slow
 def test_loss_falls_with_the_width_and_does_not_grow_with_the_steps(smollm2, tmp_path):
     hub_id, model, tokenizer = smollm2
     ids = tokenizer(" ".join((Path(__file__).parents[3] / "LICENSE").read_text().split())).input_ids[:300]

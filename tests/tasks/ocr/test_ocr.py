@@ -106,6 +106,7 @@ def test_refusals_come_before_any_reading(qwen_bundle, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm_reads_a_drawn_invoice_with_transformers_tokens(tmp_path):
     picture = Image.new("RGB", (512, 128), "white")  # four tiles, and the whole
     font = ImageFont.load_default(32)
