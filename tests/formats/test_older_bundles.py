@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 
 def test_every_layout_has_a_stored_bundle_of_format_1():
     stored = {path.stem.partition("-")[0] for path in HERE.glob("v1/*.zip")}
-    assert stored == set(json.loads((HERE.parent / "released.json").read_text())["layouts"])
+    assert stored == {"anemll", "embeds", "native", "plapre", "pointer", "surya"}
 
 
 def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
