@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import coremill
+from coremill.runtime import tokenizer
 from coremill.tasks.ocr import pictures
 from tests.support.chats import TOOLS, image_part, script, user
 from tests.support.commands import assert_refused, run
@@ -70,16 +71,31 @@ def test_a_chat_feeds_only_what_is_new_and_answers_as_a_fresh_run_does(tiny_bund
     assert second == chat.last == coremill.load(tiny_bundle).generate(chat.messages[:-1], max_tokens=4)
 
 
-def test_a_full_chat_drops_whole_turns_and_keeps_the_system_message(tiny_bundle):
+def test_old_turns_leave_a_full_chats_prompt_but_not_its_history(tiny_bundle):
     chat = coremill.load(tiny_bundle).chat(system="S", max_tokens=1)
     chat.send("a" * 10), chat.send("b" * 10)
     with pytest.warns(coremill.CoremillWarning, match="oldest turn is dropped"):
         chat.send("c" * 10)
-    assert [message["content"] for message in chat.messages[1::2]] == ["b" * 10, "c" * 10]
+    assert [message["content"] for message in chat.messages[1::2]] == ["a" * 10, "b" * 10, "c" * 10]
+    seen = [chat.messages[0], *chat.messages[3:-1]]
+    assert chat.last == coremill.load(tiny_bundle).generate(seen, max_tokens=1)
     before = list(chat.messages)
     with pytest.raises(coremill.ContextFullError):
         chat.send("d" * 99)
     assert chat.messages == before and before[0] == {"role": "system", "content": "S"}
+
+
+def test_a_long_history_is_rendered_only_a_few_times_and_never_whole(bundle, monkeypatch):
+    render, lengths = tokenizer.render_chat, []
+    monkeypatch.setattr(
+        tokenizer, "render_chat", lambda *given: lengths.append(len(given[1])) or render(*given)
+    )
+    history = [user("hello there"), {"role": "assistant", "content": "hi"}] * 3000
+    with pytest.warns(coremill.CoremillWarning, match="turns are dropped"):
+        reply = bundle.chat(max_tokens=1).send([*history, user("a")])
+    turn = len(bundle.encode([*history[:2], user("a")])) - len(bundle.encode("a"))
+    assert bundle.context - turn <= reply.prompt_tokens < bundle.context
+    assert len(lengths) < 40 and max(lengths) < 200
 
 
 def test_a_turn_that_is_left_unfinished_is_not_history(bundle):
@@ -143,10 +159,10 @@ def test_a_follow_up_does_not_encode_the_image_again(qwen_bundle, tmp_path, monk
 
 
 def test_the_command_takes_messages_tools_and_variables(tool_model, tmp_path, monkeypatch):
-    path, _, tokenizer = tool_model
+    path, _, reference = tool_model
     (tmp_path / "messages.json").write_text(json.dumps(HISTORY))
     (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
-    script(monkeypatch, tokenizer.encode('Hm.</think>So.<tool_call>{"name": "now"}</tool_call><|im_end|>'))
+    script(monkeypatch, reference.encode('Hm.</think>So.<tool_call>{"name": "now"}</tool_call><|im_end|>'))
     files = "--messages", tmp_path / "messages.json", "--tools", tmp_path / "tools.json"
     finished = run("generate", path, *files, "--template-var", "enable_thinking=true")
     text, call = finished.out.splitlines()

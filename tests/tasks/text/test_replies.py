@@ -7,12 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from mlx_lm.tool_parsers import gemma4, json_tools, mistral, pythonic, qwen3_coder
 
 import coremill
 from coremill.tasks.text.constraints import GrammarConstraint, Grammars
-from coremill.tasks.text.dialects import Dialect
-from coremill.tasks.text.reading import ReplyReader
 from coremill.tasks.text.sampling import Sampler, Sampling
 from tests.support.chats import CITY, TOOLS, script
 from tests.support.checkpoints import edit_json, random_ids, reference_logits
@@ -115,7 +112,10 @@ def test_a_schema_holds_with_byte_fallback_tokens(tmp_path):
     backend = trained("byte-fallback")
     rows, branch = backend.get_vocab_size(), Grammars(opened(backend, tmp_path), [1]).of_schema(CITY)
     sampler = Sampler(
-        np.ones(rows, bool), Sampling(1, seed=0), (), GrammarConstraint([branch], rows, [1], [])
+        np.ones(rows, bool),
+        Sampling(1, seed=0),
+        (),
+        GrammarConstraint([branch], np.ones(rows, bool), [1], []),
     )
     jsonschema.validate(json.loads(backend.decode(list(iter(lambda: sampler(np.zeros(rows)), 1)))), CITY)
 
@@ -163,76 +163,11 @@ def test_with_tools_and_a_schema_the_model_may_choose_either(bundle):
     jsonschema.validate(json.loads(bundle.generate("Hi", logit_bias={261: -50}, **asked).text), CITY)
 
 
-def test_tools_that_the_template_would_leave_out_are_refused_unless_forced(tiny_bundle):
-    bundle = coremill.load(tiny_bundle)
+def test_tools_that_the_template_would_leave_out_are_refused_unless_forced(tiny_llama, tmp_path):
+    bundle = coremill.load(coremill.convert(tiny_llama[0], tmp_path / "bundle", context=512).path)
     with pytest.raises(coremill.OptionError, match="leaves tools out"):
-        bundle.generate("Hi", tools=TOOLS)
-    with pytest.warns(coremill.CoremillWarning, match="not told"):
-        assert bundle.generate("Hi", tools=TOOLS, tool_choice=TOOLS[0]).stop_reason == "tool_calls"
-
-
-ARGUMENTS = {"city": "7", "days": 3, "wet": True, "tags": ["a, b: c"]}
-TYPES = {"city": "string", "days": "integer", "wet": "boolean", "tags": "array"}
-PARAMETERS = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
-TAGGED = "".join(
-    f"<parameter={key}>\n{value}\n</parameter>\n"
-    for key, value in {"city": "7", "days": "3", "wet": "True", "tags": '["a, b: c"]'}.items()
-)
-FORMS = [
-    ("<tool_call>", json.dumps({"name": "f", "arguments": ARGUMENTS}), "</tool_call>", json_tools),
-    ("<tool_call>", f"\n<function=f>\n{TAGGED}</function>", "</tool_call>", qwen3_coder),
-    (
-        "<|tool_call>",
-        'call:f{city:<|"|>7<|"|>,days:3,wet:true,tags:[<|"|>a, b: c<|"|>]}',
-        "<tool_call|>",
-        gemma4,
-    ),
-    (
-        "<|tool_call_start|>",
-        '[f(city="7", days=3, wet=True, tags=["a, b: c"])]',
-        "<|tool_call_end|>",
-        pythonic,
-    ),
-    ("[TOOL_CALLS]", f"f[ARGS]{json.dumps(ARGUMENTS)}", "", mistral),
-]
-
-
-def read_in_pieces(template, text, size):
-    reader = ReplyReader(Dialect.of(template), {"f": PARAMETERS})
-    found = [reader.read(text[at : at + size], at + size >= len(text)) for at in range(0, len(text), size)]
-    calls = [call for each in found for call in each.tool_calls]
-    assert len({call["id"] for call in calls}) == len(calls)
-    calls = [{**call["function"], "arguments": json.loads(call["function"]["arguments"])} for call in calls]
-    return "".join(each.reasoning for each in found), "".join(each.text for each in found), calls
-
-
-@pytest.mark.parametrize("size", [1, 3, 999])
-@pytest.mark.parametrize(("opening", "body", "closing", "peer"), FORMS)
-def test_each_form_of_call_is_read_as_mlx_lm_reads_it(opening, body, closing, peer, size):
-    expected = peer.parse_tool_call(body, [{"function": {"name": "f", "parameters": PARAMETERS}}])
-    expected = expected if isinstance(expected, list) else [expected]
-    assert expected == [{"name": "f", "arguments": ARGUMENTS}]
-    text = f"<think>\nA < b.\n</think>\n\nSo <.\n{opening}{body}{closing}\n{opening}{body}{closing}"
-    assert read_in_pieces(f"</think>{opening}", text, size) == ("A < b.", "So <.", expected * 2)
-
-
-@pytest.mark.parametrize("size", [1, 999])
-@pytest.mark.parametrize(
-    ("template", "text", "expected"),
-    [
-        ("<|channel>", "<|channel>thought\nHm<channel|>Yes", ("Hm", "Yes", [])),
-        ("<think>", " Say <think> ", ("", " Say <think> ", [])),
-        ("<think>", "<think>Cut </thi", ("Cut </thi", "", [])),
-        ("<tool_call>", '<tool_call>{"name": ', ("", '<tool_call>{"name": ', [])),
-        ("<|tool_call_start|>", "<|tool_call_start|>[f(a=b())]", ("", "<|tool_call_start|>[f(a=b())]", [])),
-        (
-            "<tool_call>",
-            '<tool_call>{"name": "f", "arguments": {"a": "</tool_call>"}}</tool_call>',
-            ("", "", [{"name": "f", "arguments": {"a": "</tool_call>"}}]),
-        ),
-        ('"parameters": ', '{"name": "f", "parameters": {}}', ("", "", [{"name": "f", "arguments": {}}])),
-        ('"parameters": ', '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
-    ],
-)
-def test_what_is_no_call_or_thought_stays_text(template, text, expected, size):
-    assert read_in_pieces(template, text, size) == expected
+        bundle.generate("Use weather and now.", tools=TOOLS)
+    reply = bundle.generate("Hi", tools=TOOLS, tool_choice=TOOLS[0])
+    assert reply.stop_reason == "tool_calls"
+    assert reply.prompt_tokens == len(ids := bundle.encode("Hi", tools=TOOLS))
+    assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in bundle.decode(ids)

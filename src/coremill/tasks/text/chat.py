@@ -1,7 +1,9 @@
 """A conversation that keeps its history and its cache between turns."""
 
 import weakref
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,15 +29,6 @@ def _as_messages(said: Said) -> list[Any]:
     return [{"role": "user", "content": said}]
 
 
-def _without_oldest_turn(messages: list[Message]) -> list[Message] | None:
-    """A turn runs from a user's message up to the next. None if only one is left."""
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    if len(users) < 2:
-        return None
-    kept = [message for message in messages[: users[1]] if message["role"] in ("system", "developer")]
-    return kept + messages[users[1] :]
-
-
 class Chat:
     """Made by `Bundle.chat`, for one thread at a time. `messages` is the history, and `last` the latest reply."""
 
@@ -54,6 +47,7 @@ class Chat:
         self._random = np.random.default_rng(self._settings.sampling.seed)
         self._cache = PrefixCache(responder.runner, 1)
         self._reply: TextStream | None = None
+        self._kept_turns, self._dropped_turns = 1, 0
         self.messages = opening(system)
         self.last: Generation | None = None
         responder.prompter.read("Hello")  # refuses a model with no template
@@ -66,38 +60,52 @@ class Chat:
         self._cancel()
         self.messages = opening(self._system)
 
-    def _fitted(
-        self, messages: list[Message], settings: ReplySettings
-    ) -> tuple[list[Message], EncodedPrompt]:
-        context, dropped = self._responder.context, 0
-        reserve = min(settings.max_tokens or context, context // 4)  # for the reply
-        while True:
+    def _fit(self, messages: list[Message], settings: ReplySettings) -> EncodedPrompt:
+        """Return the prompt of the most recent turns that leave room for a reply. System messages always stay.
+
+        A turn runs from a user's message up to the next. The search starts at the number of turns that fitted last
+        time, so its cost does not grow with the history.
+        """
+        context = self._responder.context
+        longest = context - min(settings.max_tokens or context, context // 4)
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        starts = [0, *users[1:]] if self._drops else [0]
+
+        @cache
+        def prompt_of(count: int) -> EncodedPrompt:
+            start = starts[-count]
+            systems = [message for message in messages[:start] if message["role"] in ("system", "developer")]
+            return self._responder.prompter.read([*systems, *messages[start:]], variables=settings.variables)
+
+        def is_too_long(count: int) -> bool:
             try:
-                prompt = self._responder.prompter.read(messages, variables=settings.variables)
+                return len(prompt_of(count).ids) > longest
             except ContextFullError:
-                if not (self._drops and (fewer := _without_oldest_turn(messages))):
-                    raise
-            else:
-                is_tight = len(prompt.ids) + reserve > context
-                if not (self._drops and is_tight and (fewer := _without_oldest_turn(messages))):
-                    break
-            messages, dropped = fewer, dropped + 1
+                return True
+
+        fitting, trial = 1, min(self._kept_turns + 1, len(starts))
+        while fitting < trial and not is_too_long(trial):
+            fitting, trial = trial, min(2 * trial, len(starts))
+        count = fitting + bisect_left(range(fitting + 1, trial), True, key=is_too_long)
+        prompt = prompt_of(count)
         if len(prompt.ids) > context:
             raise ContextFullError(
                 f"The context is full: with this message the conversation has {len(prompt.ids)} tokens, "
                 f"and the bundle holds {context}."
             )
-        if dropped:
+        if (dropped := len(starts) - count) > self._dropped_turns:
             turns = "turn is" if dropped == 1 else f"{dropped} turns are"
-            warn(f"The context of {context} tokens is full, so the oldest {turns} dropped.")
-        return messages, prompt
+            warn(f"The context of {context} tokens is full, so the oldest {turns} dropped from the prompt.")
+        self._kept_turns, self._dropped_turns = count, dropped
+        return prompt
 
     def stream(self, text: Said, **options: Any) -> TextStream:
         """Yields the answer. `options` replace the chat's for this turn. A cancelled turn leaves no history."""
         self._cancel()
         defaults = self._responder.runner.manifest.text
         settings = ReplySettings.of({**self._options, **options}, defaults) if options else self._settings
-        messages, prompt = self._fitted([*self.messages, *_as_messages(text)], settings)
+        messages = [*self.messages, *_as_messages(text)]
+        prompt = self._fit(messages, settings)
         this = weakref.ref(self)  # a cycle would keep the cache alive after the chat
 
         def record(reply: Generation) -> None:

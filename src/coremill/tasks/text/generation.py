@@ -97,7 +97,8 @@ class TextStream:
         )
 
     def _add(self, text: str, logprob: Logprob | None, reason: StopReason | None) -> None:
-        found = self._reader.read(text + (self._detokenizer.finish() if reason else ""), bool(reason))
+        text += self._detokenizer.finish() if reason else ""
+        found = self._reader.read(text, is_last=bool(reason), is_cut=reason != "eos")
         if self._reader.stopped:
             reason = "stop"
         elif reason == "eos" and (found.tool_calls or any(delta.tool_calls for delta in self._deltas)):

@@ -1,6 +1,7 @@
 """Check the type and range of a caller's keywords."""
 
 import math
+import reprlib
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -8,13 +9,12 @@ from typing import Any
 from coremill.errors import OptionError
 
 MAX_DEPTH = 64
+MAX_VALUES = 100_000
 
 
 def wrong(name: str, wanted: str, value: Any) -> OptionError:
-    shown = repr(value)
-    return OptionError(
-        f"`{name}` must be {wanted}, not {shown if len(shown) <= 60 else shown[:60] + '...'}.", name
-    )
+    """Return the error for a keyword whose value is not what is `wanted`."""
+    return OptionError(f"`{name}` must be {wanted}, not {reprlib.repr(value)}.", name)
 
 
 def is_number(value: Any) -> bool:
@@ -46,14 +46,25 @@ def id_set(name: str, value: Any) -> frozenset[int]:
     return frozenset(map(int, value))
 
 
-def json_value(name: str, value: Any, depth: int = 0) -> Any:
-    """A copy, of plain JSON types alone."""
-    if depth > MAX_DEPTH:
-        raise OptionError(f"`{name}` is nested more than {MAX_DEPTH} levels deep, which is the limit.", name)
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: json_value(name, item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [json_value(name, item, depth + 1) for item in value]
-    if not isinstance(value, str | int | float | None):
+def json_value(name: str, value: Any) -> Any:
+    """Return a copy of `value` that is made of plain JSON types, within the limits on depth and size."""
+    count = 0
+
+    def copy(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if depth > MAX_DEPTH:
+            raise OptionError(
+                f"`{name}` is nested more than {MAX_DEPTH} levels deep, which is the limit.", name
+            )
+        if count > MAX_VALUES:
+            raise OptionError(f"`{name}` holds more than {MAX_VALUES:,} values, which is the limit.", name)
+        if isinstance(value, str | int | float | None):
+            return value
+        if isinstance(value, list | tuple):
+            return [copy(item, depth + 1) for item in value]
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: copy(item, depth + 1) for key, item in value.items()}
         raise wrong(name, "made of JSON values", value)
-    return value
+
+    return copy(value, 0)

@@ -7,10 +7,12 @@ from typing import Any
 
 from coremill.errors import OptionError
 from coremill.runtime.chat_template import Message
+from coremill.tasks.text.conversation import join_texts, text_part
 from coremill.tasks.text.keywords import json_value, wrong
 
 Tool = Mapping[str, Any]
 
+MAX_MESSAGES = 1 << 14
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -29,7 +31,7 @@ def _typed(field: str, value: Any, kind: Any, wanted: str) -> Any:
 def _part(field: str, part: Any) -> dict[str, Any]:
     kind = _typed(field, part, Mapping, "an object with a type").get("type")
     if kind == "text":
-        return {"type": "text", "text": _typed(f"{field}.text", part.get("text"), str, "text")}
+        return text_part(_typed(f"{field}.text", part.get("text"), str, "text"))
     if kind == "image" and "image" in part:
         return {"type": "image", "field": f"{field}.image", "image": part["image"]}
     if kind != "image_url":
@@ -42,17 +44,10 @@ def _part(field: str, part: Any) -> dict[str, Any]:
 
 
 def _parts(field: str, content: Any) -> list[dict[str, Any]]:
-    """Neighbouring texts are joined, so that no mark can be spelled across them."""
     if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    parts: list[dict[str, Any]] = []
-    for index, given in enumerate(_typed(field, content, list | tuple, "text or a list of parts")):
-        part = _part(f"{field}[{index}]", given)
-        if parts and parts[-1]["type"] == part["type"] == "text":
-            parts[-1]["text"] += part["text"]
-        else:
-            parts.append(part)
-    return parts
+        return [text_part(content)]
+    parts = _typed(field, content, list | tuple, "text or a list of parts")
+    return join_texts(_part(f"{field}[{index}]", part) for index, part in enumerate(parts))
 
 
 def _tool_call(field: str, call: Any) -> dict[str, Any]:
@@ -76,9 +71,17 @@ def _message(field: str, given: Any) -> dict[str, Any]:
     calls = _typed(f"{field}.tool_calls", message.pop("tool_calls", []), list | tuple, "a list")
     if calls:
         message["tool_calls"] = [_tool_call(f"{field}.tool_calls[{n}]", c) for n, c in enumerate(calls)]
+    if calls and role != "assistant":
+        raise OptionError(f"`{field}` has tool_calls, which only the assistant makes.", f"{field}.tool_calls")
+    if "function_call" in message:
+        raise OptionError(
+            f"`{field}.function_call` is not supported. Use tool_calls.", f"{field}.function_call"
+        )
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
-    content = "" if role == "assistant" and given.get("content") is None else given.get("content")
+    content = given.get("content")
+    if role == "assistant" and content is None:
+        content = message.pop("refusal", "")
     return {"role": role, "content": _parts(f"{field}.content", content), **json_value(field, message)}
 
 
@@ -86,6 +89,10 @@ def read_messages(messages: Any) -> list[dict[str, Any]]:
     """Each one's content becomes a list of text and image parts."""
     if not (isinstance(messages, list | tuple) and messages):
         raise wrong("messages", "a list of at least one message", messages)
+    if len(messages) > MAX_MESSAGES:
+        raise OptionError(
+            f"There are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}.", "messages"
+        )
     return [_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
@@ -99,8 +106,10 @@ def tool_schemas(tools: Any) -> dict[str, dict[str, Any]]:
         function = _typed(field := f"{field}.function", tool.get("function"), dict, "an object")
         if not (isinstance(name := function.get("name"), str) and re.fullmatch(r"[\w.-]+", name)):
             raise wrong(f"{field}.name", "made of letters, digits, _, . and -", name)
+        _typed(f"{field}.description", function.get("description"), str | None, "text")
         if name in schemas:
             raise OptionError(f"Two tools are named {name}. Rename one.", f"{field}.name")
-        parameters = function.get("parameters") or {"properties": {}}
+        parameters = function.get("parameters")
+        parameters = {"properties": {}} if parameters in (None, {}) else parameters
         schemas[name] = {"type": "object", **_typed(f"{field}.parameters", parameters, dict, "a JSON schema")}
     return schemas

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from coremill.errors import CoremillError
@@ -10,7 +10,8 @@ from coremill.runtime.chat_template import Message
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.dialects import Dialect
+from coremill.tasks.text.conversation import Turn, describe_tools, fit_to_template, text_part
+from coremill.tasks.text.dialects import BARE_CALL, Dialect
 from coremill.tasks.text.keywords import json_value, switch, wrong
 from coremill.tasks.text.messages import Tool, opening, read_messages, tool_schemas
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # Pillow is loaded only for those who use it
 
 PromptSource = str | Sequence[int] | Sequence[Message]
 _PROBE = "What does the template do with this?"
+_PROBE_TOOL = "probe_tool"
 
 
 @dataclass(frozen=True)
@@ -67,20 +69,41 @@ class Prompter:
 
     def _content(self, parts: list[dict[str, Any]]) -> Any:
         if all(part["type"] == "text" for part in parts):
-            return parts if self._needs_parts else "".join(part["text"] for part in parts)
+            return (
+                (parts or [text_part("")]) if self._needs_parts else "".join(part["text"] for part in parts)
+            )
         if self._places_images:
             return [part if part["type"] == "text" else {"type": "image"} for part in parts]
         guard, image = self._runner.tokenizer.guard, self._pictures.inline
         return Verbatim("".join(guard(part["text"]) if part["type"] == "text" else image for part in parts))
 
+    def _render(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+        messages = [turn | {"content": self._content(turn["content"])} for turn in turns]
+        return self._runner.tokenizer.render(messages, variables, self.dialect.marks)
+
+    def shows_tools(self, variables: Mapping[str, Any]) -> bool:
+        """Whether the chat template tells the model about its tools."""
+        function = {
+            "name": _PROBE_TOOL,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        tools = [{"type": "function", "function": function}]
+        turn = {"role": "user", "content": [text_part(_PROBE)]}
+        return _PROBE_TOOL in self._render([turn], {**variables, "tools": tools})
+
     def _of_messages(self, given: Sequence[Message], variables: Mapping[str, Any]) -> EncodedPrompt:
-        tokenizer, messages = self._runner.tokenizer, read_messages(given)
-        images = [part for message in messages for part in message["content"] if part["type"] == "image"]
-        for message in messages:
-            message["content"] = self._content(message["content"])
-            if message["role"] == "developer" and "developer" not in self._template:
-                message["role"] = "system"
-        text = tokenizer.render(messages, variables, self.dialect.marks)
+        tokenizer, turns = self._runner.tokenizer, read_messages(given)
+        for turn in turns:
+            if turn["role"] == "developer" and "developer" not in self._template:
+                turn["role"] = "system"
+        if "tools" in variables and not self.shows_tools(variables):
+            turns = describe_tools(turns, variables["tools"])
+        turns = fit_to_template(
+            turns, self.dialect.calls or BARE_CALL, partial(self._render, variables=variables)
+        )
+        images = [part for turn in turns for part in turn["content"] if part["type"] == "image"]
+        text = self._render(turns, variables)
         pictures = self._pictures.read(images) if images else []
         expanded = self._pictures.expand(text, pictures) if images else text
         return EncodedPrompt(tokenizer.encode_rendered(expanded), text, pictures)

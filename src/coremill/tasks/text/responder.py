@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coremill.errors import OptionError, warn
+from coremill.errors import OptionError
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session, check_fit
@@ -43,7 +43,7 @@ class Responder:
         dialect = Dialect() if prompt.rendered is None else self.prompter.dialect
         if not settings.tools:
             return replace(dialect, calls=None)
-        is_shown = all(name in (prompt.rendered or "") for name in settings.tools)
+        is_shown = prompt.rendered is not None and self.prompter.shows_tools(settings.variables)
         if not (settings.must_call or (is_shown and dialect.calls)):
             cause = "has no form of tool call that coremill knows" if is_shown else "leaves tools out"
             raise OptionError(
@@ -51,8 +51,6 @@ class Responder:
                 'or force a call with `tool_choice="required"`.',
                 "tools",
             )
-        if not is_shown:
-            warn("This model's chat template leaves tools out, so the model is not told what they do.")
         return replace(dialect, calls=dialect.calls or BARE_CALL)
 
     def _constraint(self, settings: ReplySettings, dialect: Dialect, is_thinking: bool) -> Constraint | None:
@@ -62,11 +60,11 @@ class Responder:
 
         if not settings.end_ids:
             raise OptionError("A reply that follows a schema needs an end token. Give `end_ids`.", "end_ids")
-        branches = [] if settings.must_call else [self._grammars.of_schema(settings.json_schema)]
+        branches = [] if settings.must_call else [self._grammars.of_schema(settings.json_schema or {})]
         branches += [self._grammars.of_calls(dialect.calls, settings.tools)] if dialect.calls else []
         after = self.runner.tokenizer.encode(dialect.thinking.closing) if dialect.thinking else []
-        ends, rows = settings.end_ids, self.runner.manifest.vocabulary
-        return GrammarConstraint(branches, rows, ends, after if is_thinking else [])
+        has_token = self.runner.tokenizer.has_token
+        return GrammarConstraint(branches, has_token, settings.end_ids, after if is_thinking else [])
 
     def start(
         self,
@@ -79,8 +77,8 @@ class Responder:
         on_end: Callable[[Generation], None] | None = None,
     ) -> TextStream:
         """Whatever can be refused is refused before a cache is taken."""
-        check_fit(len(prompt.ids), self.context)
         dialect, rendered = self._dialect(prompt, settings), prompt.rendered or ""
+        check_fit(len(prompt.ids), self.context)
         is_thinking = bool(dialect.thinking and dialect.thinking.is_open_after(rendered))
         constraint = self._constraint(settings, dialect, is_thinking)
         sampler = Sampler(self.runner.tokenizer.has_token, settings.sampling, prompt.ids, constraint, random)

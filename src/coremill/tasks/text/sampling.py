@@ -136,8 +136,6 @@ class Sampler:
     def __call__(self, logits: Array) -> int:
         check_finite(logits)
         allowed = self._allowed & self._constraint.allowed(logits) if self._constraint else self._allowed
-        if not allowed.any():
-            raise CoremillError("No token of this model can go on with the schema. Use a simpler one.")
         id = self._draw(self._adjusted(logits), allowed)
         self._chosen[id] += 1
         if self._constraint:
