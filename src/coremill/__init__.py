@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from coremill.errors import (
+    BundleChangedError,
     ContextFullError,
     CoremillError,
     CoremillWarning,
@@ -46,6 +47,7 @@ __all__ = [
     "COMPUTE_UNITS",
     "ENGINE_NAMES",
     "Bundle",
+    "BundleChangedError",
     "Candidate",
     "Chat",
     "Comparison",

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -67,6 +68,11 @@ class Bundle:
     @property
     def engine(self) -> str:
         return self._runner.engine.name
+
+    @property
+    def folder(self) -> Path:
+        """The folder that holds the bundle's files."""
+        return self._runner.folder
 
     @property
     def context(self) -> int:

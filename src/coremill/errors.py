@@ -28,6 +28,10 @@ class ContextFullError(CoremillError):
     """The input needs more tokens than the bundle's context holds."""
 
 
+class BundleChangedError(CoremillError):
+    """A file of an open bundle was replaced or overwritten. Load the bundle again."""
+
+
 class OptionError(CoremillError):
     """A keyword has the wrong type or value. `option` is its name."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from coremill.engines.base import Engine, Executable, Observer, State
-from coremill.errors import CoremillError
+from coremill.errors import BundleChangedError, CoremillError
 from coremill.formats.manifest import Call, Manifest, Port, StateEntry, roles
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array
@@ -24,7 +24,7 @@ from coremill.runtime.tokenizer import Tokenizer
 from coremill.utils.snapshot import Snapshot, files_of
 
 _WEIGHT_SUFFIXES = (".bin", ".safetensors")
-_CHANGED = "changed after the bundle was opened. Open the bundle again."
+_CHANGED = "changed after the bundle was opened. Open the bundle again.", BundleChangedError
 
 
 @dataclass
@@ -92,9 +92,11 @@ class Runner:
             *manifest.table_files,
         ]
         files = [file for name in names for file in files_of(self.folder / name)]
-        self._weights = Snapshot((file for file in files if file.suffix in _WEIGHT_SUFFIXES), _CHANGED)
+        self._weights = Snapshot((file for file in files if file.suffix in _WEIGHT_SUFFIXES), *_CHANGED)
         others = (self.folder / name for name in (manifest.text.tokenizer, VOICES_FILE) if name)
-        self._files = Snapshot([*(file for file in files if file.name != "Manifest.json"), *others], _CHANGED)
+        self._files = Snapshot(
+            [*(file for file in files if file.name != "Manifest.json"), *others], *_CHANGED
+        )
         self._is_ladder = bool(manifest.ladder_phases)
         self._hooks, self._loaded = Hooks(), _OnFirstUse(LoadedFunctions(manifest))
         with self.reading():

@@ -12,12 +12,13 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from coremill import CoremillError, WrongTaskError
 from coremill.server import routes
 from coremill.server.access import Access, AccessMiddleware
 from coremill.server.errors import ApiError
-from coremill.server.service import Service
+from coremill.server.service import CLOSING_SECONDS, Service
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
@@ -61,12 +62,35 @@ def warm_up(service: Service) -> None:
 
 
 def serve(service: Service, access: Access, listener: socket.socket) -> None:
+    """Answer requests on `listener` until the process is told to stop."""
+
+    class Connection(H11Protocol):
+        """Tells the service when its client stops reading, which ASGI has no message for."""
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            service.stall(self.transport)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            service.resume(self.transport)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            service.resume(self.transport)
+            super().connection_lost(exc)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            service.close()
+            await super().shutdown(sockets)
+
     config = uvicorn.Config(
         make_app(service, access),
+        http=Connection,
         lifespan="off",
         ws="none",
         log_level="warning",
         timeout_keep_alive=75,  # longer than clients keep a connection, so none is closed as it is reused
-        timeout_graceful_shutdown=2,
+        timeout_graceful_shutdown=2 * CLOSING_SECONDS,
     )
-    uvicorn.Server(config).run([listener])
+    Server(config).run([listener])

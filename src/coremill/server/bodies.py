@@ -1,12 +1,13 @@
-"""Read a request's body, up to a limit."""
+"""Read and parse a request's body."""
 
+import codecs
 import re
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 from starlette.requests import Request
-from starlette.types import Message
 
 from coremill.server.errors import ApiError
 
@@ -18,25 +19,10 @@ class ModelRequest(msgspec.Struct, kw_only=True):
 
 
 Body = TypeVar("Body", bound=ModelRequest)
-Reader = Callable[[Request], Awaitable[Body]]
+# It gives a parser, as a body that waits is kept as bytes: parsed, it can take over twenty times as much.
+Reader = Callable[[Request], Awaitable[Callable[[], Body]]]
 
-
-def bounded(request: Request, limit: int) -> Request:
-    """The same request, whose body is refused as soon as it is known to pass `limit` bytes."""
-    received = 0
-
-    def check(size: int) -> None:
-        if size > limit:
-            raise ApiError(413, f"The body is larger than {limit:,} bytes.", code="request_too_large")
-
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        check(received := received + len(message.get("body", b"")))
-        return message
-
-    check(int(request.headers.get("content-length", 0)))
-    return Request(request.scope, receive)
+MOST_BRACKETS = 1_000_000
 
 
 def _refusal(error: msgspec.ValidationError) -> ApiError:
@@ -46,14 +32,21 @@ def _refusal(error: msgspec.ValidationError) -> ApiError:
 
 
 def json_body(shape: type[Body]) -> Reader[Body]:
-    async def read(request: Request) -> Body:
-        data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+    """Return the reader of a JSON body in the given shape."""
+
+    def parse(data: bytes) -> Body:
+        if data.count(b"{") + data.count(b"[") > MOST_BRACKETS:
+            message = f"The body opens more than {MOST_BRACKETS:,} objects and lists, which is the limit."
+            raise ApiError(413, message, code="request_too_large")
         try:
-            return msgspec.json.decode(data, type=shape)
+            return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=shape)
         except msgspec.ValidationError as error:
             raise _refusal(error) from None
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+
+    async def read(request: Request) -> Callable[[], Body]:
+        return partial(parse, await request.body())
 
     return read
 
@@ -61,7 +54,7 @@ def json_body(shape: type[Body]) -> Reader[Body]:
 def form_body(shape: type[Body]) -> Reader[Body]:
     """A multipart form. A file's field holds its bytes, and the fields called `name[]` make a list."""
 
-    async def read(request: Request) -> Body:
+    async def read(request: Request) -> Callable[[], Body]:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
             raise ApiError(400, "Send the file and the other fields as multipart/form-data.", "file")
         values: dict[str, Any] = {}
@@ -70,8 +63,9 @@ def form_body(shape: type[Body]) -> Reader[Body]:
                 given = value if isinstance(value, str) else await value.read()
                 values[key.removesuffix("[]")] = form.getlist(key) if key.endswith("[]") else given
         try:
-            return msgspec.convert(values, shape, strict=False, builtin_types=(bytes,))
+            body = msgspec.convert(values, shape, strict=False, builtin_types=(bytes,))
         except msgspec.ValidationError as error:
             raise _refusal(error) from None
+        return lambda: body
 
     return read

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from coremill import ContextFullError, CoremillError, OptionError, WrongTaskError
+from coremill import BundleChangedError, ContextFullError, CoremillError, OptionError, WrongTaskError
 from coremill.server.wire import json_response
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -29,6 +30,10 @@ class ApiError(Exception):
                 return error
             case HTTPException():
                 return ApiError(error.status_code, f"{error.detail}.")
+            case BundleChangedError():
+                logging.getLogger("uvicorn.error").error("%s", error)
+                message = "The model's files have changed. The server must be started again."
+                return ApiError(503, message, code="model_changed")
             case OptionError():
                 return ApiError(400, str(error), error.option)
             case ContextFullError():
@@ -46,8 +51,12 @@ class ApiError(Exception):
         field = fields.get(error.option or "", error.option)
         return ApiError(400, str(error).replace(f"`{error.option}`", f"`{field}`"), field)
 
+    def without(self, path: Path, name: str) -> "ApiError":
+        """Return the error with `name` in the place of a path that is the server's own business."""
+        return ApiError(self.status, str(self).replace(str(path), name), self.param, self.code)
+
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
+        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 

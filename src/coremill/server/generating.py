@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from coremill import Bundle, CoremillError, Delta, Generation, OptionError, TextStream
+from coremill import Bundle, BundleChangedError, CoremillError, Delta, Generation, OptionError, TextStream
 from coremill.server.bodies import ModelRequest
 from coremill.server.errors import ApiError
-from coremill.server.queueing import Client
+from coremill.server.service import Client
 
 MOST_CHOICES = 128
+MOST_LOGPROBS = 3_000_000
 FINISH_REASONS = {
     None: None,
     "eos": "stop",
@@ -85,13 +86,25 @@ def started(
         reply.cancel()  # keeps its cache for the next request, also when the client has left
 
 
-def follow(reply: TextStream, client: Client) -> Iterator[Delta]:
+def follow(reply: TextStream, client: Client, fields: Mapping[str, str]) -> Iterator[Delta]:
+    """Yield the reply's deltas while the client is there. `fields` has the request's names for options."""
     try:
         for delta in reply.deltas():
             yield delta
             client.check()
+    except OptionError as error:  # a schema that leads nowhere
+        raise ApiError.renamed(error, fields) from None
+    except BundleChangedError:
+        raise
     except CoremillError as error:  # the request was accepted, so the fault is the model's
         raise ApiError(500, str(error)) from None
+
+
+def check_answer_size(tokens: int, alternatives: int | None, field: str) -> None:
+    """Refuse a request whose answer could hold too many log-probabilities."""
+    if alternatives is not None and tokens * (alternatives + 1) > MOST_LOGPROBS:
+        message = f"The answer could hold more than {MOST_LOGPROBS:,} log-probabilities, which is the limit."
+        raise ApiError(400, f"{message} Lower `n`, `max_tokens` or `{field}`.", field)
 
 
 class Usage:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic
@@ -14,13 +13,13 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from coremill import Bundle, on_progress
-from coremill.server.bodies import Body, Reader, bounded
+from coremill.server.bodies import Body, Reader
 from coremill.server.errors import ApiError
-from coremill.server.service import Service
+from coremill.server.service import SMALL_BODY, Client, Service
 from coremill.server.wire import LAST_EVENT, event, json_response
 
 BODY_SECONDS = 120
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -31,50 +30,48 @@ class ByteStream:
     pieces: Iterator[bytes]
 
 
-@dataclass(frozen=True)
-class _Piece:
-    media_type: str
-    data: bytes  # the last is empty
-
-
 Result = Response | ByteStream | dict[str, Any] | Iterator[dict[str, Any]]  # an iterator is sent as events
-Outgoing = Response | ApiError | _Piece | bytes
 
 
-class Client:
-    has_left = False
-
-    def check(self, *progress: object) -> None:
-        """Call it between steps of long work. Work that reports its progress is checked already."""
-        if self.has_left:
-            raise ClientDisconnect
+@dataclass(frozen=True)
+class _Head:
+    status: int
+    headers: list[tuple[bytes, bytes]]
 
 
-async def _send_pieces(first: _Piece, outbox: "asyncio.Queue[Outgoing]", send: Send) -> None:
-    headers = [(b"content-type", first.media_type.encode())]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    item: Outgoing = first
-    while isinstance(item, _Piece):
-        await send({"type": "http.response.body", "body": item.data, "more_body": bool(item.data)})
-        if not item.data:
+# What an outbox holds: a head, pieces of the body, and None for the end. An error may come at any point.
+Outgoing = _Head | bytes | ApiError | None
+_EVENTS = _Head(
+    200, [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+)
+
+
+def _whole(response: Response) -> list[Outgoing]:
+    return [_Head(response.status_code, response.raw_headers), bytes(response.body), None]
+
+
+async def _send_outbox(client: Client, send: Send) -> None:
+    head, following = None, list[Outgoing]()
+    while (item := following.pop(0) if following else await client.outbox.get()) is not None:
+        if isinstance(item, _Head):
+            head = item
+            await send({"type": "http.response.start", "status": head.status, "headers": head.headers})
+        elif isinstance(item, bytes):
+            for start in range(0, len(item), _CHUNK_BYTES):  # so that a reader who stalls is noticed
+                await send(
+                    {
+                        "type": "http.response.body",
+                        "body": item[start : start + _CHUNK_BYTES],
+                        "more_body": True,
+                    }
+                )
+            client.unsent_bytes -= len(item)
+        elif head in (None, _EVENTS):
+            following = [event(item.body()), None] if head else _whole(item.response())
+        else:
+            logging.getLogger("uvicorn.error").error("A stream was broken off: %s", item)
             return
-        item = await outbox.get()
-    logging.getLogger("uvicorn.error").error("A stream was broken off: %s", item)
-
-
-async def _send_all(outbox: "asyncio.Queue[Outgoing]", scope: Scope, receive: Receive, send: Send) -> None:
-    item = await outbox.get()
-    if isinstance(item, _Piece):
-        return await _send_pieces(item, outbox, send)
-    if not isinstance(item, bytes):
-        return await (item.response() if isinstance(item, ApiError) else item)(scope, receive, send)
-    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    while isinstance(item, bytes) and item != LAST_EVENT:
-        await send({"type": "http.response.body", "body": item, "more_body": True})
-        item = await outbox.get()
-    await send(
-        {"type": "http.response.body", "body": event(item.body()) if isinstance(item, ApiError) else item}
-    )
+    await send({"type": "http.response.body"})
 
 
 async def _wait_for_leaving(receive: Receive) -> None:
@@ -88,54 +85,79 @@ class _Queued(Generic[Body]):
     answer: Callable[[Body, Bundle, Client], Result]
     field: str
 
-    def _work(self, body: Body, bundle: Bundle, client: Client, put: Callable[[Outgoing], object]) -> None:
+    def _work(
+        self, body: Body, service: Service, client: Client, post: Callable[[Outgoing], None]
+    ) -> list[Outgoing]:
+        """Answer on the worker's thread. The end is returned, to be sent once the place in the queue is free."""
+        bundle = service.bundle(body.model)
         try:
             with on_progress(client.check):
                 result = self.answer(body, bundle, client)
-                if isinstance(result, Iterator):
-                    for value in result:
-                        put(event(value))
-                    put(LAST_EVENT)
-                elif isinstance(result, ByteStream):
-                    for data in chain(filter(None, result.pieces), [b""]):
-                        put(_Piece(result.media_type, data))
+                if isinstance(result, dict | Response):
+                    return _whole(result if isinstance(result, Response) else json_response(result))
+                if isinstance(result, ByteStream):
+                    head = _Head(200, [(b"content-type", result.media_type.encode())])
+                    pieces = result.pieces
                 else:
-                    put(result if isinstance(result, Response) else json_response(result))
+                    head, pieces = _EVENTS, map(event, result)
+                first = next(pieces, b"")  # an error up to here still gets its own status
+                post(head)
+                for piece in chain([first], pieces):
+                    post(piece)
+                return [LAST_EVENT, None] if head is _EVENTS else [None]
         except Exception as error:
-            if not client.has_left:
-                put(ApiError.of(error, self.field))
+            client.check()
+            raise ApiError.of(error, self.field).without(bundle.folder, body.model) from None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = Service.of(request := Request(scope, receive))
-        with service.place(), suppress(ClientDisconnect):
+    async def _serve(self, request: Request, service: Service, client: Client) -> list[Outgoing]:
+        loop = asyncio.get_running_loop()
+
+        def post(item: Outgoing) -> None:
+            client.check()
+            loop.call_soon_threadsafe(client.post, item)
+
+        with service.room_for(request) as counted:
             try:
                 async with asyncio.timeout(BODY_SECONDS):
-                    body = await self.read(bounded(request, service.max_body))
+                    parse = await self.read(counted)
             except TimeoutError:
                 raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-            bundle, client, loop = service.bundle(body.model), Client(), asyncio.get_running_loop()
-            outbox = asyncio.Queue[Outgoing]()  # unbounded, so that a slow reader holds up nobody else
-
-            def put(item: Outgoing) -> None:
-                client.check()
-                loop.call_soon_threadsafe(outbox.put_nowait, item)
-
-            work = asyncio.create_task(service.run(lambda: self._work(body, bundle, client, put)))
-            ends = [
-                asyncio.create_task(_send_all(outbox, scope, receive, send)),
-                asyncio.create_task(_wait_for_leaving(receive)),
-            ]
+            if int(request.headers.get("content-length", SMALL_BODY)) < SMALL_BODY:
+                service.bundle(parse().model)  # so that a slip is refused without waiting
+            work = asyncio.create_task(service.run(lambda: self._work(parse(), service, client, post)))
+            leaving = asyncio.create_task(_wait_for_leaving(request.receive))
             try:
-                for task in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
-                    task.result()
+                await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+                return work.result() if work.done() else [None]
             finally:
-                client.has_left = True
-                for task in (work, *ends):
-                    task.cancel()
+                leaving.cancel()
+                if not work.cancel():
+                    work.exception()  # or asyncio logs one that came as the client left
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        service = Service.of(request)
+
+        async def serve(client: Client) -> None:
+            try:
+                ending = await self._serve(request, service, client)
+            except ClientDisconnect:
+                ending = [None]
+            except Exception as error:
+                ending = [ApiError.of(error, self.field)]
+            for item in ending:
+                client.post(item)
+
+        with service.client() as client:
+            serving = asyncio.create_task(serve(client))
+            try:
+                await _send_outbox(client, send)
+            finally:
+                serving.cancel()
 
 
 def queued_route(
     path: str, read: Reader[Body], answer: Callable[[Body, Bundle, Client], Result], field: str
 ) -> Route:
-    """`read` gets a request whose body is bounded. `field` is the input, for errors that name no other."""
+    """Make a POST route. `field` is the request's input, which errors that name no other field blame."""
     return Route(path, _Queued(read, answer, field), methods=["POST"])

@@ -13,5 +13,10 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
+def encoded(value: Any) -> msgspec.Raw:
+    """Encode part of an answer now, as JSON takes a fraction of the memory that its objects do."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
 def event(value: Any) -> bytes:
     return b"data: " + msgspec.json.encode(value) + b"\n\n"

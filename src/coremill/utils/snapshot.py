@@ -25,7 +25,10 @@ def files_of(path: Path) -> list[Path]:
 class Snapshot:
     """`consequence` follows a changed file's name in the error."""
 
-    def __init__(self, paths: Iterable[Path], consequence: str) -> None:
+    def __init__(
+        self, paths: Iterable[Path], consequence: str, error: type[CoremillError] = CoremillError
+    ) -> None:
+        self._error = error
         self._stamps = {path: _stamp(path) for path in map(Path.absolute, paths)}
         self._consequence = consequence
 
@@ -33,10 +36,10 @@ class Snapshot:
         """For what is read by its path."""
         for path, before in self._stamps.items():
             if _stamp(path) != before:
-                raise CoremillError(f"{path} {self._consequence}")
+                raise self._error(f"{path} {self._consequence}")
 
     def require_not_overwritten(self) -> None:
         """For what is held open, and so outlasts being moved, replaced or deleted."""
         for path, before in self._stamps.items():
             if before and (now := _stamp(path)) and now[0] == before[0] and now != before:
-                raise CoremillError(f"{path} {self._consequence}")
+                raise self._error(f"{path} {self._consequence}")

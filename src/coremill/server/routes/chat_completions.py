@@ -9,8 +9,18 @@ import msgspec
 from coremill import Bundle, Delta, Logprob, TextStream
 from coremill.server.bodies import json_body
 from coremill.server.errors import ApiError
-from coremill.server.generating import FINISH_REASONS, Alternatives, TextRequest, Usage, follow, started
-from coremill.server.queueing import Client, Result, queued_route
+from coremill.server.generating import (
+    FINISH_REASONS,
+    Alternatives,
+    TextRequest,
+    Usage,
+    check_answer_size,
+    follow,
+    started,
+)
+from coremill.server.queueing import Result, queued_route
+from coremill.server.service import Client
+from coremill.server.wire import encoded
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 _FIELDS = {"json_schema": "response_format", "template_vars": "chat_template_kwargs"}
@@ -26,7 +36,7 @@ class _ResponseFormat(msgspec.Struct):
 
 
 class ChatRequest(TextRequest, kw_only=True):
-    messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1, max_length=1 << 14)]
+    messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
     logprobs: bool | None = None
@@ -85,7 +95,7 @@ def _logprobs(deltas: list[Delta]) -> dict[str, Any]:
 
 
 def _deltas(body: ChatRequest, reply: TextStream, client: Client) -> Iterator[Delta]:
-    for delta in follow(reply, client):
+    for delta in follow(reply, client, _FIELDS):
         if delta.tool_calls and body.parallel_tool_calls is False:
             reply.cancel()
             delta = replace(delta, tool_calls=delta.tool_calls[:1], stop_reason="tool_calls")
@@ -132,13 +142,15 @@ def _chunks(body: ChatRequest, bundle: Bundle, client: Client) -> Iterator[dict[
 def _answer(body: ChatRequest, bundle: Bundle, client: Client) -> Result:
     body.refuse("functions", "audio", "web_search_options")
     _refuse_paths(body.messages)
+    longest = min(body.max_completion_tokens or body.max_tokens or bundle.context, bundle.context)
+    check_answer_size((body.n or 1) * longest, _options(body)["logprobs"], "top_logprobs")
     if body.stream:
         return _chunks(body, bundle, client)
     choices, usage = [], Usage()
     for index, reply in _replies(body, bundle, usage):
         said = _said(deltas := list(_deltas(body, reply, client)))
         message = {"role": "assistant", "content": None if "tool_calls" in said else "", "refusal": None}
-        choices.append(_choice(body, index, deltas, message=message | said))
+        choices.append(encoded(_choice(body, index, deltas, message=message | said)))
     return usage.closing(body.head("chatcmpl", "chat.completion"), choices)
 
 

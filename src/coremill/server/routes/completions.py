@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import Annotated, Any
 
 import msgspec
 
-from coremill import Bundle, Logprob
+from coremill import Bundle, ContextFullError, Logprob
 from coremill.server.bodies import json_body
 from coremill.server.errors import ApiError
 from coremill.server.generating import (
@@ -17,10 +18,13 @@ from coremill.server.generating import (
     Alternatives,
     TextRequest,
     Usage,
+    check_answer_size,
     follow,
     started,
 )
-from coremill.server.queueing import Client, Result, queued_route
+from coremill.server.queueing import Result, queued_route
+from coremill.server.service import Client
+from coremill.server.wire import encoded
 
 _Id = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 
@@ -43,21 +47,35 @@ class _Stretch:
     finish_reason: str | None = None
 
 
-def _prompts(body: CompletionRequest) -> list[Any]:
+def _prompts(body: CompletionRequest, bundle: Bundle) -> list[tuple[Any, list[int]]]:
+    """Return each prompt with its ids, once all of them are known to fit."""
     is_one = isinstance(body.prompt, str) or all(isinstance(item, int) for item in body.prompt)
-    prompts = [body.prompt] if is_one else list(body.prompt)
-    if len(prompts) * (body.n or 1) > MOST_CHOICES:
+    prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
+    count = body.n or 1
+    if len(prompts) * count > MOST_CHOICES:
         raise ApiError(400, f"`prompt` and `n` ask for more than {MOST_CHOICES} choices.", "prompt")
-    return prompts
+    checked, tokens = [], 0
+    for prompt in prompts:
+        is_too_long = isinstance(prompt, list) and len(prompt) > bundle.context
+        ids = prompt if is_too_long else bundle.encode(prompt, raw=True)
+        if not ids:
+            raise ApiError(400, "`prompt` is empty.", "prompt")
+        if len(ids) > bundle.context:
+            raise ContextFullError(f"The prompt has {len(ids)} tokens, but the context is {bundle.context}.")
+        room = bundle.context - len(ids) + 1
+        tokens += len(ids) * bool(body.echo) + (
+            room if body.max_tokens is None else min(body.max_tokens, room)
+        )
+        checked.append((prompt, ids))
+    check_answer_size(count * tokens, body.logprobs, "logprobs")
+    return checked
 
 
 def _stretches(
     body: CompletionRequest, bundle: Bundle, client: Client, usage: Usage
 ) -> Iterator[tuple[int, _Stretch]]:
     count = body.n or 1
-    for number, prompt in enumerate(_prompts(body)):
-        if not (ids := bundle.encode(prompt, raw=True)):
-            raise ApiError(400, "`prompt` is empty.", "prompt")
+    for number, (prompt, ids) in enumerate(_prompts(body, bundle)):
         echo = _Stretch()
         if body.echo:
             echo.text = prompt if isinstance(prompt, str) else bundle.decode(ids)
@@ -72,7 +90,7 @@ def _stretches(
             options = {"max_tokens": body.max_tokens, "logprobs": body.logprobs, **body.sampling(choice)}
             with started(bundle, ids, options, {}) as reply:
                 yield (index := number * count + choice), echo
-                for delta in follow(reply, client):
+                for delta in follow(reply, client, {}):
                     tokens: list[Logprob | str] = [delta.logprob] if delta.logprob else []
                     yield index, _Stretch(delta.text, tokens, FINISH_REASONS[delta.stop_reason])
             usage.add(reply.result(), choice)
@@ -130,12 +148,10 @@ def _answer(body: CompletionRequest, bundle: Bundle, client: Client) -> Result:
     body.refuse("suffix")
     if body.stream:
         return _chunks(body, bundle, client)
-    by_choice, usage, choices = defaultdict[int, list[_Stretch]](list), Usage(), _Choices(body)
-    for index, stretch in _stretches(body, bundle, client, usage):
-        by_choice[index].append(stretch)
-    return usage.closing(
-        body.head("cmpl", "text_completion"), [choices.of(*each) for each in by_choice.items()]
-    )
+    usage, choices = Usage(), _Choices(body)
+    by_choice = groupby(_stretches(body, bundle, client, usage), itemgetter(0))
+    written = [encoded(choices.of(index, [stretch for _, stretch in run])) for index, run in by_choice]
+    return usage.closing(body.head("cmpl", "text_completion"), written)
 
 
 ROUTES = [queued_route("/v1/completions", json_body(CompletionRequest), _answer, "prompt")]
