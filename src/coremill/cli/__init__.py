@@ -50,7 +50,8 @@ def run(arguments: list[str]) -> int:
     except CoremillError as error:
         note_error(error)
     except click.ClickException as error:
-        error.show()
+        error.show(usage := io.StringIO())
+        note(usage.getvalue().rstrip("\n"))
     except (click.Abort, KeyboardInterrupt):
         note("\nInterrupted.")
         return 128 + signal.SIGINT

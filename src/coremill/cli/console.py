@@ -19,7 +19,18 @@ def _harmless(text: str) -> str:
 
 
 def say(text: str = "", end: str = "\n") -> None:
-    click.echo(text + end, nl=False, color=True)  # `color` keeps click from editing a model's text
+    """Print a result."""
+    click.echo(_harmless(text) + end, nl=False)
+
+
+def say_text(text: str, end: str = "") -> None:
+    """Print a model's text: exactly into a pipe or a file, and with its control codes spelled out on a terminal."""
+    click.echo((_harmless(text) if sys.stdout.isatty() else text) + end, nl=False, color=True)
+
+
+def note_thinking(text: str) -> None:
+    """Show a model's thinking, dimmed, on standard error."""
+    click.secho(_harmless(text), nl=False, err=True, dim=True)
 
 
 def note(text: str) -> None:
@@ -28,7 +39,7 @@ def note(text: str) -> None:
 
 def say_json(value: Any, indent: int | None = None) -> None:
     is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
-    say(_harmless(json.dumps(value, indent=indent, ensure_ascii=not is_unicode, allow_nan=False)))
+    say(json.dumps(value, indent=indent, ensure_ascii=not is_unicode, allow_nan=False))
 
 
 def note_error(error: Exception) -> None:
@@ -74,7 +85,7 @@ class ProgressBars:
             )
             self._display.start()
         if activity not in self._tasks:
-            self._tasks[activity] = self._display.add_task(activity, total=total)
+            self._tasks[activity] = self._display.add_task(_harmless(activity), total=total)
         self._display.update(self._tasks[activity], completed=done, total=total)
         if done >= total:
             self._display.remove_task(self._tasks.pop(activity))

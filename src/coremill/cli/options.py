@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import click
 
 from coremill import COMPUTE_UNITS, ENGINE_NAMES, CoremillError
-from coremill.utils.files import read_json, read_text
+from coremill.utils.files import MAX_TEXT, open_input, read_json, read_text, read_text_from, user_path
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -23,6 +24,14 @@ def together(*decorators: Decorator) -> Decorator:
         return function
 
     return apply
+
+
+def read_input(name: str, limit: float = MAX_TEXT, errors: str = "strict") -> str:
+    """Read a text file, or standard input if the name is `-`."""
+    if name == "-":
+        return read_text_from(sys.stdin.buffer, "Standard input", limit, errors)
+    with open_input(user_path(name)) as file:
+        return read_text_from(file, name, limit, errors)
 
 
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:

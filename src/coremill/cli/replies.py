@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import click
-
-from coremill.cli.console import note, say, say_json
+from coremill.cli.console import note, note_thinking, say, say_json, say_text
 
 if TYPE_CHECKING:
     from coremill import Generation, TextStream
@@ -24,7 +22,7 @@ _STOPS = {
 
 def say_streaming(pieces: Iterable[str]) -> None:
     for piece in pieces:
-        say(piece, end="")
+        say_text(piece)
     say()
 
 
@@ -33,12 +31,12 @@ def say_reply(reply: TextStream) -> None:
     is_thinking = False
     for delta in reply.deltas():
         if delta.reasoning:
-            click.secho(delta.reasoning, nl=False, err=True, dim=True)
+            note_thinking(delta.reasoning)
             is_thinking = True
         if is_thinking and (delta.text or delta.stop_reason):
             note("")
             is_thinking = False
-        say(delta.text, end="")
+        say_text(delta.text)
     result = reply.result()
     if result.text or not result.tool_calls:
         say()

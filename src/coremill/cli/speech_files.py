@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from coremill import CoremillError, Speech, encode_sound
-from coremill.utils.atomic import replace_file
+from coremill.utils.outputs import write_output
 
 _CODES, _SOUND = (".json", ".npy"), (".wav", ".flac", ".mp3", ".opus")
 
@@ -31,4 +31,4 @@ def _encoded(speech: Speech, suffix: str) -> bytes:
 
 
 def save_speech(speech: Speech, path: Path) -> None:
-    replace_file(path, _encoded(speech, path.suffix.lower()), "Choose another path.")
+    write_output(path, _encoded(speech, path.suffix.lower()))

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from coremill.errors import CoremillError
 
-_SCRATCH = ".coremill-partial-"
+SCRATCH_MARK = ".coremill-partial-"
 _SWAP = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
 _AT_FDCWD = -100
 _LITTER = (".DS_Store", "lost+found")  # the system puts these in a folder that its owner calls empty
@@ -49,9 +49,9 @@ def _discard(scratch: Path, target: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock with the process, which tells a killed run from a live one."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def locked(path: Path) -> Iterator[None]:
+    """Lock a file or a folder. The system drops the lock with the process, which tells a killed run from a live one."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield
@@ -62,13 +62,15 @@ def _locked(folder: Path) -> Iterator[None]:
 def _clear_leftovers(target: Path) -> None:
     for folder in (target.parent, target):
         for entry in folder.iterdir() if folder.is_dir() else ():
-            if entry.name.startswith(f".{target.name}{_SCRATCH}"):
-                with suppress(OSError), _locked(entry):
+            if entry.name.startswith(f".{target.name}{SCRATCH_MARK}"):
+                with suppress(OSError), locked(entry):
                     _discard(entry, target)
 
 
 def _entries(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir() if _SCRATCH not in path.name and path.name not in _LITTER}
+    return {
+        path.name for path in folder.iterdir() if SCRATCH_MARK not in path.name and path.name not in _LITTER
+    }
 
 
 def check_target(target: Path, force: bool, kind: str, is_kind: Callable[[Path], bool]) -> None:
@@ -115,7 +117,7 @@ def staged(
     With `written`, only those entries of an earlier `target` are replaced, and the rest stay where they are.
     """
     target = target.resolve()
-    scratch = target.with_name(f".{target.name}{_SCRATCH}{uuid.uuid4().hex[:8]}")
+    scratch = target.with_name(f".{target.name}{SCRATCH_MARK}{uuid.uuid4().hex[:8]}")
     new_parents = [parent for parent in target.parents if not parent.exists()]
     try:
         check_target(target, force, kind, is_kind)
@@ -126,7 +128,9 @@ def staged(
                 f"{target} holds the current folder, so it cannot be replaced. Run this from outside it."
             )
         (scratch / "new").mkdir(parents=True)
-        with _locked(scratch):
+        if target.is_dir():
+            shutil.copymode(target, scratch / "new")
+        with locked(scratch):
             yield scratch / "new"
             check_target(target, force, kind, is_kind)
             if written and (scratch.parent == target or _must_stay(target, written)):
@@ -160,7 +164,10 @@ def scratch_in(folder: Path) -> Iterator[Path]:
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=_SCRATCH) as scratch:
+        for abandoned in folder.glob(f"{SCRATCH_MARK}*/"):
+            with suppress(OSError), locked(abandoned):
+                shutil.rmtree(abandoned)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH_MARK) as scratch, locked(Path(scratch)):
             yield Path(scratch)
     finally:
         for each in new:
@@ -180,18 +187,3 @@ def move_into(folder: Path, paths: Iterable[Path]) -> None:
     for path in paths:
         remove(folder / path.name)
         path.rename(folder / path.name)
-
-
-def replace_file(path: Path, data: bytes | Iterable[bytes], cure: str) -> None:
-    """An earlier file stays until the new one is whole."""
-    scratch = path.with_name(f"{_SCRATCH}{uuid.uuid4().hex}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch.open("wb") as file:
-            file.writelines([data] if isinstance(data, bytes) else data)
-        scratch.replace(path)
-    except OSError as error:
-        raise CoremillError(f"Cannot write {path}: {error.strerror}. {cure}") from None
-    finally:
-        with suppress(OSError):
-            scratch.unlink()

@@ -1,12 +1,15 @@
 """Read text and JSON however people saved them, and keep paths inside their folder."""
 
+import codecs
 import errno
+import io
 import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from platformdirs import user_cache_path
 
@@ -15,6 +18,8 @@ from coremill.errors import CoremillError
 PathLike = str | os.PathLike[str]
 
 
+MAX_TEXT = 128 << 20  # bytes. The largest tokenizers have a quarter of that
+_BLOCK = 1 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -54,30 +59,51 @@ def refuse_lfs_pointer(start: bytes, name: object) -> None:
         raise lfs_pointer_error(name)
 
 
-def decode_text(data: bytes, name: object) -> str:
-    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
-    refuse_lfs_pointer(data, name)
-    encoding = json.detect_encoding(data)
+@contextmanager
+def open_input(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a file that the user named, with a plain error if it cannot be read."""
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise CoremillError(
-            f"{name} is not valid {encoding.upper()} text (at byte {error.start}). Save it as UTF-8."
-        ) from None
-    if "\0" in text:
-        raise CoremillError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        file = path.open("rb")
+    except OSError as error:
+        raise CoremillError(f"Cannot read {path}: {error.strerror}.") from None
+    with file:
+        yield file
+
+
+def read_text_from(file: BinaryIO, name: object, limit: float = MAX_TEXT, errors: str = "strict") -> str:
+    """Read UTF-8, UTF-16 or UTF-32 into text with plain newlines. What is not text is refused at its first block."""
+    block = file.read(_BLOCK)
+    refuse_lfs_pointer(block, name)
+    encoding = json.detect_encoding(block)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
+    pieces, done = [], 0
+    while True:
+        if done + len(block) > limit:
+            raise CoremillError(f"{name} is larger than {limit:,} bytes, which is the limit for this text.")
+        try:
+            pieces.append(decoder.decode(block, final=not block))
+        except UnicodeDecodeError as error:
+            raise CoremillError(
+                f"{name} is not valid {encoding.upper()} text (at byte {done + error.start}). Save it as UTF-8."
+            ) from None
+        if "\0" in pieces[-1]:
+            raise CoremillError(f"{name} holds NUL bytes, so it is not text. Save it as UTF-8.")
+        if not block:
+            return "".join(pieces)
+        done += len(block)
+        block = file.read(_BLOCK)
+
+
+def read_text(path: Path, limit: float = MAX_TEXT) -> str:
+    """Read a text file, as `read_text_from` does."""
+    with open_input(path) as file:
+        return read_text_from(file, path, limit)
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise CoremillError(f"Cannot read {path}: {error.strerror}.") from None
-
-
-def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path)
+    """Read a whole file."""
+    with open_input(path) as file:
+        return file.read()
 
 
 def parse_json(text: str, name: object) -> Any:

@@ -1,6 +1,5 @@
 """`coremill decide`"""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,9 +8,8 @@ import click
 from coremill import CoremillError, WrongTaskError
 from coremill.cli.console import say_json
 from coremill.cli.flags import as_flags
-from coremill.cli.options import engine_options
+from coremill.cli.options import engine_options, read_input
 from coremill.cli.request_files import parse_request, request_lines
-from coremill.utils.files import read_bytes, user_path
 
 
 def _responses(
@@ -47,7 +45,7 @@ def command(
 
     opened = load(bundle, engine, compute_units)
     name = "Standard input" if request == "-" else request
-    data = sys.stdin.buffer.read() if request == "-" else read_bytes(user_path(request))
+    data = read_input(request, errors="surrogateescape")  # so that a bad byte spoils only its own line
     if (lines := request_lines(data, name)) is None:
         value = parse_request(data, name)
         try:

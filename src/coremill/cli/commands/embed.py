@@ -2,7 +2,7 @@
 
 import io
 import json
-import sys
+import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,16 +12,14 @@ import click
 
 from coremill import CoremillError
 from coremill.cli.console import note, say
-from coremill.cli.options import COUNT, PATH, engine_options, json_option
-from coremill.utils.atomic import replace_file
-from coremill.utils.files import decode_text, read_text, user_path
+from coremill.cli.options import COUNT, PATH, engine_options, json_option, read_input
+from coremill.utils.files import user_path
+from coremill.utils.outputs import check_output, write_output
 
 
 def _lines(file: str) -> list[str]:
     """A blank line is an empty text, so that rows and lines keep the same numbers."""
-    text = (
-        decode_text(sys.stdin.buffer.read(), "Standard input") if file == "-" else read_text(user_path(file))
-    )
+    text = read_input(file, math.inf)
     if not text:
         raise CoremillError(
             f"{'Standard input' if file == '-' else file} is empty. Give a text on each line."
@@ -61,6 +59,9 @@ def _npy(vectors: Iterable[Any], count: int) -> Iterator[bytes]:
 @click.option(
     "--normalize/--no-normalize", default=None, help="Scale to length 1.  [default: as the model says]"
 )
+@click.option(
+    "--truncate", is_flag=True, help="Read only the start of a long text, as sentence-transformers does."
+)
 @engine_options
 @json_option
 def command(
@@ -89,8 +90,8 @@ def command(
         raise CoremillError(f"{output} cannot hold the vectors. Name a file that ends in .npy or .json.")
     if output and as_json:
         raise CoremillError("Give --output or --json, not both.")
-    if output and file and user_path(output).resolve() == user_path(file).resolve():
-        raise CoremillError(f"{output} holds the texts, which would be lost. Choose another output.")
+    if output:
+        check_output(output, [file])
     lines = list(texts) if file is None else _lines(file)
     opened, started = load(bundle, engine, compute_units), time.perf_counter()
     vectors = opened.stream_embeddings(lines, **options)
@@ -100,7 +101,7 @@ def command(
         return
     is_npy = output.suffix.lower() == ".npy"
     pieces = _npy(vectors, len(lines)) if is_npy else map(str.encode, _json_list(vectors))
-    replace_file(user_path(output), pieces, "Choose another output.")
+    write_output(output, pieces)
     note(
         f"Wrote {len(lines):,} vector{'s' * (len(lines) > 1)} to {output} "
         f"[{opened.engine}: {time.perf_counter() - started:.1f} s]"

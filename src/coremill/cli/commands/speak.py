@@ -11,6 +11,7 @@ from coremill import CoremillError
 from coremill.cli.console import say, say_json
 from coremill.cli.options import COUNT, PATH, engine_options, json_option
 from coremill.utils.files import user_path
+from coremill.utils.outputs import check_output
 
 _CODEC = (
     "the folder that holds KanadeDecoder.mlpackage and Vocoder.mlpackage, from 42futures/plapre-pico-coreml "
@@ -42,7 +43,9 @@ def _pipe(clips: Iterable[Any], rate: int) -> None:
     "--speaker", type=PATH, metavar="FILE", help="A recording of a voice, or its vector as .json or .npy."
 )
 @click.option("--codec", type=PATH, metavar="DIR", help=f"In place of the bundle's own: {_CODEC}.")
-@click.option("--split-sentences", is_flag=True, help="Say each sentence alone, as a long text needs.")
+@click.option(
+    "--split-sentences/--no-split-sentences", default=True, help="Say each sentence alone.  [default: on]"
+)
 @click.option("--max-tokens", type=COUNT, help="For each utterance; 25 make a second.  [default: 500]")
 @click.option("--temperature", type=float, help="0 takes the best token.  [default: 0.8]")
 @click.option("--top-k", type=COUNT, help="Sample among this many tokens.  [default: 50]")
@@ -81,6 +84,8 @@ def command(
         raise CoremillError(
             f"--codec makes sound, but {output} is for codes. Name a .wav file, or leave it out."
         )
+    if not is_piped:
+        check_output(output, [options["speaker"]])
     opened = load(bundle, engine, compute_units)
     rate = opened.sample_rate
     if has_sound and not (opened.makes_sound or "codec" in given):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from coremill import ContextFullError, CoremillError, OptionError, WrongTaskError
-from coremill.cli.console import note, note_error, say, say_json
+from coremill.cli.console import note, note_error, say_json, say_text
 from coremill.cli.flags import as_flags
 from coremill.cli.options import COUNT, engine_options, json_option
 
@@ -33,7 +33,14 @@ def _route_taken(transcript: "Transcript") -> str:
     "--format", type=click.Choice(["text", "srt", "vtt"]), default="text", help="Plain text, or subtitles."
 )
 @click.option("--word-times", is_flag=True, help="Time each word, for the JSON and for subtitles.")
-@click.option("--translate", is_flag=True, help="Write English, whatever is spoken.")
+@click.option(
+    "--translate/--no-translate",
+    default=None,
+    help="Write English, whatever is spoken.  [default: as the model was saved]",
+)
+@click.option(
+    "--track", type=COUNT, help="The sound track of a video, counted from 1.  [default: all, mixed]"
+)
 @click.option("--timestamps/--no-timestamps", default=True, help="Have Whisper write times.  [default: on]")
 @click.option("--temperature", type=float, default=0.0, help="From 0 to 1. 0 takes the best token.")
 @click.option(
@@ -86,7 +93,7 @@ def command(
         subtitles = {} if format == "text" else {"subtitles": transcript.subtitles(format)}
         results.append({"audio": name, **asdict(transcript), **subtitles})
         if not as_json:
-            say(subtitles.get("subtitles", transcript.text).removesuffix("\n"))
+            say_text(subtitles.get("subtitles", transcript.text).removesuffix("\n"), end="\n")
         note(
             f"[{transcript.engine}: {transcript.duration:.1f} s of {transcript.language or 'audio'} "
             f"in {time.perf_counter() - started:.1f} s{_route_taken(transcript)}]"

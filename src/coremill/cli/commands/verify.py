@@ -9,6 +9,7 @@ import click
 from coremill.cli.console import note, say_json
 from coremill.cli.flags import as_flags
 from coremill.cli.options import PATH, engine_options, json_option, text_or_file
+from coremill.utils.outputs import check_output
 
 
 def _named(context: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
@@ -55,6 +56,7 @@ def command(
 
     if page:
         check_page_path(page)
+        check_output(page, [text_file, options["image"], options["audio"]])
     report = verify(bundle, text=text_or_file("--text", text, text_file), **options)
     report = replace(report, notes=list(map(as_flags, report.notes)))
     if as_json:

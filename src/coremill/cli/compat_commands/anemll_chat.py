@@ -11,6 +11,7 @@ from coremill import CoremillError
 from coremill.cli.console import note
 from coremill.cli.options import COUNT, PATH, engine_options
 from coremill.cli.replies import note_speed, say_streaming
+from coremill.utils.outputs import check_output, write_output
 
 
 def _typed_prompts() -> Iterator[str]:
@@ -67,6 +68,8 @@ def command(
 
     if save and not save.parent.is_dir():
         raise CoremillError(f"--save names the folder {save.parent}, which does not exist. Make it first.")
+    if save:
+        check_output(save)
     folder, manifest = open_models(**files)
     check_sizes(manifest, context_length, batch_size, pieces)
     if not no_template and manifest.text.tokenizer and manifest.text.chat_template is None:
@@ -78,4 +81,4 @@ def command(
         if not quiet:
             note_speed(reply.result())
         if save:
-            save.write_text(reply.result().text, "utf-8")
+            write_output(save, reply.result().text.encode())

@@ -10,6 +10,7 @@ from coremill.conversion.job import Job
 from coremill.engines.compiling import compile_packages
 from coremill.errors import CoremillError
 from coremill.formats.anemll.meta import META_NAME
+from coremill.formats.manifest.origins import remember_source
 from coremill.formats.manifest.storage import MANIFEST_NAME
 from coremill.utils.atomic import move_into, remove, scratch_in
 
@@ -45,7 +46,7 @@ def run_steps(
         )
     fresh = [name for name in names if name not in kept]
     with scratch_in(output) as folder:
-        job.write(folder, only=fresh)
+        remember_source(output, job.write(folder, only=fresh).manifest)
         if COMPILE in steps:
             compile_packages([(output if name in kept else folder) / name for name in names], folder)
         if kept:  # the manifest would vouch for packages that this run did not see; meta.yaml serves alone

@@ -8,14 +8,14 @@ from coremill.builder.checkpoint.shards import open_tensors
 from coremill.compat.surya.project import Project
 from coremill.formats.manifest import Manifest
 from coremill.utils.files import user_path
+from coremill.utils.outputs import write_output
 
 _MODES = {"vision": "vision", "prefill": "prefill", "decode": "decode_step"}
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def save_json(path: Path, values: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", "utf-8")
+    write_output(path, (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def layer_counts(manifest: Manifest) -> tuple[int, int]:
