@@ -58,7 +58,7 @@ def test_the_pair_alone_makes_a_bundle_with_their_licences(plapre, sources, tmp_
     assert "da_vocoder.mlpackage" in dry.out and not (tmp_path / "out").exists()
     assert run("convert", plapre[0], "-o", tmp_path / "out", *pair, "--context=32").status == 0
     manifest = json.loads((tmp_path / "out" / "coremill.json").read_text())
-    assert manifest["source"]["components"]["codec"] == {"model": str(sources["codec"]), "license": "mit"}
+    assert manifest["source"]["components"]["codec"] == {"model": "a local folder", "license": "mit"}
     assert {"vocoder_LICENSE", "codec_MODEL_CARD.md"} <= manifest["files"].keys()
     assert manifest["format_version"] == 1 and "codec" not in manifest["options"]
     with pytest.raises(coremill.WrongTaskError, match="no speaker encoder"):

@@ -30,6 +30,7 @@ from coremill.conversion.saving import written_entries
 from coremill.conversion.summary import Summary, summarize
 from coremill.engines.compiling import compile_packages, require_compiler
 from coremill.errors import CoremillError, OptionError
+from coremill.formats.manifest.origins import remember_source
 from coremill.formats.manifest.storage import MANIFEST_NAME
 from coremill.formats.mil.weights import Part
 from coremill.utils.atomic import check_target, staged
@@ -95,6 +96,7 @@ def _convert_checkpoint(
             fetched.require_same()
         if given.compile:
             compile_packages([folder / name for name in laid_out.bundle.programs], folder)
+    remember_source(target, laid_out.manifest)
     return summarize(laid_out, target)
 
 
@@ -123,9 +125,10 @@ def _convert_release(location: Location, release: Release, given: ConvertOptions
         target, given.force, "a bundle", _is_bundle, partial(written_entries, location.folder)
     ) as folder:
         summaries = convert_routes(folder)
-        job.write(folder, next(iter(summaries)))
+        manifest = job.write(folder, next(iter(summaries)))
         if given.compile:
             compile_bundle(folder)
+    remember_source(target, manifest)
     return job.summary(summaries, target)
 
 

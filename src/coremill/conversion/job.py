@@ -21,7 +21,8 @@ from coremill.builder.layouts.parts.bundle import BundleBuilder
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.builder.reading import open_checkpoint, read_network
 from coremill.conversion.compression_report import final_settings, idle_options, quantise_tables
-from coremill.conversion.saving import LaidOut, declared_license, save_contents, table_entries
+from coremill.conversion.provenance import declared_license
+from coremill.conversion.saving import LaidOut, save_contents, table_entries
 from coremill.conversion.size_budget import fit_size, require_fit
 from coremill.engines.select import portable_interpreter
 from coremill.errors import OptionError, UnsupportedError, warn
@@ -233,9 +234,9 @@ class Job:
         if self._options.self_test:
             runner = Runner(folder, manifest.with_cache_lengths(), portable_interpreter())
             manifest = replace(manifest, self_test=record(runner))
-        write_manifest(manifest, folder)
+        manifest = write_manifest(manifest, folder)
         require_fit(folder, self._options)
-        return laid_out
+        return dataclasses.replace(laid_out, manifest=manifest)
 
     def write_package(self, name: str, target: Path) -> None:
         """One package alone. An earlier one at `target` is replaced."""

@@ -12,7 +12,7 @@ from coremill.builder.layouts.parts.components import add_windowed
 from coremill.builder.options import ConvertOptions
 from coremill.checks.linting.findings import LintReport
 from coremill.checks.linting.lint import lint_programs
-from coremill.conversion.saving import copy_legal_files, declared_license
+from coremill.conversion.provenance import copy_legal_files, declared_license
 from coremill.conversion.size_budget import MEGABYTE, require_fit
 from coremill.conversion.summary import Summary
 from coremill.errors import OptionError
@@ -49,7 +49,7 @@ class RouterJob:
             compile=False, max_size=share, prefix=given.prefix and f"{given.prefix}_{route}"
         ).over(given)
 
-    def write(self, folder: Path, route: str) -> None:
+    def write(self, folder: Path, route: str) -> Manifest:
         """Once `folder` holds the routes' bundles. The manifest describes them as that of `route` does."""
         bundle, inner = self._bundle, read_manifest(folder / route)
         for name, program in bundle.programs.items():
@@ -71,8 +71,9 @@ class RouterJob:
             settings=bundle.settings,
             options=inner.options | shaping,
         )
-        write_manifest(manifest, folder)
+        manifest = write_manifest(manifest, folder)
         require_fit(folder, self._given)
+        return manifest
 
     def summary(self, routes: Mapping[str, Summary], path: Path) -> Summary:
         """The routes have one graph and one set of options, so the first speaks for them in the rest."""

@@ -2,17 +2,15 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from coremill.builder.compress.compressor import Compressor
 from coremill.builder.layers.context import Table
 from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
+from coremill.conversion.provenance import LEGAL_FILE, copy_legal_files, without_local_paths
 from coremill.errors import CoremillError, UnsupportedError, warn
 from coremill.formats.coreml.blob_writer import place_blobs
 from coremill.formats.coreml.writer import write_package
@@ -24,11 +22,10 @@ from coremill.formats.mil.weights import CompressedWeight
 from coremill.formats.tensors.affine import AffineTensor
 from coremill.formats.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, load_tokenizer
-from coremill.utils.files import read_json_object, read_text, stem_of
+from coremill.utils.files import read_json, read_json_object, read_text, stem_of
 
 _TEXT_FILES = (TOKENIZER_NAME, "tokenizer_config.json", "special_tokens_map.json")
 _OLDER_TOKENIZER_FILES = ("vocab.json", "merges.txt")  # tokenizer.json holds both
-_LEGAL_FILE = re.compile(r"LICEN[CS]E|NOTICE|USE_POLICY", re.IGNORECASE)
 # What a bundle may hold, if its manifest is too old or too damaged to list its files.
 _USUAL_FILE = re.compile(
     r"(chunk_\d+|head_\d+|core(_\d+)?)\.(mlpackage|mlmodelc)|(embeddings|positions)\.safetensors"
@@ -49,27 +46,9 @@ def written_entries(source: Path, folder: Path) -> set[str]:
         names, listed = set(), []
     if not listed:
         present = [path.name for path in folder.iterdir()]
-        legal = (name for name in present if _LEGAL_FILE.match(name) and (source / name).exists())
+        legal = (name for name in present if LEGAL_FILE.fullmatch(name) and (source / name).exists())
         names |= {*_TEXT_FILES, *_OLDER_TOKENIZER_FILES, *filter(_USUAL_FILE.fullmatch, present), *legal}
     return names | {MANIFEST_NAME}
-
-
-def declared_license(folder: Path) -> str | None:
-    """The licence's id, or several, from the front matter of the model card."""
-    card = folder / "README.md"
-    data = card.read_bytes() if card.is_file() else b""
-    front = data.decode(json.detect_encoding(data), "replace").partition("\n---")[0]
-    try:
-        values = yaml.load(front, yaml.BaseLoader) if front.startswith("---") else None
-    except (yaml.YAMLError, RecursionError):
-        warn(f"The front matter of {card} is not valid YAML, so the bundle names no licence.")
-        return None
-    match values:
-        case {"license": str(name)}:
-            return name or None
-        case {"license": list(names)}:
-            return ", ".join(name for name in names if isinstance(name, str)) or None
-    return None
 
 
 def stored_table(table: Table, dtype: DataType) -> dict[str, StoredTensor]:
@@ -148,7 +127,7 @@ class LaidOut:
 
 
 def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterable[str]) -> None:
-    for name in (*_TEXT_FILES, *own):
+    for name in (*_TEXT_FILES[1:], *own):
         if (source / name).is_file():
             (folder / name).write_text(read_text(source / name), "utf-8")
     if manifest.text.tokenizer is None:
@@ -156,19 +135,11 @@ def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterab
             f"{manifest.source.model} has no {TOKENIZER_NAME}, so the bundle gives logits for ids, but generates "
             f"no text. {NO_TOKENIZER_CURE}"
         )
-    elif not (folder / TOKENIZER_NAME).exists():
+    else:  # as it was loaded, so that a host needs no other file
         (folder / TOKENIZER_NAME).write_text(load_tokenizer(source / TOKENIZER_NAME).to_str(), "utf-8")
     if manifest.text.chat_template is not None:
         (folder / "chat_template.jinja").write_text(manifest.text.chat_template, "utf-8")
     copy_legal_files(source, folder)
-
-
-def copy_legal_files(source: Path, folder: Path, prefix: str = "") -> None:
-    for path in sorted(source.iterdir()):
-        if path.is_file() and _LEGAL_FILE.match(path.name):
-            shutil.copyfile(path, folder / f"{prefix}{path.name}")
-    if (source / "README.md").is_file():  # often the only statement of the licence
-        shutil.copyfile(source / "README.md", folder / f"{prefix}MODEL_CARD.md")
 
 
 def _restate_quantization(path: Path, tables: Iterable[Table]) -> None:
@@ -200,6 +171,9 @@ def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
         copy_legal_files(other, folder, f"{name}_")
     for name, data in bundle.files.items():
         (folder / name).write_bytes(data)
+    for path in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
+        if (cleaned := without_local_paths(values := read_json(path))) != values:
+            path.write_text(json.dumps(cleaned, indent=2) + "\n", "utf-8")
 
 
 def save_contents(laid_out: LaidOut, source: Path, folder: Path, packages: Iterable[str]) -> None:

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from huggingface_hub import ModelCard
+from markdown_it import MarkdownIt
 
 import coremill
 from tests.support.checkpoints import edit_json
@@ -96,5 +97,33 @@ def test_a_refusal_names_its_cause_and_uploads_nothing(hub, python, bundle, llam
     assert "is public" in python(*publish, "--private").stderr and len(hub.commits) == 1
     assert_refused(run("publish", bundle, "name", "--dry-run"), "not a hub id")
     assert_refused(run("publish", bundle, "owner/name", "--dry-run", "--subfolder=../up"), "--subfolder")
-    (bundle / "MODEL_CARD.md").write_text(json.dumps(f"Trained in {llama_folder}"))
-    assert_refused(run("publish", bundle, "owner/name", "--dry-run"), "MODEL_CARD.md", "local path")
+    (bundle / "chat_template.jinja").write_text(json.dumps(f"Trained in {llama_folder}"))
+    assert_refused(run("publish", bundle, "owner/name", "--dry-run"), "chat_template.jinja", "local path")
+
+
+def test_private_files_that_an_earlier_release_copied_are_not_sent(bundle):
+    (bundle / "license_key.txt").write_text("secret")
+    (bundle / "MODEL_CARD.md").write_text("Tuned on /home/someone/patients.csv")
+    files = json.loads((bundle / "coremill.json").read_text())["files"]
+    edit_json(bundle / "coremill.json", files=files | {"license_key.txt": files["MODEL_CARD.md"]})
+    sent = coremill.publish(bundle, "owner/name", measure=False, dry_run=True).files
+    assert (
+        "license_key.txt" not in sent and sent["MODEL_CARD.md"] != (bundle / "MODEL_CARD.md").stat().st_size
+    )
+
+
+def test_a_bundle_with_a_router_is_published_from_a_folder(mega_bundle):
+    assert "adapted/coremill.json" in coremill.publish(mega_bundle, "owner/name", dry_run=True).files
+
+
+def test_outside_text_stays_text_in_the_card(bundle):
+    source = {
+        "model": "a/b",
+        "architecture": "llama",
+        "license": "mit |\n\n# Big <img src=x> [a](b) \x1b]0;t\a",
+    }
+    edit_json(bundle / "coremill.json", source=source, options={"prefix": "$(id) x"})
+    card = ModelCard(coremill.publish(bundle, "owner/name", measure=False, dry_run=True).card)
+    page = MarkdownIt("gfm-like", {"linkify": False}).render(card.text)
+    assert "<td>mit | # Big &lt;img src=x&gt; [a](b) ]0;t, as the source's</td>" in page
+    assert "--prefix '$(id) x'" in card.text and "\x1b" not in card.content

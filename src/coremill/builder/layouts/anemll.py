@@ -88,7 +88,10 @@ def _package_metadata(parameters: _Parameters, bits: int | None, chunk: int | No
 
 
 def _meta(bundle: BundleBuilder, parameters: _Parameters) -> str:
-    model = PurePath(bundle.source.model).name
+    source = bundle.source
+    model = (
+        PurePath(source.model).name if source.revision else source.architecture
+    )  # never a local folder's name
     info = {
         "name": f"anemll-{model}-ctx{bundle.context}",
         "version": _FORMAT,

@@ -1,5 +1,8 @@
 """A bundle's model card."""
 
+import re
+import shlex
+
 import yaml
 
 from coremill.builder.options import ConvertOptions
@@ -13,6 +16,19 @@ _NOT_RUN = (
 )
 
 
+def _one_line(text: str) -> str:
+    return " ".join("".join(sign if sign.isprintable() else " " for sign in text).split())
+
+
+def _as_text(text: str) -> str:
+    """Escape what Markdown, HTML or a table would act on. A manifest's names come from outside."""
+    return re.sub(r"[\\`*\[\]<>&|#~$@:]|(?<!\w)_|_(?!\w)", lambda sign: f"&#{ord(sign[0])};", _one_line(text))
+
+
+def _shell_word(value: object) -> str:
+    return shlex.quote(_one_line(str(value)))
+
+
 def _recipe(manifest: Manifest) -> str:
     """The flags that differ from their defaults."""
     fields, flags = ConvertOptions.fields(), []
@@ -23,8 +39,8 @@ def _recipe(manifest: Manifest) -> str:
             and (value or name in ("rotate", "tune"))
         ):
             flag = ("no_" * (value is False and default is None) + name).replace("_", "-")
-            flags.append(f"--{flag}" if isinstance(value, bool) else f"--{flag} {value}")
-    return " ".join([f"coremill convert {manifest.source.model} -o bundle", *flags])
+            flags.append(f"--{flag}" if isinstance(value, bool) else f"--{flag} {_shell_word(value)}")
+    return " ".join([f"coremill convert {_shell_word(manifest.source.model)} -o bundle", *flags])
 
 
 def _loss(measured: Evaluation | None, text_name: str) -> str:
@@ -64,7 +80,7 @@ def model_card(
     measured: Evaluation | None,
     text_name: str,
 ) -> str:
-    source, licences = manifest.source, (manifest.source.license or "").split(", ")
+    source, licences = manifest.source, _one_line(manifest.source.license or "").split(", ")
     front = {
         "license": licences[0] if len(licences) == 1 else licences,
         "base_model": is_hub_id(source.model) and source.model,
@@ -74,20 +90,20 @@ def model_card(
     name = (
         f"[{source.model}](https://huggingface.co/{source.model})"
         if is_hub_id(source.model)
-        else source.model
+        else _as_text(source.model)
     )
     facts = {
-        "Source": name + (f" at `{source.revision[:12]}`" if source.revision else ""),
-        "Licence": f"{source.license}, as the source's"
+        "Source": name + (f" at {_as_text(source.revision[:12])}" if source.revision else ""),
+        "Licence": f"{_as_text(source.license)}, as the source's"
         if source.license
         else "The source's, which names none",
         "Size": f"{size / 1e6:.1f} MB",
-        "Layout": f"`{manifest.layout}`, {manifest.precision}, with a context of {manifest.context:,}",
-        "Made by": f"{manifest.created_by}, in bundle format {manifest.format_version}",
+        "Layout": f"{_as_text(manifest.layout)}, {manifest.precision}, with a context of {manifest.context:,}",
+        "Made by": f"{_as_text(manifest.created_by)}, in bundle format {manifest.format_version}",
     }
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---",
-        f"# {source.model.rpartition('/')[2]} for Core ML",
+        f"# {_as_text((source.model if is_hub_id(source.model) else repo).rpartition('/')[2])} for Core ML",
         "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
         f"## Use\n\n{_usage(manifest, repo, subfolder)}",
         f"## Recipe\n\n```sh\n{_recipe(manifest)}\n```"

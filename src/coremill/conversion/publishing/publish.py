@@ -5,25 +5,34 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from coremill.checks.evaluation import Evaluation, evaluate
+from coremill.conversion.provenance import (
+    CARD_NAME,
+    LEGAL_FILE,
+    LOCAL_PATH,
+    licence_only,
+    read_card,
+    without_local_paths,
+)
 from coremill.conversion.publishing.card import model_card
 from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files, weight_files
+from coremill.formats.manifest.origins import LOCAL, require_known, with_local_source, without_paths
 from coremill.formats.manifest.schema import FileEntry
-from coremill.formats.manifest.storage import MANIFEST_NAME, describe_file, encode_manifest
+from coremill.formats.manifest.storage import MANIFEST_NAME, describe_file, encode_manifest, read_manifest
 from coremill.formats.opening import open_bundle
 from coremill.utils.files import PathLike, read_json
 from coremill.utils.hub import checked_subfolder, is_hub_id, upload
 
-_LOCAL_PATH = re.compile(r"(/|~/|[A-Za-z]:\\)\S.*[/\\][^/\\]+[/\\]?")
-_PATH_KEY = re.compile(r"(path|file|dir|folder)$")
 _CARD = "README.md"
+_LEGAL_NAME = re.compile(
+    r"(?:codec_|vocoder_|speaker_encoder_)?(LICEN[CS]E|NOTICE|USE_POLICY)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -32,18 +41,6 @@ class Publication:
     url: str | None  # of the commit. None for a dry run
     card: str
     files: dict[str, int]  # sizes, by path in the repository
-
-
-def _last_part(path: str) -> str:
-    return PurePosixPath(path.replace("\\", "/")).name
-
-
-def _without_paths(value: Any, key: str = "") -> Any:
-    """Libraries note in a config where they loaded it from."""
-    if isinstance(value, dict):
-        return {name: _without_paths(item, name) for name, item in value.items()}
-    is_path = isinstance(value, str) and _PATH_KEY.search(key) and _LOCAL_PATH.fullmatch(value)
-    return _last_part(value) if is_path else value
 
 
 def _contents(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
@@ -55,11 +52,38 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
         raise CoremillError(
             f"{folder} lacks {missing[0]}, which its manifest lists. Convert the model again."
         )
-    contents: dict[str, Path | bytes] = {name: folder / name for name in names}
-    for name in (name for name in names if name.endswith("config.json")):
-        if (cleaned := _without_paths(values := read_json(folder / name))) != values:
+    contents: dict[str, Path | bytes] = {}
+    for name in names:  # an earlier release copied more, and kept paths
+        path = folder / name
+        if name.partition("/")[0] in manifest.routes:
+            continue
+        if name.endswith(CARD_NAME) and LOCAL_PATH.search(card := read_card(path)):
+            contents[name] = licence_only(card).encode()
+        elif name.endswith("config.json") and (cleaned := without_local_paths(read_json(path))) != read_json(
+            path
+        ):
             contents[name] = json.dumps(cleaned, indent=2).encode() + b"\n"
+        elif not (legal := _LEGAL_NAME.match(name)) or LEGAL_FILE.fullmatch(name, legal.start(1)):
+            contents[name] = path
+    for route in manifest.routes:
+        inner = _shared(folder / route, read_manifest(folder / route))[0]
+        contents |= {f"{route}/{name}": content for name, content in inner.items()}
     return contents
+
+
+def _shared(
+    folder: Path, manifest: Manifest, model: str | None = None
+) -> tuple[dict[str, Path | bytes], Manifest]:
+    """Return the files to upload, and the manifest that is among them. `model` names a local source."""
+    contents = _contents(folder, manifest)
+    source = without_paths(manifest.source)
+    shared = replace(
+        manifest,
+        source=replace(source, model=model or source.model),
+        options=without_local_paths(manifest.options),
+        files={name: _entry(content) for name, content in contents.items()},
+    )
+    return contents | {MANIFEST_NAME: encode_manifest(shared)}, shared
 
 
 def _entry(content: Path | bytes) -> FileEntry:
@@ -70,7 +94,7 @@ def _entry(content: Path | bytes) -> FileEntry:
 
 def _refuse_paths(contents: dict[str, Path | bytes], folder: Path, manifest: Manifest) -> None:
     named = (manifest.source.model, manifest.source.adapter or "", str(folder.resolve()), f"{Path.home()}/")
-    paths, weights = [path for path in named if _LOCAL_PATH.fullmatch(path)], weight_files(manifest)
+    paths, weights = [path for path in named if LOCAL_PATH.fullmatch(path)], weight_files(manifest)
     for name in contents.keys() - {*weights, manifest.text.tokenizer}:
         data = content.read_bytes() if isinstance(content := contents[name], Path) else content
         if found := next((path for path in paths if os.fsencode(path) in data), None):
@@ -82,6 +106,7 @@ def _measured(path: PathLike, manifest: Manifest, text: str | None) -> Evaluatio
     if "decode" not in manifest.plans or not manifest.text.tokenizer or settings.audio or settings.speaker:
         return None
     try:
+        require_known(manifest.source.model, "source", "source")
         return evaluate(path, text=text, against=manifest.source.model)
     except CoremillError as error:
         alone = evaluate(path, text=text)
@@ -114,24 +139,14 @@ def publish(
     if damaged := check_files(folder, manifest)[0]:
         raise CoremillError(f"{folder} is damaged: {damaged[0]} Convert the model again.")
 
-    def public(name: str) -> str:
-        return name if is_hub_id(name) else _last_part(name)
-
-    origin, contents = manifest.source, _contents(folder, manifest)
-    origin = replace(
-        origin, model=source or public(origin.model), adapter=origin.adapter and public(origin.adapter)
-    )
-    options = {
-        name: _last_part(v) if isinstance(v, str) and _LOCAL_PATH.fullmatch(v) else v
-        for name, v in manifest.options.items()
-    }
-    files = {name: _entry(content) for name, content in contents.items()}
-    shared = replace(manifest, source=origin, options=options, files=files)
-    contents[MANIFEST_NAME] = encode_manifest(shared)
+    manifest = with_local_source(folder, manifest)
+    contents, shared = _shared(folder, manifest, source)
     _refuse_paths(contents, folder, manifest)
 
-    size = sum(entry.size for entry in files.values()) + len(encode_manifest(shared))
-    measured = _measured(path, manifest, text) if measure else None
+    size = sum(entry.size for entry in shared.files.values()) + len(encode_manifest(shared))
+    measured = (
+        _measured(path, shared if manifest.source.model == LOCAL else manifest, text) if measure else None
+    )
     card = model_card(
         shared, repo, subfolder, size, measured, "Python's reference" if text is None else "a text"
     )

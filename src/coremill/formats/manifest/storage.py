@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.migration import with_whole_recipes
+from coremill.formats.manifest.origins import without_paths
 from coremill.formats.manifest.schema import FORMAT_VERSION, FileEntry, Manifest
 from coremill.utils.files import inside, read_json_object
 from coremill.utils.threads import in_parallel
@@ -25,14 +26,15 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
 
 
-def write_manifest(manifest: Manifest, folder: Path) -> None:
-    """Last of all, as it lists the folder's other files. It states the lowest version that it needs."""
+def write_manifest(manifest: Manifest, folder: Path) -> Manifest:
+    """Write the manifest, with the folder's other files listed and no local path. Returns it with the paths."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST_NAME)
     names = (path.relative_to(folder).as_posix() for path in paths)
     files = dict(zip(names, in_parallel(describe_file, paths), strict=True))
     whole = manifest.with_cache_lengths()
     whole = replace(whole, format_version=whole.needed_version, files=files)
-    (folder / MANIFEST_NAME).write_bytes(encode_manifest(whole))
+    (folder / MANIFEST_NAME).write_bytes(encode_manifest(replace(whole, source=without_paths(whole.source))))
+    return whole
 
 
 def read_manifest(folder: Path) -> Manifest:
