@@ -69,4 +69,13 @@ def test_what_cannot_be_compared_is_refused(bundles, pointer_bundle, tmp_path):
     assert_refused(run("eval", bundles[0], tmp_path / "other"), "different tokens")
     assert_refused(run("eval", bundles[0], "--text", "a"), "at least two tokens")
     assert_refused(run("eval", bundles[0], "--against", tmp_path / "missing"), "does not exist")
-    assert_refused(run("eval", pointer_bundle), "generates no tokens")
+    assert_refused(run("eval", pointer_bundle), "answers closed questions")
+
+
+def test_a_speech_model_is_refused_by_its_task(whisper_bundle, asr_bundle, plapre_bundles):
+    for bundle, task in (
+        (whisper_bundle, "transcribes"),
+        (asr_bundle, "transcribes"),
+        (plapre_bundles["native"], "speaks"),
+    ):
+        assert_refused(run("eval", bundle), task, "coremill verify")

@@ -11,7 +11,8 @@ import numpy as np
 
 from coremill.checks.metrics import mean_kl, surprisals
 from coremill.engines.select import select_engine
-from coremill.errors import CoremillError, OptionError
+from coremill.errors import CoremillError, OptionError, WrongTaskError
+from coremill.formats.manifest.origins import require_known, with_local_source
 from coremill.formats.opening import is_bundle, open_bundle
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
@@ -46,6 +47,21 @@ def sample_text() -> str:
     return topics["execmodel"] + topics["import"]
 
 
+def _require_text_model(runner: Runner) -> None:
+    settings = runner.manifest.settings
+    tasks = {
+        "transcribes speech": settings.audio or settings.router,
+        "speaks": settings.speaker,
+        "embeds texts": settings.embed,
+        "answers closed questions": settings.decide,
+    }
+    for task in (task for task, recipe in tasks.items() if recipe):
+        raise WrongTaskError(
+            f"`eval()` scores how well a model predicts text, and {runner.folder} {task}. "
+            "`verify()` measures its loss against the source."
+        )
+
+
 def _bundle_scores(runner: Runner, ids: Array) -> Iterator[Array]:
     session = Session(runner)
     for start in range(0, len(ids), _BLOCK):
@@ -57,8 +73,9 @@ def _checkpoint_scorer(against: PathLike, runner: Runner) -> Scorer:
     from coremill.checks.verification.reference.model import locate_source
     from coremill.checks.verification.target import load_reference, require_same_vocabulary
 
-    source = runner.manifest.source
+    source = with_local_source(runner.folder, runner.manifest).source
     is_own = os.fspath(against) == source.model  # then at the bundle's revision, and with its adapter
+    require_known(source.adapter if is_own else None, "adapter", "against")
     reference = load_reference(
         locate_source(source, None if is_own else against), source.adapter if is_own else None
     )
@@ -158,7 +175,7 @@ def evaluate(
     compared = [against] if against is not None and is_bundle(against) else []
     runners = [Runner(*open_bundle(each), chosen) for each in (*paths, *compared)]
     for runner in runners:
-        Session(runner)  # refuses what generates no tokens
+        _require_text_model(runner)
     scorers: list[Scorer] = [partial(_bundle_scores, runner) for runner in runners]
     if against is not None and not compared:
         scorers.append(_checkpoint_scorer(against, runners[0]))

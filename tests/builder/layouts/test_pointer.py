@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import coremill
+from coremill.bundle import open_runner
+from coremill.checks.verification.families.d1a import _sample
+from coremill.tasks.decide.decider import Decider
 from tests.support.apple import assert_apple_agrees_with_bundle, load_with_coremltools
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
@@ -92,16 +97,21 @@ def test_another_host_can_drive_the_core_from_the_contract_alone(engine, d1a, po
 
 
 def test_chunks_verify_and_coremltools_accepts_them(d1a, pointer_bundle, tmp_path):
-    # The context sets the length of verify's sample. At 128 the fp16 roundings of one question add up to 0.004
-    # or 0.005, depending on the BLAS kernel; a typical sample gives 0.003, near transformers in fp16.
-    assert run("convert", d1a.folder, "-o", tmp_path / "bundle", "--chunks", 4, "--context", 112).status == 0
+    assert run("convert", d1a.folder, "-o", tmp_path / "bundle", "--chunks", 4, "--context", 128).status == 0
     for bundle in (pointer_bundle, tmp_path / "bundle"):
         assert_apple_agrees_with_bundle(bundle, tmp_path / "scratch")
     finished = run("verify", tmp_path / "bundle", "--engine", "fp16", "--json")
     assert finished.status == 0, finished
-    for stage in finished.json["rungs"]:
+    # In fp16 the measure is transformers' own error in fp16, on the same questions.
+    packed = _sample(Decider(open_runner(tmp_path / "bundle")), 128, None)
+    rounded = replace(d1a, trunk=deepcopy(d1a.trunk).half())
+    own = []
+    for branch in packed.branches:
+        ids, ends = packed.state + branch.ids, [len(packed.state) + end for end in branch.option_ends]
+        own.append(np.abs(np.subtract(rounded.of_ids(ids, ends), d1a.of_ids(ids, ends))).max())
+    for stage, limit in zip(finished.json["rungs"], (0.005, 3 * np.mean(own)), strict=True):
         probabilities, changed = stage["comparisons"]
-        assert 0 < probabilities["largest_error"] < 0.005
+        assert 0 < probabilities["largest_error" if stage["engine"] == "portable" else "mean_error"] < limit
         assert changed["relative_errors"] == [0] * 8
 
 

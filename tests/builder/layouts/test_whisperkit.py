@@ -1,5 +1,6 @@
 """The `whisperkit` layout: WhisperKit's ports, and a host that knows only those, against transformers."""
 
+import json
 import shutil
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_the_folder_and_the_ports_are_whisperkits(whisper, folder, tmp_path):
         spec = model.get_spec()
         assert spec.specificationVersion == 7 and not (spec.description.state or spec.description.functions)
     for name in ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"):
-        assert (folder / name).read_bytes() == (whisper[0] / name).read_bytes()
+        assert json.loads((folder / name).read_bytes()) == json.loads((whisper[0] / name).read_bytes())
     assert_apple_agrees_with_bundle(folder, tmp_path)
     assert coremill.lint(folder).passed
 

@@ -5,6 +5,7 @@ import pytest
 
 import coremill
 from coremill.checks.metrics import compare_logits
+from coremill.engines.interpreter import engine as interpreter
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil import Mapped
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
@@ -73,3 +74,18 @@ def test_the_figures_match_arithmetic_by_hand():
     assert (figures.largest_error, figures.mean_error) == pytest.approx((np.log(4), np.log(4) / 2))
     assert figures.relative_errors == pytest.approx([0, np.log(4) / expected.std()])
     assert (figures.top1_agreement, figures.passed) == (0.5, False)
+
+
+def test_a_fault_on_the_interpreters_fast_paths_alone_fails(tiny_bundle, monkeypatch):
+    run_function = interpreter._Interpreted.run
+
+    def faulty(self, inputs, state=None, observer=None):
+        outputs = run_function(self, inputs, state, observer)
+        return outputs if observer else {name: -values for name, values in outputs.items()}
+
+    monkeypatch.setattr(interpreter._Interpreted, "run", faulty)
+    report = coremill.verify(tiny_bundle)
+    assert [each.name for each in report.rungs[0].comparisons if not each.passed] == [
+        "logits on the fast paths"
+    ]
+    assert not report.passed

@@ -154,10 +154,10 @@ class _Run:
     def _compare_vectors(self, embedder: Embedder) -> None:
         """A text for each plan, with padding. The error is a share of the length of the reference's vector."""
         self.save("embedding")
-        whole = embedder.encode(PROBE_TEXT * (1 + embedder.limit // 40))
+        whole = embedder.encode(PROBE_TEXT * (1 + embedder.limit // 40), truncate=True)
         trailing = list(embedder.recipe.trailing_ids)
         counts = [max(length - len(trailing) - 1, 1) for length in embedder.lengths.values()]
-        texts = [EncodedText(whole.ids[:count] + trailing) for count in counts]
+        texts = [EncodedText(whole[:count] + trailing) for count in counts]
         vectors = np.stack([embedder.pooled(text) for text in texts])
         started = time.perf_counter()
         embedder.pooled(texts[-1])

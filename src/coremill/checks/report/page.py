@@ -13,7 +13,7 @@ from coremill.checks.report.answers import answers
 from coremill.checks.report.results import Report
 from coremill.errors import CoremillError
 from coremill.formats.tensors.casting import FP16_MAX
-from coremill.utils.atomic import replace_file
+from coremill.utils.outputs import write_output
 from coremill.utils.units import format_bytes
 from coremill.version import VERSION
 
@@ -76,4 +76,4 @@ def write_page(report: Report, path: Path, phrase: Callable[[str], str] = str) -
         version=VERSION,
         **_charts(report),
     )
-    replace_file(path, page.encode(errors="replace"), "Choose another path.")
+    write_output(path, page.encode(errors="replace"))

@@ -12,6 +12,7 @@ from coremill.checks.verification.reference.adapter_weights import merge_adapter
 from coremill.checks.verification.reference.model import Reference, load_model, locate_source
 from coremill.errors import CoremillError, OptionError
 from coremill.formats.manifest import Manifest, Source
+from coremill.formats.manifest.origins import require_known, with_local_source
 from coremill.formats.manifest.schema import ComponentSource
 from coremill.formats.opening import find_bundle, is_lone_model
 from coremill.utils.files import PathLike, user_path
@@ -29,6 +30,7 @@ def load_reference(location: Location, adapter: PathLike | None = None, with_hea
 def _load_source(
     source: Source, against: PathLike | None, adapter: PathLike | None, with_head: bool = True
 ) -> Reference:
+    require_known(None if adapter else source.adapter, "adapter", "adapter")
     return load_reference(locate_source(source, against), adapter or source.adapter, with_head)
 
 
@@ -38,6 +40,7 @@ def open_target(
     """A bundle's reference is loaded late, so that bad input is refused first. A lone package needs it now."""
     if not is_lone_model(path):
         folder, manifest = find_bundle(path)
+        manifest = with_local_source(folder, manifest)
         with_head = family_of_bundle(manifest).has_logits
         return folder, manifest, lambda: _load_source(manifest.source, against, adapter, with_head)
     package = LonePackage(user_path(path))
@@ -55,6 +58,8 @@ def with_sources(manifest: Manifest, sources: Mapping[str, PathLike]) -> Manifes
             f"`sources` names {name!r}, which is no component of this bundle. {listed}", "sources"
         )
     named = {name: ComponentSource(os.fspath(source)) for name, source in sources.items()}
+    for name, component in (known | named).items():
+        require_known(component.model, name, "sources")
     return replace(manifest, source=replace(manifest.source, components=known | named))
 
 

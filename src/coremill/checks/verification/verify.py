@@ -61,6 +61,11 @@ def _run_stage(case: Case, runner: Runner) -> tuple[Stage, Measured]:
     stage = Stage(_STAGE_NAMES[engine], engine, measured.comparisons, watcher.first_not_finite, layers)
     if not (stage.passed or stage.failing_input):
         stage = replace(stage, first_departing_layer=first_diverging_layer(layers, limit))
+    elif stage.passed and watcher.runner is not runner:
+        # Watching turns off the interpreter's fast paths, which are what `generate` runs.
+        failed = [each for each in case.measure(runner, limit).comparisons if not each.passed]
+        unwatched = [replace(each, name=f"{each.name} on the fast paths") for each in failed]
+        stage = replace(stage, comparisons=[*stage.comparisons, *unwatched])
     return stage, measured
 
 

@@ -12,6 +12,7 @@ from transformers import audio_utils
 from coremill.checks.verification.families.text import Family, RoutedSource
 from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
+from coremill.formats.manifest.origins import require_known
 from coremill.formats.models.mega_asr import ADAPTER_FOLDER, BASE_FOLDER, HEADS, ROUTER_FILE, ROUTES
 from coremill.formats.tensors import Array
 from coremill.utils.files import PathLike
@@ -82,6 +83,7 @@ class MegaAsrFamily(Family):
         return manifest.source.architecture == "mega_asr"
 
     def routed_source(self, manifest: Manifest, against: PathLike | None) -> RoutedSource:
+        require_known(None if against else manifest.source.model, "source", "against")
         model, revision = (
             (manifest.source.model, manifest.source.revision) if against is None else (against, None)
         )

@@ -42,15 +42,15 @@ def _texts(embedder: Embedder, given: str | None) -> list[EncodedText]:
     if given is not None:
         if len(lines := given.split("\n")) > _MOST_TEXTS:
             raise CoremillError(f"The text has {len(lines)} lines, and verify takes up to {_MOST_TEXTS}.")
-        texts = [embedder.encode(line, prompt) for line in lines]
+        texts = [window for line in lines for window, _ in embedder.windows(line, prompt)]
     else:
         longest, trailing = (
-            embedder.encode(SAMPLE * (1 + embedder.limit // 100), prompt),
+            embedder.windows(SAMPLE * (1 + embedder.limit // 100), prompt, truncate=True)[0][0],
             embedder.recipe.trailing_ids,
         )
         lengths = sorted(embedder.lengths.values())
         counts = [count - len(trailing) for count in (*lengths, *(length + 1 for length in lengths[-2:-1]))]
-        texts = [embedder.encode(text, prompt) for text in _SHORT_TEXTS]
+        texts = [embedder.windows(text, prompt, truncate=True)[0][0] for text in _SHORT_TEXTS]
         texts += [EncodedText([*longest.ids[:count], *trailing], longest.first_pooled) for count in counts]
     if not (texts := [text for text in texts if len(text.ids) > text.first_pooled]):
         raise CoremillError("The text has no tokens to compare. Give a longer one.")
@@ -154,7 +154,7 @@ class EmbeddingFamily(Family):
         except Exception as error:  # transformers raises many kinds
             return PromptCheck(None, f"The texts' ids were not compared, as transformers made none: {error}")
         for text, theirs in zip(texts, expected, strict=True):
-            if (ours := embedder.encode(text).ids) != theirs:
+            if (ours := embedder.encode(text, truncate=True)) != theirs:
                 first = common_prefix(ours, theirs)
                 return PromptCheck(
                     False,

@@ -23,6 +23,7 @@ from coremill.checks.verification.reference.source_weights import (
 )
 from coremill.errors import CoremillError
 from coremill.formats.manifest import Source
+from coremill.formats.manifest.origins import require_known
 from coremill.formats.tensors import Array
 from coremill.formats.tensors.names import plain_name
 from coremill.utils.files import PathLike
@@ -116,6 +117,7 @@ def _as_tensors(ids: Array, extra: Mapping[str, Array] | None) -> dict[str, Any]
 def locate_source(source: Source, against: PathLike | None) -> Location:
     if against is None and not source.model:
         raise CoremillError("This bundle does not say what it was made from. Name its source with `against`.")
+    require_known(None if against else source.model, "source", "against")
     model, revision = (source.model, source.revision) if against is None else (against, None)
     try:
         location = locate(
