@@ -24,7 +24,7 @@ from coremill.tasks.speak.sound import SoundMaker
 from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
 from coremill.tasks.text.chat import Chat
 from coremill.tasks.text.generation import Generation, TextStream
-from coremill.tasks.text.keywords import whole, wrong
+from coremill.tasks.text.keywords import switch, whole, wrong
 from coremill.tasks.text.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
 from coremill.tasks.text.messages import Tool
 from coremill.tasks.text.prompts import PromptSource, template_variables
@@ -117,13 +117,14 @@ class Bundle:
         tools: Sequence[Tool] | None = None,
         template_vars: Mapping[str, Any] | None = None,
         prompt_name: str | None = None,
+        truncate: bool = False,
     ) -> list[int]:
         """The ids that `generate` would feed, or `embed`, whose keyword `prompt_name` is."""
         if self._runner.manifest.settings.embed or prompt_name is not None:
             embedder = self._embedder
             if not isinstance(prompt, str) or system or tools or template_vars:
                 raise wrong("prompt", "a plain text, as this bundle embeds", prompt)
-            return embedder.encode(prompt, embedder.choose_prompt(None, prompt_name)).ids
+            return embedder.encode(prompt, embedder.choose_prompt(None, prompt_name), truncate)
         variables = template_variables(tools, template_vars)
         return self._responder.prompter.read(prompt, raw, system, variables).ids
 
@@ -199,13 +200,14 @@ class Bundle:
         language: str | None = None,
         context_text: str | None = None,
         max_tokens: int | None = None,
-        translate: bool = False,
+        translate: bool | None = None,
         timestamps: bool = True,
         word_times: bool = False,
         temperature: float = 0.0,
         fallback: bool = True,
         carry_text: bool = False,
         route: str | None = None,
+        track: int | None = None,
     ) -> "Transcript":
         """The speech in a file, its bytes, or 16 kHz float samples. `max_tokens` is for each window or segment.
 
@@ -224,6 +226,7 @@ class Bundle:
             temperature,
             fallback,
             carry_text,
+            track,
         )
         if self._router:
             return self._router.transcribe(audio, options, route)
@@ -246,7 +249,7 @@ class Bundle:
         voice: str | None = None,
         speaker: SpeakerSource | None = None,
         codec: PathLike | None = None,
-        split_sentences: bool = False,
+        split_sentences: bool = True,
         max_tokens: int = 500,
         temperature: float = 0.8,
         top_k: int | None = 50,
@@ -349,11 +352,12 @@ class Bundle:
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
+        truncate: bool = False,
     ) -> Iterator[Array]:
         """The rows of `embed`, one at a time."""
         embedder = self._embedder
         start, width = embedder.choose_prompt(prompt, prompt_name), embedder.width(dimensions)
-        return embedder.vectors(as_texts(texts), start, width, normalize)
+        return embedder.vectors(as_texts(texts), start, width, normalize, switch("truncate", truncate))
 
     def embed(
         self,
@@ -363,14 +367,20 @@ class Bundle:
         prompt_name: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
+        truncate: bool = False,
     ) -> Array:
-        """float32 [texts, width], pooled and normalised as the model says. A text that is too long is cut.
+        """float32 [texts, width], pooled and normalised as the model says. A long text is read in windows.
 
         `prompt` goes before each text, and `prompt_name` picks one of the model's own.
         """
         vectors = np.empty((len(listed := as_texts(texts)), self._embedder.width(dimensions)), np.float32)
         rows = self.stream_embeddings(
-            listed, prompt=prompt, prompt_name=prompt_name, dimensions=dimensions, normalize=normalize
+            listed,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            normalize=normalize,
+            truncate=truncate,
         )
         for index, row in enumerate(rows):
             vectors[index] = row

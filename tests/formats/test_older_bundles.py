@@ -14,6 +14,7 @@ from PIL import Image
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
+from coremill.tasks.transcribe import recordings
 from coremill.utils.discovery import module_names
 from tests.support.commands import run
 from tests.support.parity import assert_close
@@ -40,7 +41,7 @@ def test_the_first_releases_recipes_become_todays(
     qwen_bundle, asr_bundle, plapre_bundles, pointer_bundle, tmp_path
 ):
     for name, recipe, bundle, fields in (
-        ("native-vision", "vision", qwen_bundle, ["ocr", "turn"]),
+        ("native-vision", "vision", qwen_bundle, ["turn"]),
         ("embeds", "audio", asr_bundle, ["frames_per_vector", "features", "prompt"]),
         ("plapre", "speaker", plapre_bundles["plapre"], ["prompt"]),
         ("pointer", "decide", pointer_bundle, ["default_model"]),
@@ -55,8 +56,8 @@ def test_the_first_releases_recipes_become_todays(
 @pytest.mark.parametrize(
     "archive", sorted(HERE.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
-@pytest.mark.filterwarnings("ignore:.*was cut (to|short)")
-def test_a_stored_bundle_gives_its_results(archive, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*was cut short")
+def test_a_stored_bundle_gives_its_results(archive, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path)
     bundle, case = coremill.load(tmp_path / "bundle"), dict(np.load(tmp_path / "case.npz"))
@@ -68,7 +69,7 @@ def test_a_stored_bundle_gives_its_results(archive, tmp_path):
         return
     if "texts" in case:
         np.testing.assert_allclose(
-            bundle.embed(case["texts"].tolist(), prompt_name="query"), expected, atol=0.003
+            bundle.embed(case["texts"].tolist(), prompt_name="query", truncate=True), expected, atol=0.003
         )
         return
     if "codes" in case:  # these results are those of the codec's own code
@@ -78,6 +79,7 @@ def test_a_stored_bundle_gives_its_results(archive, tmp_path):
             assert_close(bundle.encode_voice(case["recording"])[None], case["voice"][None])
         return
     if "routes" in case:  # the probabilities are those of the router's own code
+        monkeypatch.setattr(recordings, "checked_samples", np.asarray)  # they are for peaks above 1, unscaled
         for index, samples in enumerate(case["recordings"]):
             transcript = bundle.transcribe(samples, max_tokens=case["tokens"].shape[1])
             assert (transcript.route, transcript.tokens) == (

@@ -18,7 +18,7 @@ from coremill.formats.tensors import LazyTensor
 from coremill.formats.tensors.bits import pack_bits, unpack_bits
 from coremill.formats.tensors.safetensors_file import StoredTensor, open_safetensors, write_safetensors
 from coremill.formats.tensors.torch_file import open_torch_file
-from coremill.utils.files import decode_text, parse_json
+from coremill.utils.files import parse_json, read_text_from
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 TENSORS = st.dictionaries(
@@ -106,9 +106,9 @@ def test_codes_pack_into_one_little_endian_stream(bits, codes):
 )
 def test_text_survives_any_marked_encoding_and_other_bytes_never_crash(text, data):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
-        assert decode_text(text.replace("\n", "\r\n").encode(encoding), "file") == text
+        assert read_text_from(io.BytesIO(text.replace("\n", "\r\n").encode(encoding)), "file") == text
     with suppress(CoremillError):
-        parse_json(decode_text(data, "file"), "file")
+        parse_json(read_text_from(io.BytesIO(data), "file"), "file")
 
 
 def with_odd_value(values, choices, odd):

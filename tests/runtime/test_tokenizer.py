@@ -5,11 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
+from tokenizers import pre_tokenizers
 
 import coremill
 from coremill.runtime import chat_template
 from coremill.runtime.detokenizer import Detokenizer
 from coremill.runtime.step import common_prefix
+from tests.support.checkpoints import edit_json
 from tests.support.vocabularies import KINDS, opened, trained
 
 
@@ -108,3 +112,46 @@ def test_the_checks_leave_blocks_and_loops_as_they_were():
         "{% for n in [1, 2] %}{{ loop.length ~ loop.last }}{% else %}no{% endfor %}{{ '{}'.format(1) }}"
     )
     assert chat_template.render_chat(template, [], {}) == "YX2False2True1"
+
+
+WORDS = [
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[PAD]",
+    "[MASK]",
+    "the",
+    "The",
+    "café",
+    "cafe",
+    "Café",
+    "Cafe",
+    "中",
+    "文",
+    "中文",
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("Bert", {"do_lower_case": False}),
+        ("Bert", {"do_lower_case": False, "strip_accents": True}),
+        ("Bert", {"strip_accents": False, "tokenize_chinese_chars": False}),
+        ("Bert", {"do_lower_case": False, "tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("Roberta", {"add_prefix_space": True}),
+    ],
+)
+def test_the_config_overrides_the_file_as_in_transformers_and_is_saved_into_it(
+    llama_folder, tmp_path, kind, settings
+):
+    words = WORDS if kind == "Bert" else sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {word: id for id, word in enumerate(words)}
+    getattr(transformers, f"{kind}Tokenizer")(vocabulary).save_pretrained(llama_folder)
+    edit_json(llama_folder / "tokenizer_config.json", **settings)
+    expected = transformers.AutoTokenizer.from_pretrained(llama_folder).encode(
+        "The Café 中文", add_special_tokens=False
+    )
+    coremill.convert(llama_folder, tmp_path / "bundle", context=16)
+    saved = tokenizers.Tokenizer.from_file(str(tmp_path / "bundle/tokenizer.json"))
+    assert saved.encode("The Café 中文", add_special_tokens=False).ids == expected

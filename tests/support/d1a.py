@@ -31,8 +31,11 @@ class Export:
         for option in options:
             ids += [OPEN, *self.ids(option), CLOSE]
             ends.append(len(ids) - 1)
+        return self.of_ids([*ids, DECIDE], ends, temperature)
+
+    def of_ids(self, ids, ends, temperature=TEMPERATURE):
         with torch.no_grad():
-            hidden = self.trunk(torch.tensor([[*ids, DECIDE]]), use_cache=False).last_hidden_state[0]
+            hidden = self.trunk(torch.tensor([ids]), use_cache=False).last_hidden_state[0].float()
         query = torch.nn.functional.linear(hidden[-1], self.head["q.weight"], self.head["q.bias"])
         keys = torch.nn.functional.linear(hidden[ends], self.head["k.weight"], self.head["k.bias"])
         return (keys @ query / HEAD_WIDTH**0.5 / temperature).softmax(0).tolist()

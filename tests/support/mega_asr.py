@@ -15,7 +15,7 @@ ROUTER_FILE = "audio_quality_router/best_acc_model.safetensors"
 
 def noisy(seconds):
     samples = clip(seconds)
-    return samples + np.random.default_rng(9).normal(0, 0.3, len(samples)).astype(np.float32)
+    return np.clip(samples + np.random.default_rng(9).normal(0, 0.3, len(samples)).astype(np.float32), -1, 1)
 
 
 def recordings():

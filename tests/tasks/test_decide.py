@@ -10,6 +10,7 @@ import pytest
 
 import coremill
 from coremill.bundle import open_runner
+from coremill.runtime.tokenizer import Tokenizer
 from coremill.tasks.decide.answers import answer
 from coremill.tasks.decide.decider import Decider
 from coremill.tasks.decide.request import Choice, Score, read_request, render
@@ -227,3 +228,13 @@ def test_the_manuals_request_is_answered(d1a, tmp_path):
     assert run("convert", d1a.folder, "-o", tmp_path / "d1a").status == 0
     answers = run("decide", tmp_path / "d1a", tmp_path / "request.json").json["answers"]
     assert [each["type"] for each in answers.values()] == ["noul", "choice", "score"]
+
+
+def test_only_the_start_of_a_huge_document_is_tokenized(bundle, monkeypatch):
+    sizes, encode = [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))
+    request = {"state": "ab " * 1_000_000, "questions": {"a": {"type": "noul"}}}
+    with pytest.raises(coremill.ContextFullError, match="has at least 32768 tokens"):
+        bundle.decide(request)
+    short = bundle.decide(request | {"state": "ab " * 100}, truncate=True)
+    assert bundle.decide(request, truncate=True)["answers"] == short["answers"] and max(sizes) < 300_000

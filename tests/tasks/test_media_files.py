@@ -16,7 +16,7 @@ import coremill
 from coremill.tasks.ocr import image_files
 from coremill.tasks.ocr.image_files import read_page, read_pages
 from coremill.tasks.transcribe.recordings import read_samples
-from tests.support.commands import run
+from tests.support.commands import assert_refused, run
 from tests.support.speech import RATE
 
 HEIC = Path(__file__).parent / "ocr" / "on-its-side.heic"  # 96 by 64, red at the top left, to be turned right
@@ -79,6 +79,50 @@ def test_a_cut_off_file_is_never_passed_off_as_whole(tmp_path, name, codec, opti
     data = save_track(tmp_path / name, codec, options=options).read_bytes()
     with warnings.catch_warnings(action="error"), pytest.raises(Exception, match=r"damaged|cut off"):
         read_samples(data[: len(data) // 2])
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mkv", {}), ("a.m4a", {"movflags": "faststart"})])
+def test_a_container_with_a_damaged_end_gives_what_is_there(tmp_path, name, options):
+    data = save_track(tmp_path / name, "aac", options=options, sound=np.tile(SWEEP, 5)).read_bytes()
+    kept = len(data) * 95 // 100
+    for damaged in (data[:kept], data[:kept] + b"\xff" * (len(data) - kept)):
+        with pytest.warns(coremill.CoremillWarning, match="damaged at|cut off"):
+            assert 10 * RATE < len(read_samples(damaged)) < 15 * RATE
+
+
+def save_two_tracks(path, languages):
+    with av.open(path, "w") as container:
+        tracks = [container.add_stream("pcm_s16le", RATE, layout="mono") for _ in languages]
+        for track, language in zip(tracks, languages, strict=True):
+            track.metadata["language"] = language
+        for track, sound in zip(tracks, (0 * SWEEP[:RATE], SWEEP), strict=True):
+            frame = av.AudioFrame.from_ndarray(sound[None], "fltp", "mono")
+            frame.rate, frame.pts = RATE, 0
+            container.mux([*track.encode(frame), *track.encode()])
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:.*cut short")
+def test_sound_tracks_are_mixed_unless_they_are_dubs(tmp_path, whisper_bundle):
+    screen = save_two_tracks(tmp_path / "screen.mkv", ["eng", "und"])
+    np.testing.assert_allclose(read_samples(screen), SWEEP / 2, atol=1e-4)
+    asked = (
+        "transcribe",
+        whisper_bundle,
+        save_two_tracks(tmp_path / "film.mkv", ["eng", "dan"]),
+        "--max-tokens=1",
+    )
+    assert_refused(run(*asked), "1 (eng), 2 (dan)", "--track")
+    assert [run(*asked, "--track", n, "--no-fallback", "--json").json[0]["duration"] for n in (1, 2)] == [
+        1,
+        3,
+    ]
+
+
+@pytest.mark.parametrize("before", [b"\xef\xbb\xbf", b"\r\n"])
+def test_a_pdf_may_have_bytes_before_its_header(tmp_path, before):
+    Image.new("RGB", (100, 50), "red").save(path := tmp_path / "a.pdf", resolution=200)
+    assert read_page(before + path.read_bytes()).picture == read_page(path).picture
 
 
 def test_a_playlist_opens_nothing(tmp_path):

@@ -73,13 +73,40 @@ def _from_file(path: Path) -> Tokenizer:
         raise CoremillError(f"{path} is not a valid tokenizer: {error}. Download it again.") from None
 
 
+def _steps(component: Any) -> list[Any]:
+    is_sequence = isinstance(component, normalizers.Sequence | pre_tokenizers.Sequence)
+    return list(component) if is_sequence else [component]
+
+
+def _apply_config(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """Let `tokenizer_config.json` decide on case, accents and a leading space, as transformers' classes do."""
+    if str(config.get("tokenizer_class")).startswith(("PreTrainedTokenizer", "TokenizersBackend")):
+        return  # these take tokenizer.json as it is
+    for step in _steps(tokenizer.normalizer):
+        if isinstance(step, normalizers.BertNormalizer) and config:
+            step.lowercase = bool(config.get("do_lower_case", True))
+            step.strip_accents = (
+                None if config.get("strip_accents") is None else bool(config["strip_accents"])
+            )
+            step.handle_chinese_chars = bool(config.get("tokenize_chinese_chars", True))
+    if isinstance(adds_space := config.get("add_prefix_space"), bool):
+        for step in _steps(tokenizer.pre_tokenizer):
+            if isinstance(step, pre_tokenizers.ByteLevel):
+                step.add_prefix_space = adds_space
+            elif isinstance(step, pre_tokenizers.Metaspace) and adds_space == (
+                step.prepend_scheme == "never"
+            ):
+                step.prepend_scheme = "always" if adds_space else "never"
+
+
 def load_tokenizer(path: Path) -> Tokenizer:
-    """With the tokens that only `tokenizer_config.json` lists, and with no truncation or padding."""
+    """Load a tokenizer with the settings and tokens of its `tokenizer_config.json`, and no truncation or padding."""
     in_parts = _has_only_qwen_parts(path.parent)
     tokenizer = _from_qwen_parts(path.parent) if in_parts else _from_file(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     config = path.with_name("tokenizer_config.json")
+    _apply_config(tokenizer, _optional_json(config))
     try:
         listed = _optional_json(config).get("added_tokens_decoder") or {}
         for _, token in sorted(listed.items(), key=lambda item: int(item[0])):

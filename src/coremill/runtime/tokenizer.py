@@ -87,7 +87,7 @@ class Tokenizer:
         """The first `count` ids of `encode`, without the memory that tokenizing all of a long text takes."""
         size = _SLICE
         while len(ids := self.encode(text[:size])) < 2 * count + _SEAM_TOKENS and size < len(text):
-            size *= 2
+            size *= 8
         return ids[:count]
 
     def encode_as_text(self, text: str) -> list[int]:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import transformers
 
 import coremill
 from coremill.builder.layouts.parts import chunks
@@ -17,6 +18,7 @@ from tests.support.checkpoints import edit_json, edit_tensors, random_ids
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close
 from tests.support.speech import RATE, clip
+from tests.support.whisper import IDS as SPECIAL
 from tests.support.whisper import features_of, reference_run, save_whisper
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut short")
@@ -121,3 +123,35 @@ def test_what_cannot_be_converted_or_asked(whisper_bundle, source, tmp_path):
     assert_refused(run("convert", source, "-o", tmp_path / "b"), "token 9999")
     settings.write_text(json.dumps({"max_length": 448}))
     assert_refused(run("convert", source, "-o", tmp_path / "b"), "generation_config.json", "Copy")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"language": "german", "task": "translate"},
+        {"language": "<|ja|>"},
+        {"language": ["de"], "task": "transcribe"},
+        {"task": "translate"},
+        {"forced_decoder_ids": [[1, SPECIAL["de"]], [2, SPECIAL["translate"]]]},
+        {"forced_decoder_ids": [[1, None], [2, SPECIAL["translate"]]]},
+    ],
+)
+def test_the_saved_language_and_task_are_the_defaults_as_in_transformers(source, tmp_path, saved):
+    edit_json(source / "generation_config.json", **saved)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(source)
+    expected = model.generate(
+        features_of(model, clip(1)), max_new_tokens=6, return_dict_in_generate=True
+    ).sequences[0]
+    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle", precision="fp32").path)
+    fed, run_plan = [], bundle._runner.run
+    bundle._runner.run = lambda plan, step, *rest: (
+        fed.extend(step.tokens.ids[: step.valid]) or run_plan(plan, step, *rest)
+    )
+    for translate, task in ((None, expected[2]), (False, SPECIAL["transcribe"])):
+        bundle.transcribe(clip(1), timestamps=False, fallback=False, max_tokens=1, translate=translate)
+        assert fed[-4:] == [*expected[:2], task, expected[3]]
+
+
+def test_a_context_text_that_would_lose_its_start_is_refused(whisper_bundle):
+    with pytest.raises(coremill.ContextFullError, match="this model takes 47"):
+        coremill.load(whisper_bundle).transcribe(clip(1), context_text="a" * 60)

@@ -64,12 +64,18 @@ def source(made, tmp_path):
 def test_vectors_are_sentence_transformers_at_every_length(made, family):
     _, path, reference = made(family)
     bundle = coremill.load(path)
-    assert {15, 16, 17, 32, 33, LIMIT} <= {len(bundle.encode(text)) for text in TEXTS}
-    assert_same_vectors(bundle.embed(TEXTS), reference.encode(TEXTS))
+    assert {15, 16, 17, 32, 33, LIMIT} <= {len(bundle.encode(text, truncate=True)) for text in TEXTS}
+    assert_same_vectors(bundle.embed(TEXTS, truncate=True), reference.encode(TEXTS))
     some = TEXTS[2::6]
-    assert_same_vectors(bundle.embed(some, prompt_name="query"), reference.encode(some, prompt_name="query"))
-    assert_same_vectors(bundle.embed(some, prompt="so, "), reference.encode(some, prompt="so, "))
-    assert_same_vectors(coremill.load(path, "ane-sim").embed(some), reference.encode(some), 0.999)
+    assert_same_vectors(
+        bundle.embed(some, prompt_name="query", truncate=True), reference.encode(some, prompt_name="query")
+    )
+    assert_same_vectors(
+        bundle.embed(some, prompt="so, ", truncate=True), reference.encode(some, prompt="so, ")
+    )
+    assert_same_vectors(
+        coremill.load(path, "ane-sim").embed(some, truncate=True), reference.encode(some), 0.999
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -103,7 +109,7 @@ def test_the_older_files_a_default_prompt_and_lowercasing_are_followed(made, tmp
     edit_json(source / "config_sentence_transformers.json", default_prompt_name="document")
     bundle = coremill.load(coremill.convert(source, tmp_path / "bundle").path)
     assert bundle.context == 20
-    assert_same_vectors(bundle.embed(TEXTS[:12]), load_reference(source).encode(TEXTS[:12]))
+    assert_same_vectors(bundle.embed(TEXTS[:12], truncate=True), load_reference(source).encode(TEXTS[:12]))
     assert coremill.verify(tmp_path / "bundle").passed
 
 
@@ -237,14 +243,30 @@ def test_doctor_names_the_compute_unit_whose_vectors_are_wrong(made, mac):
     assert "Recommended: --compute-units cpu-" in finished.out and finished.out.count("FAILED") == 2
 
 
-def test_a_cut_is_one_warning_and_a_huge_text_is_not_tokenized_whole(made, monkeypatch):
+def test_a_huge_text_is_not_tokenized_whole(made, monkeypatch):
     _, path, reference = made("bert")
     bundle, sizes, encode = coremill.load(path), [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))
-    with pytest.warns(coremill.CoremillWarning, match="2 texts, of which the first is number 2") as caught:
-        vectors = bundle.embed(["a" * 38, "word " * 1_000_000, " " * 40_000 + "word " * 20])
-    assert len(caught) == 1 and max(sizes) < 50_000
+    for text in ("word " * 200_001, [1] * 1_000_001):
+        with pytest.raises(coremill.ContextFullError, match="limit is 1,000,000"):
+            bundle.embed([text])
+    vectors = bundle.embed(["a" * 38, "word " * 1_000_000, " " * 40_000 + "word " * 20], truncate=True)
+    assert max(sizes) < 50_000
     assert_same_vectors(vectors[1:], reference.encode(["word " * 20] * 2))
+
+
+@pytest.mark.parametrize("prompt", ["", "so,"])
+def test_a_long_text_counts_whole_in_windows_weighted_by_their_tokens(made, prompt):
+    _, path, reference = made("bert")
+    bundle, text = coremill.load(path), " ".join(np.random.default_rng(0).choice(list("abcdefg"), 90))
+    step, words = LIMIT - len(reference.tokenizer(prompt).input_ids), text.split()  # each word is a token
+    windows = [words[start : start + step] for start in range(0, len(words), step)]
+    unscaled = type(reference)(modules=[each for each in reference if type(each).__name__ != "Normalize"])
+    expected = np.average(
+        unscaled.encode(list(map(" ".join, windows)), prompt=prompt), 0, list(map(len, windows))
+    )
+    assert_same_vectors(bundle.embed(text, prompt=prompt, normalize=False), expected[None])
+    assert np.array_equal(bundle.embed([bundle.encode(text)]), bundle.embed(text))
 
 
 def test_dimensions_ids_threads_and_progress(made):
@@ -297,7 +319,7 @@ def test_the_command_gives_a_row_for_each_line(made, tmp_path):
         list(map(json.loads, run("embed", path, "--file", "-", stdin="\n".join(texts)).out.splitlines())),
     ):
         assert np.array_equal(np.array(found, np.float32), expected)
-    assert "Warning: Text 2 was cut to 40 tokens" in run("embed", path, "a", "b" * 40).err
+    assert run("embed", path, "b" * 39 + "cc", "--truncate").out == run("embed", path, "b" * 39).out
     assert_refused(run("embed", path, "a", "\ud800", "-o", tmp_path / "v.npy"), "Text 2")
     assert np.array_equal(np.load(tmp_path / "v.npy"), expected)
     assert_refused(run("embed", path), "--file")

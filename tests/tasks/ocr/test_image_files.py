@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
+import coremill
 from coremill import CoremillError
 from coremill.tasks.ocr.image_files import read_page, read_pages
 from tests.support.vision import noise
@@ -99,3 +100,18 @@ def test_too_many_pixels_are_refused(tmp_path, side):
     Image.new("1", (side, side)).save(tmp_path / "huge.tiff", compression="packbits")
     with pytest.raises(CoremillError, match=r"huge\.tiff has more than 80,000,000 pixels"):
         read_page(tmp_path / "huge.tiff")
+
+
+@pytest.mark.parametrize(
+    ("inks", "backdrop"), [(["black"], 255), (["white"], 0), (["yellow"], 0), (["white", "black"], 128)]
+)
+def test_a_clear_background_contrasts_with_what_is_drawn(inks, backdrop):
+    picture = Image.new("RGBA", (300, 120), (255, 255, 255, 0))
+    for line, ink in enumerate(inks):
+        ImageDraw.Draw(picture).text((10, 50 * line), "Invoice 123", ink, ImageFont.load_default(40))
+    assert read_page(picture).picture.getpixel((0, 119)) == (backdrop,) * 3
+
+
+def test_a_picture_with_an_endless_side_is_refused():
+    with pytest.raises(coremill.CoremillError, match="side of more than 100,000"):
+        read_page(Image.new("1", (1_000_000, 1)))

@@ -20,6 +20,7 @@ from coremill.tasks.ocr.image_files import Page
 from coremill.tasks.ocr.image_views import GridView
 from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 from tests.support.apple import assert_apple_agrees, assert_apple_agrees_with_bundle
+from tests.support.chats import user
 from tests.support.checkpoints import edit_tensors
 from tests.support.commands import assert_refused, run
 from tests.support.parity import LIMIT, assert_close, worst_error
@@ -132,16 +133,26 @@ def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_pat
     assert_refused(run("convert", tiny_llama[0], *convert[2:], "--patches", 64), "--patches")
 
 
-def test_verify_compares_vectors_carried_tensors_and_logits(qwen_bundle, tmp_path):
-    # With this seed each of transformers' greedy tokens leads by 0.09 or more, which fp16 rounding cannot undo.
-    noise(150, 70, seed=12).save(tmp_path / "page.png")
+def test_verify_compares_vectors_carried_tensors_and_logits(tiny_qwen, qwen_bundle, tmp_path):
+    noise(150, 70).save(tmp_path / "page.png")
     finished = run("verify", qwen_bundle, "--image", tmp_path / "page.png", "--engine", "ane-sim", "--json")
     assert finished.status == 0
     for stage in finished.json["rungs"]:
         counts = {each["name"]: len(each["relative_errors"]) for each in stage["comparisons"]}
         carried = {f"{kind}_state_{layer}": 1 for kind in ("conv", "recurrent") for layer in (0, 2)}
         assert counts == {"image vectors": 10, **carried, "logits": 44 + 10 + 16}
-    assert finished.json["greedy"]["common_prefix"] == 16
+    # Rounding may tip a near tie, so the tokens must agree up to the first of those.
+    greedy, inputs = finished.json["greedy"], qwen_processor()(noise(150, 70), return_tensors="pt")
+    asked = [{"type": "image", "image": noise(150, 70)}, {"type": "text", "text": "OCR this image to HTML."}]
+    ids = torch.tensor([coremill.load(qwen_bundle).encode([user(asked)]) + greedy["reference_tokens"]])
+    with torch.no_grad():
+        logits = tiny_qwen[1](ids, mm_token_type_ids=(ids == IMAGE).int(), use_cache=False, **inputs).logits[
+            0, -17:-1
+        ]
+    best = logits.topk(2)
+    assert best.indices[:, 0].tolist() == greedy["reference_tokens"]
+    is_clear = (best.values[:, 0] - best.values[:, 1] > 0.03 * logits.std()).tolist()
+    assert greedy["common_prefix"] >= [*is_clear, False].index(False)
 
 
 def test_palettes_reach_the_tower(tiny_qwen, qwen_bundle, tmp_path):

@@ -1,7 +1,9 @@
 """`coremill ocr` and `Bundle.ocr`."""
 
+import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,6 +11,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 import coremill
 from coremill.compat.surya.project import sample_page
+from coremill.formats.manifest.storage import read_manifest
+from coremill.tasks.ocr.strips import Strip, cut_strips, place_boxes, without_overlap
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.vision import IMAGE, noise, qwen_processor
@@ -41,8 +45,45 @@ def greedy(tiny_qwen, picture, instruction, count):
 def test_each_task_gives_transformers_reply(tiny_qwen, qwen_bundle, task):
     picture = noise(128, 64)
     reading = coremill.load(qwen_bundle).ocr(picture, task=task, max_tokens=8)
-    expected = greedy(tiny_qwen, picture, INSTRUCTIONS[task or "page"], 8)
+    own = "Transcribe all the text in this image, in reading order. Reply with the text alone."
+    expected = greedy(tiny_qwen, picture, INSTRUCTIONS.get(task, own), 8)
     assert (reading.pages[0].prompt_tokens, reading.tokens) == expected
+
+
+def test_only_surya_gets_suryas_prompt_by_default(tiny_qwen, tmp_path):
+    source = shutil.copytree(tiny_qwen[0], tmp_path / "source")
+    vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
+    edit_json(source / "tokenizer.json", model={"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"})
+    coremill.convert(source, tmp_path / "bundle", context=192, patches=96)
+    assert read_manifest(tmp_path / "bundle").settings.vision.ocr.default.instruction == INSTRUCTIONS["page"]
+
+
+def receipt(lines):
+    picture = Image.new("RGB", (96, 40 * lines), "white")
+    for line in range(lines):
+        ImageDraw.Draw(picture).text((4, 40 * line + 8), f"No. {line}", "black", ImageFont.load_default(22))
+    return picture
+
+
+def test_a_long_picture_is_read_in_strips_that_cut_no_line(qwen_bundle):
+    bundle, picture = coremill.load(qwen_bundle), receipt(20)
+    boxes = [strip.box for strip in cut_strips(picture, read_manifest(qwen_bundle).settings.vision)]
+    assert len(boxes) > 2 and [box[1] for box in boxes] + [800] == [0] + [box[3] for box in boxes]
+    assert all(np.asarray(picture)[box[1]].min() == 255 for box in boxes)
+    alone = [bundle.ocr(picture.crop(box), prompt="Hi", max_tokens=3) for box in boxes]
+    (page,) = bundle.stream_ocr(picture, prompt="Hi", max_tokens=3)
+    assert (
+        "".join(page) == page.result().text == "\n".join(filter(None, (each.text.strip() for each in alone)))
+    )
+    assert page.result().tokens == [id for each in alone for id in each.tokens]
+
+
+def test_strips_overlap_where_no_row_is_blank_and_their_texts_and_boxes_join(qwen_bundle):
+    first, second, *_ = cut_strips(noise(900, 96), read_manifest(qwen_bundle).settings.vision)
+    assert second.overlaps and second.box[0] < first.box[2]
+    assert without_overlap("Milk 1.20\nBread 2.45", "Bread 2.45\nTea 3.10") == "Tea 3.10"
+    placed = place_boxes('<div data-bbox="10 0 900 500">', Strip((0, 200, 96, 600)), (96, 800))
+    assert placed == '<div data-bbox="10 250 900 500">'
 
 
 @pytest.mark.parametrize("instruction", ["OCR this image to HTML.", "Read.", INSTRUCTIONS["block"]])
@@ -118,7 +159,7 @@ def test_smolvlm_reads_a_drawn_invoice_with_transformers_tokens(tmp_path):
     assert result["stop_reason"] == "eos"
 
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
-    content = [{"type": "image"}, {"type": "text", "text": "OCR this image."}]
+    content = [{"type": "image"}, {"type": "text", "text": "Type out all the words in this image."}]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     inputs = processor(images=picture, text=text, return_tensors="pt")
     model = transformers.Idefics3ForConditionalGeneration.from_pretrained(SMOLVLM, dtype=torch.float32)

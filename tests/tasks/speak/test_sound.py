@@ -115,7 +115,7 @@ def test_a_recording_that_is_too_long_short_or_silent_is_named(bundle, tmp_path)
         with pytest.raises(coremill.CoremillError, match=cause):
             bundle.encode_voice(bad)
     path.write_bytes(b"\0\0\0\x20ftypM4A " + bytes(99))
-    with pytest.raises(coremill.CoremillError, match="damaged MP4, M4A"):
+    with pytest.raises(coremill.CoremillError, match="is damaged, or is not sound"):
         bundle.synthesize([1], speaker=path)
 
 

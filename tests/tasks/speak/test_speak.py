@@ -62,8 +62,31 @@ def test_text_is_prepared_as_in_training():
         "tre komma fem",
     ]
     assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400)]
-    with pytest.warns(coremill.CoremillWarning, match="two hyphens"):
-        assert utterances(PROMPT, "Farvel -- Sendt fra min telefon", False) == ["Farvel"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("Det koster 1.500 kr. i alt.", ["Det koster ettusinde og femhundrede kr. i alt."]),
+        ("2.000.000,5", ["to millioner komma fem"]),
+        (
+            "Den 3. maj kl. 14.30. Hr. Berg kommer.",
+            ["Den tredje maj kl. fjorten tredive.", "Hr. Berg kommer."],
+        ),
+        ("Kode 007, -5 grader, 1.2.3", ["Kode nul nul syv, minus fem grader, et to tre"]),
+        ("Hej -- og farvel\n\n---\n\nSlut", ["Hej, og farvel", "Slut"]),
+    ],
+)
+def test_danish_is_read_as_danish_and_no_word_is_lost(text, said):
+    assert utterances(PROMPT, text, True) == said
+
+
+def test_a_paragraph_is_said_in_pieces_that_fit_by_default(plapre_bundles):
+    sentence = "og så gik vi hjem ad vejen, " * 30 + "og sov."
+    pieces = utterances(PROMPT, sentence, True)
+    assert " ".join(pieces) == sentence and all(len(piece) <= 200 and piece[-1] in ",." for piece in pieces)
+    speech = coremill.load(plapre_bundles["native"]).speak("Hej med dig. Godt vejr.", max_tokens=20, seed=0)
+    assert [each.text for each in speech.utterances] == ["Hej med dig.", "Godt vejr."]
 
 
 @pytest.mark.parametrize("layout", ["native", "plapre"])
@@ -117,7 +140,7 @@ def test_bad_requests_name_their_cause(bundle, tiny_bundle, tmp_path):
     assert_refused(speak(output="a.aac"), ".json or .npy")
     assert_refused(speak("--voice", "mic"), "'mic'", "tor, ida")
     assert_refused(speak(text=" \n"), "empty")
-    assert_refused(speak(text="ord " * 30), "context of 96", "--split-sentences")
+    assert_refused(speak(text="ord " * 30), "context of 96", "shorter sentences")
     assert_refused(speak(bundle=tiny_bundle), "cannot speak")
     for content, cause in (
         ("[1, 2]", "128"),

@@ -64,15 +64,23 @@ def test_channels_are_mixed_and_resampled_without_seams(tmp_path):
     )
 
 
-def test_a_file_that_was_cut_off_is_reported(tmp_path):
-    for name in ("a.wav", "a.flac"):
-        soundfile.write(tmp_path / name, clip(6), RATE)
-        data = (tmp_path / name).read_bytes()
-        (tmp_path / name).write_bytes(data[: len(data) // 2])
-    with pytest.warns(coremill.CoremillWarning, match=r"ends after 3\.0 s"):
-        read_samples(tmp_path / "a.wav")
-    with pytest.raises(coremill.CoremillError, match=r"a\.flac is damaged after"):
-        read_samples(tmp_path / "a.flac")
+@pytest.mark.parametrize("kind", ["WAV", "AIFF", "RF64", "W64", "AU", "FLAC", "MP3"])
+def test_a_file_that_was_cut_off_gives_what_is_there_and_a_warning(tmp_path, kind):
+    soundfile.write(tmp_path / "a", clip(20) / 2, RATE, format=kind)
+    data = (tmp_path / "a").read_bytes()
+    with warnings.catch_warnings(action="error"):
+        whole = read_samples(data)
+    with pytest.warns(coremill.CoremillWarning, match=r"ends after 1[89]\.\d s"):
+        part = read_samples(data[: len(data) * 95 // 100])
+    assert len(part) > 18 * RATE and np.array_equal(part, whole[: len(part)])
+
+
+@pytest.mark.parametrize("scale", [3, 32768])
+def test_floats_that_pass_1_are_scaled_by_their_peak(tmp_path, scale):
+    samples = clip(5) / np.abs(clip(5)).max()
+    soundfile.write(tmp_path / "a.wav", samples * scale, RATE, "FLOAT")
+    for source in (tmp_path / "a.wav", samples * scale):
+        np.testing.assert_allclose(read_samples(source), samples, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", ["a.mp3", "a.ogg"])

@@ -14,6 +14,7 @@ from coremill.formats.manifest.storage import read_manifest
 from coremill.formats.models.qwen3_asr import PROMPT
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.tasks.transcribe import prompts, transcriber
+from coremill.tasks.transcribe.transcriber import PromptListener
 from tests.support.commands import assert_refused, run
 from tests.support.speech import ASR_IDS, AUDIO_ID, RATE, clip, reference_features
 
@@ -105,7 +106,7 @@ def test_bad_files_are_named_and_the_others_are_done(asr_bundle, tmp_path):
     causes = {
         "empty.wav": "is empty",
         "notes.mp3": "is not sound",
-        "memo.m4a": "damaged MP4, M4A",
+        "memo.m4a": "damaged, or is not sound",
         "silent.wav": "no samples",
     }
     causes |= {"missing.wav": "No such file", "folder": "directory"}
@@ -128,3 +129,14 @@ def test_bad_requests_name_their_cause(asr_bundle, tiny_bundle):
     assert_refused(run("transcribe", tiny_bundle, "a.wav"), "cannot hear audio")
     assert_refused(run("transcribe", asr_bundle, "a.wav", "--language", "Klingon"), "Klingon", "Danish")
     assert_refused(run("transcribe", asr_bundle, "a.wav", "--context-text", "x" * 500), "context is 512")
+
+
+def test_a_piece_whose_text_has_no_room_is_heard_again_in_halves(asr_bundle, monkeypatch):
+    def segment(self, samples, start):
+        reason = "context" if len(samples) > 12 * RATE else "eos"
+        return coremill.Segment(start / RATE, (start + len(samples)) / RATE, "a", None, [], reason)
+
+    monkeypatch.setattr(PromptListener, "_segment", segment)
+    transcript = coremill.load(asr_bundle).transcribe(clip(16))
+    assert transcript.stop_reason == "eos" and len(transcript.segments) == 2
+    assert transcript.segments[0].end == transcript.segments[1].start and transcript.segments[1].end == 16

@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from tokenizers import models
+
 from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm, read_linear
 from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.architectures.parts.images import (
@@ -18,8 +20,11 @@ from coremill.builder.layers.network import Network
 from coremill.builder.layers.vision import GridEncoder, Tower
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.formats.manifest.recipes import GridRecipe
+from coremill.formats.manifest.recipes import GridRecipe, OcrPrompt, OcrPrompts
 from coremill.formats.models import surya
+from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
+
+_READ_TEXT = OcrPrompt("Transcribe all the text in this image, in reading order. Reply with the text alone.")
 
 _EPSILON = 1e-6
 _PATCHES = 4096  # a megapixel. The cost of attention grows with the square of this
@@ -41,6 +46,12 @@ _USUAL_PREPROCESSOR: dict[str, object] = {
 _CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _BICUBIC = 3
 _NAMES = BlockNames(("norm1", "norm2"), ("mlp.linear_fc1", "mlp.linear_fc2"), ("attn.qkv",), "attn.proj")
+
+
+def _is_surya(checkpoint: Checkpoint) -> bool:
+    """Surya's config is that of any Qwen3.5. What tells it is its vocabulary of single characters."""
+    path = checkpoint.folder / TOKENIZER_NAME
+    return path.exists() and isinstance(load_tokenizer(path).model, models.WordLevel)
 
 
 def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
@@ -67,7 +78,7 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
         head_dim=tower.size("hidden_size") // head_count(tower, "num_heads", multiple=4),
         rope_theta=tower.section("rope_parameters", {}).number("rope_theta", 10000.0),
         patches=_PATCHES,
-        ocr=surya.OCR,
+        ocr=surya.OCR if _is_surya(checkpoint) else OcrPrompts(_READ_TEXT, surya.TASKS),
         turn=surya.TURN,
     )
 

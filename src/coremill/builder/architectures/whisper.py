@@ -46,14 +46,20 @@ def _head_count(config: Config, side: str) -> int:
 
 
 def _read_settings(checkpoint: Checkpoint) -> Config:
-    """Of config.json, only the ids count: its `forced_decoder_ids` would force English."""
+    """Read generation_config.json, over the ids in config.json."""
     path = checkpoint.folder / _SETTINGS
     if not (path.exists() and (settings := Config.read(path)).has("no_timestamps_token_id")):
         raise CoremillError(
             f"{checkpoint.location.name} has no {_SETTINGS} that names Whisper's special tokens. "
             "Copy that file from the model that it was tuned from, such as openai/whisper-small."
         )
-    shared = ("decoder_start_token_id", "eos_token_id", "suppress_tokens", "begin_suppress_tokens")
+    shared: tuple[str, ...] = (
+        "decoder_start_token_id",
+        "eos_token_id",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+    )
+    shared += ("forced_decoder_ids",)
     return settings.with_defaults(**{key: checkpoint.config.values.get(key) for key in shared})
 
 
@@ -63,6 +69,33 @@ def _read_languages(settings: Config) -> dict[str, Language]:
     ids = settings.section("lang_to_id")
     codes = {token.strip("<|>"): ids.integer(token) for token in ids.values}
     return {code: Language(whisper.LANGUAGES.get(code, code), id) for code, id in codes.items()}
+
+
+def _saved_task(
+    settings: Config, languages: dict[str, Language], tokens: WindowTokens
+) -> tuple[str | None, bool]:
+    """Return the language that the model was saved with, and whether to translate, as transformers reads them."""
+    if tokens.translate is None:  # it knows only English
+        return None, False
+    if not (settings.has("language") or settings.has("task")):
+        pairs = settings.values.get("forced_decoder_ids")
+        forced = (
+            [pair[-1] for pair in pairs if isinstance(pair, list) and pair] if isinstance(pairs, list) else []
+        )
+        return next(
+            (code for code, each in languages.items() if each.id in forced), None
+        ), tokens.translate in forced
+    translates = settings.choice("task", ["transcribe", "translate"], "transcribe") == "translate"
+    if not settings.has("language"):
+        return None, translates
+    stated = settings.values["language"]
+    name = str(stated[0] if isinstance(stated, list) and stated else stated).strip("<|>").lower()
+    codes = {each.name.lower(): code for code, each in languages.items()} | whisper.OTHER_NAMES
+    if (code := codes.get(name, name)) not in languages:
+        raise CoremillError(
+            f"{settings.describe('language')} is {stated!r}, which this model has no token for."
+        )
+    return code, translates
 
 
 def _read_recipe(config: Config, settings: Config, vocabulary: int) -> AttendedRecipe:
@@ -94,7 +127,7 @@ def _read_recipe(config: Config, settings: Config, vocabulary: int) -> AttendedR
         raise CoremillError(
             f"{settings.file} names token {highest}, but the model has {vocabulary}. Restore the model's own file."
         )
-    tuned_for = settings.text("language", "").strip("<|>").lower()
+    language, translates = _saved_task(settings, languages, tokens)
     return AttendedRecipe(
         mel_bands=config.size("num_mel_bins"),
         window_frames=config.size("max_source_positions") * whisper.FRAMES_PER_VECTOR,
@@ -107,7 +140,8 @@ def _read_recipe(config: Config, settings: Config, vocabulary: int) -> AttendedR
         latest_first_time=settings.integer("max_initial_timestamp_index", 50),
         fallback=whisper.FALLBACK,
         median_vectors=whisper.MEDIAN_VECTORS,
-        language=next((c for c, each in languages.items() if tuned_for in (c, each.name.lower())), None),
+        language=language,
+        translates=translates,
     )
 
 

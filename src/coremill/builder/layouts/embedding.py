@@ -69,8 +69,8 @@ def _check_context(bundle: BundleBuilder, head: PoolingHead, added: int) -> None
         raise OptionError(f"`context` is {context}, and this model takes {span} tokens.", "context")
     if head.limit and context < head.limit:
         warn(
-            f"The model reads {head.limit} tokens of a text, and this bundle will read {context}. Longer texts "
-            "get other vectors than the source gives. `context` sets the limit."
+            f"The model reads {head.limit} tokens of a text, and this bundle will read {context} at once. Longer "
+            "texts are read in windows, and get other vectors than the source gives. `context` sets the limit."
         )
 
 

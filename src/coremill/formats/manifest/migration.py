@@ -4,12 +4,16 @@ from typing import Any
 
 import msgspec
 
+from coremill.formats.manifest.recipes import OcrPrompt, OcrPrompts
 from coremill.formats.models import idefics3, plapre, qwen3_asr, surya
 
 # By a recipe's name and the kind that it was written with. Each had only one model behind it.
 _IMPLIED: dict[tuple[str, str], dict[str, Any]] = {
     ("vision", "grid"): {"ocr": surya.OCR, "turn": surya.TURN},
-    ("vision", "tiles"): {"ocr": idefics3.OCR, "markup": idefics3.MARKUP},
+    ("vision", "tiles"): {
+        "ocr": OcrPrompts(OcrPrompt("OCR this image."), surya.TASKS),
+        "markup": idefics3.MARKUP,
+    },
     ("audio", ""): {
         "kind": "prompted",
         "frames_per_vector": qwen3_asr.FRAMES_PER_VECTOR,

@@ -209,6 +209,7 @@ class AttendedRecipe(Recipe, frozen=True, tag="windowed"):
     fallback: Fallback
     median_vectors: Side  # the width of the filter on alignment heads' attention
     language: str | None = None
+    translates: bool = False  # by default
 
     @property
     def vectors(self) -> int:

@@ -9,4 +9,5 @@ MARKUP = TileMarkup(
     tiles_end="\n",
     whole="<fake_token_around_image><global-img>{image}<fake_token_around_image>",
 )
-OCR = OcrPrompts(OcrPrompt("OCR this image."), surya.TASKS)  # it has no tasks of its own
+# Asked to "OCR" a picture, SmolVLM describes it. It has no tasks of its own.
+OCR = OcrPrompts(OcrPrompt("Type out all the words in this image."), surya.TASKS)

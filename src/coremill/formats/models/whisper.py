@@ -24,4 +24,9 @@ _LANGUAGES = """af:Afrikaans am:Amharic ar:Arabic as:Assamese az:Azerbaijani ba:
     sl:Slovenian sn:Shona so:Somali sq:Albanian sr:Serbian su:Sundanese sv:Swedish sw:Swahili ta:Tamil te:Telugu
     tg:Tajik th:Thai tk:Turkmen tl:Tagalog tr:Turkish tt:Tatar uk:Ukrainian ur:Urdu uz:Uzbek vi:Vietnamese
     yi:Yiddish yo:Yoruba yue:Cantonese zh:Chinese"""
+_OTHER_NAMES = """burmese:my valencian:ca flemish:nl haitian:ht letzeburgesch:lb pushto:ps panjabi:pa moldavian:ro
+    moldovan:ro sinhalese:si castilian:es mandarin:zh"""
+OTHER_NAMES = dict(
+    pair.split(":") for pair in _OTHER_NAMES.split()
+)  # the codes of further names, in lower case
 LANGUAGES = dict(pair.replace("_", " ").split(":") for pair in _LANGUAGES.split())

@@ -26,6 +26,7 @@ class AudioRequest(ModelRequest, kw_only=True):
     timestamp_granularities: tuple[Literal["word", "segment"], ...] = ()
     stream: bool = False
     route: str | None = None
+    track: int | None = None
 
 
 def _segment(id: int, segment: Segment) -> dict[str, Any]:
@@ -63,10 +64,11 @@ def _answer(translate: bool, body: AudioRequest, bundle: Bundle, client: Client)
             body.file,
             language=body.language or None,
             context_text=body.prompt,
-            translate=translate,
+            translate=translate or None,
             word_times=has_words,
             temperature=body.temperature,
             route=body.route,
+            track=body.track,
         )
     except OptionError as error:
         raise ApiError.renamed(error, _FIELDS) from None

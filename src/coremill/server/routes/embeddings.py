@@ -21,6 +21,7 @@ class EmbeddingRequest(ModelRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None
     prompt_name: str | None = None
+    truncate: bool = False
 
 
 def _texts(body: EmbeddingRequest) -> list[Any]:
@@ -35,9 +36,10 @@ def _texts(body: EmbeddingRequest) -> list[Any]:
 
 def _answer(body: EmbeddingRequest, bundle: Bundle, client: Client) -> Result:
     texts, name = _texts(body), body.prompt_name
-    vectors = bundle.embed(texts, prompt_name=name, dimensions=body.dimensions)
+    vectors = bundle.embed(texts, prompt_name=name, dimensions=body.dimensions, truncate=body.truncate)
     tokens = sum(
-        len(bundle.encode(text, prompt_name=name) if isinstance(text, str) else text) for text in texts
+        len(bundle.encode(text, prompt_name=name, truncate=body.truncate) if isinstance(text, str) else text)
+        for text in texts
     )
 
     def encoded(vector: Any) -> Any:

@@ -59,5 +59,7 @@ class Decider:
         }
         if packed.dropped:
             response["state_truncated"] = True
-            response["note"] = f"The document was cut to fit: its last {packed.dropped} tokens were not read."
+            response["note"] = (
+                f"The document was cut to fit: {packed.at_least}its last {packed.dropped} tokens were not read."
+            )
         return response

@@ -15,6 +15,10 @@ from coremill.tasks.decide.request import Question, Request, render
 _BARRED = re.compile(r"<\|(\w+)\|>", re.ASCII)
 
 
+_COUNTED_TOKENS = 1 << 15  # a text's length is exact up to here
+_MOST_TOKEN_CHARACTERS = 64
+
+
 @dataclass(frozen=True)
 class Branch:
     """One question's tokens. The last is its decide mark."""
@@ -30,6 +34,7 @@ class Packed:
     state: list[int]
     branches: Sequence[Branch]
     dropped: int = 0  # tokens cut from the end of the document
+    at_least: str = ""  # says so if those were not all counted
 
     @property
     def ids(self) -> list[int]:
@@ -69,13 +74,16 @@ class Packed:
 class RequestPacker:
     def __init__(self, tokenizer: Tokenizer, recipe: DecideRecipe, context: int) -> None:
         self._tokenizer, self._recipe, self._context = tokenizer, recipe, context
+        self._counted = max(_COUNTED_TOKENS, 2 * context)
         others = [token for token in recipe.escaped_tokens if not _BARRED.fullmatch(token)]
         self._special = re.compile("|".join(map(re.escape, sorted(others, key=len, reverse=True))) or "(?!)")
 
     def _text(self, text: str) -> list[int]:
         """A look-alike of a special token is broken up with `¦`, as it was in training."""
         escaped = self._special.sub(lambda match: f"{match[0][0]}¦{match[0][1:]}", text)
-        ids = self._tokenizer.encode(_BARRED.sub(r"<¦\1¦>", escaped))
+        escaped = _BARRED.sub(r"<¦\1¦>", escaped)
+        # Of a long text, which cannot fit, only the start is tokenized.
+        ids = self._tokenizer.encode_start(escaped[: _MOST_TOKEN_CHARACTERS * self._counted], self._counted)
         if forged := [id for id in ids if id in self._recipe.delimiter_ids]:
             raise CoremillError(
                 f"The tokenizer reads part of the request as {self._tokenizer.decode(forged[:1], True)}, "
@@ -95,6 +103,10 @@ class RequestPacker:
         for option in options:
             ids += [option_open, *self._text(option), option_close]
             ends.append(len(ids) - 1)
+            if len(ids) > self._counted:
+                raise ContextFullError(
+                    f"Question {name!r} is far longer than the context of {self._context}."
+                )
         return Branch([*ids, decide], ends)
 
     def encode(self, request: Request, truncate: bool = False) -> Packed:
@@ -105,6 +117,7 @@ class RequestPacker:
         longest = max(branches, key=lambda name: len(branches[name].ids))
         asking = len(marks) + len(branches[longest].ids)
         room, cure = self._context - asking, f"convert again with `context={asking + len(document)}` or more"
+        at_least = "at least " * (len(document) == self._counted)
         if room < min(len(document), 1):
             raise ContextFullError(
                 f"Question {longest!r} takes {asking} tokens, which leaves the document no room in this "
@@ -112,7 +125,9 @@ class RequestPacker:
             )
         if len(document) > room and not truncate:
             raise ContextFullError(
-                f"The document has {len(document)} tokens, and this bundle's context of {self._context} has "
+                f"The document has {at_least}{len(document)} tokens, and this bundle's context of {self._context} has "
                 f"room for {room} beside question {longest!r}. Shorten it, cut it with `truncate=True`, or {cure}."
             )
-        return Packed([*marks, *document[:room]], list(branches.values()), max(len(document) - room, 0))
+        return Packed(
+            [*marks, *document[:room]], list(branches.values()), max(len(document) - room, 0), at_least
+        )

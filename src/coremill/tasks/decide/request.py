@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from coremill.errors import CoremillError
+from coremill.errors import ContextFullError, CoremillError
 from coremill.utils.files import parse_json
 
 MOST_OPTIONS = 255
+MAX_CHARACTERS = 16_000_000
 _MOST_LEVELS = 200  # `render` calls itself for each
 
 _OneOrMore = msgspec.Meta(min_length=1, max_length=MOST_OPTIONS)
@@ -92,6 +93,10 @@ def _as_json(value: Any) -> Any:
     """A Python caller's tuples and number keys become what they would be in a file."""
     try:
         text = json.dumps(value, ensure_ascii=False)
+        if len(text) > MAX_CHARACTERS:
+            raise ContextFullError(
+                f"The request has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}."
+            )
         text.encode()
     except UnicodeError:
         raise CoremillError("The request holds half of a surrogate pair. Save its text as UTF-8.") from None

@@ -1,4 +1,4 @@
-"""Each text goes alone through the shortest plan that holds it, so no text can change another's vector."""
+"""Embed texts. Each runs alone, so no text can change another's vector, and a long one runs in windows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from coremill.errors import ContextFullError, CoremillError, OptionError, warn
+from coremill.errors import ContextFullError, CoremillError, OptionError
 from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
-from coremill.runtime.step import Step, Tokens
+from coremill.runtime.step import Step, Tokens, common_prefix
 from coremill.tasks.text.keywords import is_whole, switch, whole, wrong
 from coremill.utils import progress
 
 Text = str | Sequence[int]  # or the ids that `encode` gave for it
 
+MAX_CHARACTERS = 1_000_000  # of one text, or ids
 _SMALLEST_NORM = 1e-12
 
 
@@ -23,7 +24,6 @@ _SMALLEST_NORM = 1e-12
 class EncodedText:
     ids: list[int]
     first_pooled: int = 0
-    is_cut: bool = False
 
 
 def as_texts(texts: Any) -> list[Text]:
@@ -35,6 +35,8 @@ def as_texts(texts: Any) -> list[Text]:
     listed = list(texts)
     for index, text in enumerate(listed):
         is_list = isinstance(text, list | tuple) or getattr(text, "ndim", 0) == 1
+        if is_list and len(text) > MAX_CHARACTERS:
+            raise ContextFullError(f"There are {len(text):,} ids, and the limit is {MAX_CHARACTERS:,}.")
         if not (isinstance(text, str) or (is_list and all(map(is_whole, text)))):
             raise OptionError(f"`texts` must hold texts, and item {index} is {text!r:.60}.", "texts")
     return listed
@@ -50,6 +52,7 @@ class Embedder:
         self.recipe, self._tokenizer = manifest.settings.embed, runner.tokenizer
         self.lengths = {name: manifest.plans[name].tokens for name in self.recipe.plans}
         self.limit = max(self.lengths.values())
+        self._room = self.limit - len(self.recipe.leading_ids) - len(self.recipe.trailing_ids)
 
     def choose_prompt(self, prompt: str | None, name: str | None) -> str:
         recipe = self.recipe
@@ -68,31 +71,53 @@ class Embedder:
             )
         return recipe.prompts.get(name or recipe.default_prompt or "", "")
 
-    def _given_ids(self, ids: list[int], prompt: str) -> EncodedText:
-        """Another tokenizer's ids would give a vector that means nothing, and only their ends can show it."""
+    def _own_ids(self, text: Text, prompt: str, truncate: bool) -> list[int]:
+        """Return the ids of the prompt and the text, without those that the tokenizer puts around them."""
         leading, trailing = list(self.recipe.leading_ids), list(self.recipe.trailing_ids)
-        if ids[: len(leading)] != leading or ids[len(ids) - len(trailing) :] != trailing:
-            raise CoremillError(
-                f"These ids are not from this model's tokenizer, which starts a text with {leading} and ends it "
-                f"with {trailing}. Give the text itself."
-            )
-        if len(ids) > self.limit:
-            raise ContextFullError(f"There are {len(ids)} ids, and this bundle takes {self.limit}.")
-        return EncodedText(ids, self._first_pooled(prompt))
-
-    def _first_pooled(self, prompt: str) -> int:
-        if self.recipe.pools_prompt or not prompt:
-            return 0
-        return len(self.recipe.leading_ids) + len(self._tokenizer.encode_start(prompt, self.limit))
-
-    def encode(self, text: Text, prompt: str = "") -> EncodedText:
-        """Ids already hold their prompt."""
         if not isinstance(text, str):
-            return self._given_ids([int(id) for id in text], prompt)
+            ids = [int(id) for id in text]
+            # Another tokenizer's ids would give a vector that means nothing, and only their ends can show it.
+            if ids[: len(leading)] != leading or ids[len(ids) - len(trailing) :] != trailing:
+                raise CoremillError(
+                    f"These ids are not from this model's tokenizer, which starts a text with {leading} and ends it "
+                    f"with {trailing}. Give the text itself."
+                )
+            return ids[len(leading) : len(ids) - len(trailing)][: self._room if truncate else None]
+        is_too_long = len(prompt) + len(text) > MAX_CHARACTERS
+        if truncate:
+            ids = self._tokenizer.encode_start(
+                (prompt + text[:MAX_CHARACTERS])[:MAX_CHARACTERS], self._room + 1
+            )
+            if len(ids) > self._room or not is_too_long:
+                return ids[: self._room]
+        if is_too_long:
+            raise ContextFullError(
+                f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. Embed it in parts."
+            )
+        return self._tokenizer.encode(prompt + text)
+
+    def encode(self, text: Text, prompt: str = "", truncate: bool = False) -> list[int]:
+        """Tokenize `prompt + text`. Token ids are used as given."""
+        return [*self.recipe.leading_ids, *self._own_ids(text, prompt, truncate), *self.recipe.trailing_ids]
+
+    def windows(self, text: Text, prompt: str = "", truncate: bool = False) -> list[tuple[EncodedText, int]]:
+        """Cut a text into windows that each start with the prompt. Each comes with its count of the text's tokens."""
         leading, trailing = self.recipe.leading_ids, self.recipe.trailing_ids
-        room = self.limit - len(leading) - len(trailing)
-        ids = self._tokenizer.encode_start(prompt + text, room + 1)
-        return EncodedText([*leading, *ids[:room], *trailing], self._first_pooled(prompt), len(ids) > room)
+        ids = self._own_ids(text, prompt, truncate)
+        prompt_ids = self._tokenizer.encode_start(prompt[:MAX_CHARACTERS], self.limit) if prompt else []
+        first_pooled = 0 if self.recipe.pools_prompt or not prompt else len(leading) + len(prompt_ids)
+        if len(ids) <= self._room:
+            return [(EncodedText([*leading, *ids, *trailing], first_pooled), 1)]
+        shared = common_prefix(prompt_ids, ids)  # the prompt's last token may have joined the text's first
+        if (step := self._room - shared) < self._room // 4:
+            raise ContextFullError(
+                f"The prompt leaves too little of this bundle's {self.limit} tokens for the text."
+            )
+        parts = (ids[start : start + step] for start in range(shared, len(ids), step))
+        return [
+            (EncodedText([*leading, *ids[:shared], *part, *trailing], first_pooled), len(part))
+            for part in parts
+        ]
 
     def pooled(self, text: EncodedText) -> Array:
         """The package's result, which an overflow leaves not finite. With no token to pool, it pools zeros."""
@@ -112,14 +137,15 @@ class Embedder:
         return whole("dimensions", dimensions, 1, self.recipe.width) or self.recipe.width
 
     def vectors(
-        self, texts: Sequence[Text], prompt: str, width: int, normalize: bool | None
+        self, texts: Sequence[Text], prompt: str, width: int, normalize: bool | None, truncate: bool
     ) -> Iterator[Array]:
         scales = self.recipe.normalize if normalize is None else switch("normalize", normalize)
-        cut = []
         for number, text in enumerate(progress.track("Embedding", texts), 1):
             try:
-                encoded = self.encode(text, prompt)
-                vector = self.pooled(encoded)[:width]
+                windows = self.windows(text, prompt, truncate)
+                tracked = progress.track("Reading a long text", windows) if len(windows) > 1 else windows
+                total = sum(self.pooled(window)[:width] * np.float32(count) for window, count in tracked)
+                vector = np.asarray(total / np.float32(sum(count for _, count in windows)))
             except CoremillError as error:
                 raise type(error)(f"Text {number}: {error}") if len(texts) > 1 else error from None
             if not np.isfinite(vector).all():
@@ -127,12 +153,4 @@ class Embedder:
                     f"The vector of text {number} is not finite, as a value overflowed fp16. Run `verify()` to "
                     "find the op, or convert again with `fit_range=True`."
                 )
-            cut += [number] * encoded.is_cut
             yield vector / max(float(np.linalg.norm(vector)), _SMALLEST_NORM) if scales else vector
-        if cut:
-            which = (
-                f"{len(cut)} texts, of which the first is number {cut[0]}, were"
-                if cut[1:]
-                else f"Text {cut[0]} was"
-            )
-            warn(f"{which} cut to {self.limit} tokens, which is this bundle's limit.")

@@ -1,4 +1,4 @@
-"""Read pictures however people saved them, as upright RGB on white."""
+"""Read pictures however people saved them, as upright RGB."""
 
 import io
 import os
@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageChops, ImageFilter, ImageOps, UnidentifiedImageError
 
 from coremill.errors import CoremillError
 from coremill.utils.extras import needing_extra
-from coremill.utils.files import PathLike, read_bytes, refuse_lfs_pointer, user_path
+from coremill.utils.files import PathLike, open_input, refuse_lfs_pointer, user_path
 
 MAX_PIXELS = 80_000_000  # a little more than A3 at 600 dpi
 
+MAX_SIDE = 100_000
 ImageSource = Image.Image | PathLike | bytes
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
@@ -67,13 +69,35 @@ def _deep_grey(image: Image.Image, tags: dict[int, object], name: str) -> Image.
     if tags.get(_TIFF_PHOTOMETRIC) == 0:  # zero is white
         grey = 255 - grey
     if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(np.dstack([grey, np.uint8(255) * (values != image.info["transparency"])]))
     return Image.fromarray(grey)
 
 
-def _page(image: Image.Image, name: str) -> Page:
+def _check_size(image: Image.Image, name: str) -> None:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(name)
+    if max(image.size) > MAX_SIDE:
+        raise CoremillError(
+            f"{name} has a side of more than {MAX_SIDE:,} pixels, which is the limit. Cut it up."
+        )
+
+
+def _on_backdrop(image: Image.Image) -> Image.Image:
+    """Lay a picture with transparency on white, black or grey: whichever shows the edges of what is drawn."""
+    rgba = image.convert("RGBA")
+    alpha = rgba.getchannel("A")
+    # A pixel counts as far as it is opaque and its neighbours are not. Faint ink has no other pixels.
+    clearest = ImageChops.invert(alpha.filter(ImageFilter.BoxBlur(1))).point(lambda value: 255 * (value > 0))
+    levels = rgba.convert("L").histogram(
+        ImageChops.darker(alpha, clearest).point(lambda value: 255 * (value > 31))
+    )
+    dark, light = sum(levels[:64]), sum(levels[192:])
+    backdrop = "white" if light <= sum(levels) / 10 else "black" if dark <= sum(levels) / 10 else "grey"
+    return Image.alpha_composite(Image.new("RGBA", image.size, backdrop), rgba)
+
+
+def _page(image: Image.Image, name: str) -> Page:
+    _check_size(image, name)
     if not image.width * image.height:
         raise CoremillError(f"{name} has no pixels. Give a picture.")
     image.load()  # first, as it already turns a TIFF upright
@@ -81,7 +105,7 @@ def _page(image: Image.Image, name: str) -> Page:
     if image.mode in ("I", "F") or image.mode.startswith("I;16"):
         image = _deep_grey(image, tags, name)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _on_backdrop(image)
     return Page(name, image.convert("RGB"))
 
 
@@ -100,34 +124,28 @@ def _page_frames(image: Image.Image) -> list[int]:
     return frames or [0]
 
 
-def read_pages(source: ImageSource) -> Iterator[Page]:
-    """Every page of a file or of its bytes, or the current frame of a Pillow image."""
-    if isinstance(source, Image.Image):
-        with _decoding("The image"):
-            page = _page(source, "The image")
-        yield page
-        return
-    if isinstance(source, bytes):
-        label, data = "The image", source
-    elif isinstance(source, str | os.PathLike):
-        path = user_path(source)
-        label, data = str(path), read_bytes(path)
-        refuse_lfs_pointer(data, path)
-    else:
-        raise CoremillError(f"An image is a Pillow image or a file's path, not a {type(source).__name__}.")
-    if data.startswith(b"%PDF"):
-        with needing_extra("media", f"{label} is a PDF, and reading that"):
-            from coremill.tasks.ocr.pdf_files import draw_pages
-        yield from (_page(picture, name) for name, picture in draw_pages(label, data, MAX_PIXELS))
-        return
-    if is_heif := bool(_HEIF.match(data)):
+def _read_file(file: BinaryIO, label: str) -> Iterator[Page]:
+    start = file.read(1024)
+    file.seek(0)
+    refuse_lfs_pointer(start, label)
+    if is_heif := bool(_HEIF.match(start)):
         with needing_extra("media", f"{label} is HEIC, and reading that"):
             import pi_heif
         pi_heif.register_heif_opener()
     with _decoding(label):
-        image = Image.open(io.BytesIO(data), formats=["HEIF"] if is_heif else _FORMATS)
-        if image.width * image.height > MAX_PIXELS:  # seeking through an animation would decode it
-            raise _too_large(label)
+        try:
+            image = Image.open(file, formats=["HEIF"] if is_heif else _FORMATS)
+        except UnidentifiedImageError:
+            if b"%PDF" not in start:  # readers take its header anywhere in the first kilobyte
+                raise
+            image = None
+    if image is None:
+        with needing_extra("media", f"{label} is a PDF, and reading that"):
+            from coremill.tasks.ocr.pdf_files import draw_pages
+        yield from (_page(picture, name) for name, picture in draw_pages(label, file, MAX_PIXELS))
+        return
+    with _decoding(label):
+        _check_size(image, label)  # seeking through an animation would decode it
         frames = _page_frames(image)
     for number, frame in enumerate(frames, 1):
         name = f"{label}, page {number}" if len(frames) > 1 else label
@@ -135,6 +153,21 @@ def read_pages(source: ImageSource) -> Iterator[Page]:
             image.seek(frame)
             page = _page(image, name)
         yield page
+
+
+def read_pages(source: ImageSource) -> Iterator[Page]:
+    """Yield every page of a file or of its bytes, or the current frame of a Pillow image."""
+    if isinstance(source, Image.Image):
+        with _decoding("The image"):
+            page = _page(source, "The image")
+        yield page
+    elif isinstance(source, bytes):
+        yield from _read_file(io.BytesIO(source), "The image")
+    elif isinstance(source, str | os.PathLike):
+        with open_input(path := user_path(source)) as file:
+            yield from _read_file(file if file.seekable() else io.BytesIO(file.read()), str(path))
+    else:
+        raise CoremillError(f"An image is a Pillow image or a file's path, not a {type(source).__name__}.")
 
 
 def read_page(source: ImageSource) -> Page:

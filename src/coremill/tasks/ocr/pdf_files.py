@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator
+from typing import BinaryIO
 
 import pypdfium2
 from PIL import Image
@@ -13,12 +14,12 @@ _DPI, _POINTS = 200, 72
 _LOCK = threading.Lock()  # PDFium serves one thread at a time
 
 
-def draw_pages(name: str, data: bytes, most_pixels: int) -> Iterator[tuple[str, Image.Image]]:
+def draw_pages(name: str, file: BinaryIO, most_pixels: int) -> Iterator[tuple[str, Image.Image]]:
     """Each with its name, as a viewer shows it: turned, and with its forms filled in."""
     document = None
     try:
         with _LOCK:
-            document = pypdfium2.PdfDocument(data)
+            document = pypdfium2.PdfDocument(file)
             document.init_forms()
             count = len(document)
         for index in range(count):

@@ -1,15 +1,15 @@
 """Read the text in pictures."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-from coremill.errors import ContextFullError, OptionError, warn
+from coremill.errors import ContextFullError, CoremillError, OptionError, warn
 from coremill.formats.manifest.recipes import OcrPrompt
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.tasks.ocr.image_files import ImageSource, Page, read_pages
+from coremill.tasks.ocr.strips import Strip, cut_strips, place_boxes, without_overlap
 from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 from coremill.tasks.text.generation import Generation, StopReason, TextStream
 from coremill.tasks.text.keywords import whole
@@ -46,7 +46,16 @@ class OcrTask:
             raise OptionError(f"There is no task {task!r}. Choose from: {', '.join(prompts.tasks)}.", "task")
         asked = OcrPrompt(prompt) if prompt is not None else prompts.tasks[task] if task else prompts.default
         self._instruction = asked.instruction
+        self._reads_text = task not in ("layout", "table")  # those describe a whole page
         self._max_tokens = asked.max_tokens if max_tokens is None else whole("max_tokens", max_tokens, 1)
+
+    def strips(self, page: Page) -> list[Strip]:
+        """Return the parts in which a page is read."""
+        return (
+            list(cut_strips(page.picture, self._recipe))
+            if self._reads_text
+            else [Strip((0, 0, *page.picture.size))]
+        )
 
     def start(self, page: Page) -> TextStream:
         context, view = self._runner.manifest.context, view_of(page, self._recipe)
@@ -78,17 +87,45 @@ class PageStream:
 
     def __init__(self, task: OcrTask, image: ImageSource, number: int, page: Page) -> None:
         self.image, self.number, self.name = image, number, page.name
-        self._task, self._page = task, page
+        self._result: Generation | None = None
+        self._pieces = self._read(task, page)
 
-    @cached_property
-    def _reply(self) -> TextStream:
-        return self._task.start(self._page)
+    def _read(self, task: OcrTask, page: Page) -> Iterator[str]:
+        strips = task.strips(page)
+        if len(strips) == 1:
+            yield from (reply := task.start(page))
+            self._result = task.finish(page, reply)
+            return
+        replies: list[Generation] = []
+        whole = ""
+        for number, strip in enumerate(strips, 1):
+            part = Page(f"{page.name}, strip {number}", page.picture.crop(strip.box))
+            if len(set(part.picture.convert("L").getextrema())) == 1 and (replies or number < len(strips)):
+                continue  # a model would make something up for a blank strip
+            replies.append(task.finish(part, task.start(part)))
+            text = place_boxes(replies[-1].text.strip(), strip, page.picture.size)
+            if text := without_overlap(whole, text) if strip.overlaps else text:
+                yield (piece := "\n" * bool(whole) + text)
+                whole += piece
+        self._result = replace(
+            next((reply for reply in replies if reply.stop_reason != "eos"), replies[0]),
+            text=whole,
+            tokens=[id for reply in replies for id in reply.tokens],
+            prompt_tokens=sum(reply.prompt_tokens for reply in replies),
+            prompt_seconds=sum(reply.prompt_seconds for reply in replies),
+            decode_seconds=sum(reply.decode_seconds for reply in replies),
+        )
 
     def __iter__(self) -> Iterator[str]:
-        return self._reply
+        return self._pieces
 
     def result(self) -> Generation:
-        return self._task.finish(self._page, self._reply)
+        """Read what is left of the page, and return the whole."""
+        for _ in self._pieces:
+            pass
+        if self._result is None:
+            raise CoremillError(f"{self.name} could not be read, as the earlier error said.")
+        return self._result
 
 
 class OcrPages:

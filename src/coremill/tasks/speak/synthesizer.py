@@ -77,7 +77,7 @@ class Synthesizer:
         if len(ids) >= context:
             raise ContextFullError(
                 f'"{text[:40]}..." makes a prompt of {len(ids)} tokens, which fills this bundle\'s context of '
-                f"{context}. Use `split_sentences=True` or shorter sentences, or convert again with a larger `context`."
+                f"{context}. Use shorter sentences, or convert again with a larger `context`."
             )
         return with_speaker(self._runner, Tokens.of(ids), self._voice)
 
@@ -93,9 +93,7 @@ class Synthesizer:
                 if reply.stop_reason == "max_tokens"
                 else "convert with a larger `context`"
             )
-            warn(
-                f'"{text[:40]}" was cut short after {len(codes)} codes. Use `split_sentences=True`, or {cure}.'
-            )
+            warn(f'"{text[:40]}" was cut short after {len(codes)} codes. Use shorter sentences, or {cure}.')
         return Utterance(text, codes, reply.tokens, reply.stop_reason, prompt_tokens=len(prompt))
 
     def stream(self, text: str, split_sentences: bool, decode: Decode | None) -> Iterator[Utterance]:

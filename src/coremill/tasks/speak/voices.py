@@ -16,8 +16,9 @@ from coremill.formats.tensors import Array
 from coremill.formats.voices import VOICES_FILE, read_voices, speaker_vector
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens
-from coremill.utils.files import PathLike, decode_text, parse_json, read_bytes, user_path
+from coremill.utils.files import PathLike, open_input, read_json, user_path
 
+_LARGEST_VECTOR_FILE = 1 << 20
 SpeakerSource = PathLike | Sequence[float] | Array
 
 # Also those that the reader refuses by name. An MP3 frame's start is not UTF-16's mark, which is FF FE.
@@ -46,7 +47,8 @@ def _by_name(voices: Mapping[str, Array], name: str | None, path: Path) -> Array
 
 
 def _from_file(runner: Runner, path: Path, name: str | None, width: int) -> Array:
-    data = read_bytes(path)
+    with open_input(path) as file:
+        data = file.read(_LARGEST_VECTOR_FILE)
     if _RECORDING.match(data):
         from coremill.tasks.speak.recorded_voice import voice_of  # it loads the sound libraries
 
@@ -62,7 +64,7 @@ def _from_file(runner: Runner, path: Path, name: str | None, width: int) -> Arra
             raise CoremillError(
                 f"{path} is not a readable .npy file of numbers ({error}). Save it again."
             ) from None
-    values = parse_json(decode_text(data, path), path)
+    values = read_json(path)
     if isinstance(values, dict):
         return _by_name(read_voices(path, width), name, path)
     return speaker_vector(values, width, path)

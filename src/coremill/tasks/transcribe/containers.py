@@ -1,14 +1,16 @@
-"""The sound track of an M4A, a WebM or a video, through PyAV."""
+"""Decode the sound tracks of an M4A, a WebM or a video, through PyAV."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 
-from coremill.errors import CoremillError, warn
+from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.tensors import Array
+from coremill.utils.files import open_input
 
 # FFmpeg also reads playlists, which name other files and URLs.
 _ONLY_THIS_FILE = {
@@ -16,27 +18,74 @@ _ONLY_THIS_FILE = {
     "protocol_whitelist": "none",
 }
 _LEAST_GAP, _MOST_GAPS = 0.1, 3600  # seconds
-
-Blocks = Iterator[tuple[int, Array]]  # each a rate, and float32 [frames, channels]
-
-
-def _as_floats(frames: Iterator[Any]) -> Iterator[tuple[float | None, int, Array]]:
-    """Each frame's time, rate and samples. A track may change its form on the way."""
-    converters: dict[tuple[object, ...], Any] = {}
-    for frame in frames:
-        form = frame.format.name, frame.layout.name, frame.rate
-        if form not in converters:
-            converters = {form: av.AudioResampler("flt")}
-        for converted in converters[form].resample(frame):
-            yield frame.time, frame.rate, converted.to_ndarray().reshape(converted.samples, -1)
+_SLACK = 0.25  # seconds by which a whole file may fall short of its stated length
+_MOST_TRACKS = 16
 
 
-def _blocks(name: str, container: Any, track: Any) -> Blocks:
-    """A track that starts late or has gaps is filled with silence, so that times are the video's."""
-    origin, done, filled = (container.start_time or 0) / av.time_base, 0.0, 0.0
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    with (
+        open_input(path) as file,
+        av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace") as container,
+    ):
+        yield container
+
+
+def find_tracks(name: str, path: Path, chosen: int | None) -> tuple[float, list[int], bool] | None:
+    """Return the stated length, the indices of the tracks to mix, and whether any holds floats.
+
+    Returns None for a file that is no such container. `chosen` is one track, counted from 1.
+    """
     try:
-        for time, rate, block in _as_floats(container.decode(track)):
-            if time is not None and (gap := time - origin - done) > _LEAST_GAP:
+        with _open(path) as container:
+            tracks = [track for track in container.streams.audio if track.codec_context]
+            languages = [track.language or "und" for track in tracks]
+            if not tracks:
+                raise CoremillError(f"{name} has no sound track that FFmpeg can decode.")
+            # Tracks in different languages are dubs, which must not be heard at once.
+            must_choose = len(set(languages) - {"und"}) > 1 or len(tracks) > _MOST_TRACKS
+            if (chosen or 0) > len(tracks) or (must_choose and not chosen):
+                listed = ", ".join(f"{number} ({each})" for number, each in enumerate(languages, 1))
+                raise OptionError(f"{name} has the sound tracks {listed}. Choose one with `track`.", "track")
+            tracks = [tracks[chosen - 1]] if chosen else tracks
+            has_floats = any(track.codec_context.name.startswith("pcm_f") for track in tracks)
+            return (container.duration or 0) / av.time_base, [track.index for track in tracks], has_floats
+    except (av.FFmpegError, OSError):
+        return None
+
+
+def _frames(name: str, container: Any, track: Any) -> Iterator[Any]:
+    """Yield the frames that can be decoded, and warn if some of the file is damaged or missing."""
+    origin = (container.start_time or 0) / av.time_base
+    reached, damage = 0.0, None
+    try:
+        for packet in container.demux():  # all tracks, as the stated length is the longest one's
+            if packet.pts is not None:
+                reached = max(
+                    reached, float((packet.pts + (packet.duration or 0)) * packet.time_base) - origin
+                )
+            try:
+                yield from packet.decode() if packet.stream is track else ()
+            except av.FFmpegError as error:
+                damage = damage or f"{reached:.1f} s ({error.strerror})"
+    except av.FFmpegError as error:
+        damage = damage or f"{reached:.1f} s ({error.strerror})"
+    is_stated = container.format.name not in ("aac", "amr")  # there it is guessed from the first frames
+    if damage:
+        warn(f"{name} is damaged at {damage}, so some of its sound is missing.")
+    elif is_stated and reached + max(origin, 0) < (container.duration or 0) / av.time_base - _SLACK:
+        warn(f"{name} ends after {reached:.1f} s, sooner than it says. It may be cut off.")
+
+
+def decode_track(name: str, path: Path, index: int) -> Iterator[tuple[int, Array]]:
+    """Yield a track as rates and float32 [frames, channels]. Gaps are filled, so that times are the video's."""
+    with _open(path) as container:
+        origin = (container.start_time or 0) / av.time_base
+        done = filled = 0.0
+        converters: dict[tuple[object, ...], Any] = {}  # a track may change its form on the way
+        for frame in _frames(name, container, container.streams[index]):
+            rate = frame.rate
+            if frame.time is not None and (gap := frame.time - origin - done) > _LEAST_GAP:
                 if (filled := filled + gap) > _MOST_GAPS:
                     raise CoremillError(
                         f"{name} is damaged after {done:.1f} s (its times jump). Save it again."
@@ -44,33 +93,8 @@ def _blocks(name: str, container: Any, track: Any) -> Blocks:
                 for start in range(0, count := round(gap * rate), rate):
                     yield rate, np.zeros((min(rate, count - start), 1), np.float32)
                 done += gap
-            yield rate, block
-            done += len(block) / rate
-    except av.FFmpegError as error:
-        raise CoremillError(
-            f"{name} is damaged after {done:.1f} s ({error.strerror}). Copy it again."
-        ) from None
-    is_stated = container.format.name != "aac"  # there it is guessed from the first frames
-    if done and is_stated and done < 0.9 * _seconds(container, track) - _LEAST_GAP:
-        warn(f"{name} has sound for {done:.1f} s, which is less than it says. It may be cut off.")
-
-
-def _seconds(container: Any, track: Any) -> float:
-    return float(
-        track.duration * track.time_base if track.duration else (container.duration or 0) / av.time_base
-    )
-
-
-@contextmanager
-def open_track(name: str, file: IO[bytes]) -> Iterator[tuple[float, Blocks] | None]:
-    """Its stated length and its samples. None if it is no such container."""
-    try:
-        container = av.open(file, "r", container_options=_ONLY_THIS_FILE, metadata_errors="replace")
-    except (av.FFmpegError, OSError):
-        yield None
-        return
-    with container:
-        if not (tracks := [track for track in container.streams.audio if track.codec_context]):
-            raise CoremillError(f"{name} has no sound track that FFmpeg can decode.")
-        track = max(tracks, key=lambda each: bool(each.disposition & av.stream.Disposition.default))
-        yield _seconds(container, track), _blocks(name, container, track)
+            if (form := (frame.format.name, frame.layout.name, rate)) not in converters:
+                converters = {form: av.AudioResampler("flt")}
+            for converted in converters[form].resample(frame):
+                yield rate, converted.to_ndarray().reshape(converted.samples, -1)
+                done += converted.samples / rate

@@ -2,45 +2,42 @@
 
 import os
 import re
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import soundfile
 import soxr
 
-from coremill.errors import CoremillError, UnsupportedError, warn
+from coremill.errors import CoremillError, OptionError, UnsupportedError, warn, without_warnings
 from coremill.formats.tensors import Array
 from coremill.utils.extras import needing_extra
-from coremill.utils.files import PathLike, refuse_lfs_pointer, user_path
+from coremill.utils.files import PathLike, open_input, refuse_lfs_pointer, user_path
 
 RATE = 16000
 AudioSource = PathLike | bytes | Array
 
-_BLOCK_SECONDS = 2
 _MOST_BLOCK_VALUES = 1 << 20
 _FORMATS = "WAV, FLAC, Ogg, MP3, M4A or a video"
-_CONTAINERS = {
-    rb"....(ftyp|moov|wide)": "MP4, M4A or MOV",
-    rb"\x1aE\xdf\xa3": "WebM or Matroska",
-    rb"\xff[\xf1\xf9]": "AAC",
-    rb"0&\xb2u": "WMA",
-    rb"#!AMR": "AMR",
-    rb"RIFF....AVI ": "AVI",
-}
-_SOMETIMES_CONTAINERS = {b"caff": "CAF", b"ID3": "MP3 or AAC"}  # libsndfile reads these with some codecs
+_SLACK = 0.25  # seconds by which a whole MP3 may fall short of its stated length
 _CHUNK = re.compile(rb"\0?[\w ]{4}(.{4})", re.DOTALL)  # a name and a size
 _CANCELLED, _FAINT = 0.02, 1e-7  # a share of the channels' power, and a power of -70 dB
-_SHORT_DATA = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)  # in libsndfile's log
+# libsndfile's log gives the bytes that a header states, and those that the file has.
+_SHORT_DATA = re.compile(
+    r"^ *(?:data|SSND|riff|Riff size|Data Size) *: (\d+) \(should be (\d+)\)", re.MULTILINE
+)
 _TRAILING_TAGS = (b"TAG", b"APETAGEX", b"LYRICS")
 _MOST_UNREAD = 4096  # bytes
-_UNKNOWN_LENGTH = 0x7FF00000  # a WAV that was written to a pipe claims at least this
+_UNKNOWN_LENGTHS = range(0x7FF00000, 1 << 32)  # what a WAV that was written to a pipe states
+
+Blocks = Iterator[tuple[int, Array]]  # each a rate, and float32 [frames, channels]
 
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
@@ -57,6 +54,7 @@ class AudioStream:
 
 
 def checked_samples(samples: Array, name: str = "The audio") -> Array:
+    """Return an array of floats as float32 from -1 to 1. One that passes those, as on the 16-bit scale, is scaled."""
     values = np.asarray(samples)
     if values.ndim != 1 or values.dtype.kind != "f":
         raise CoremillError(
@@ -66,7 +64,7 @@ def checked_samples(samples: Array, name: str = "The audio") -> Array:
         raise CoremillError(f"{name} has no samples.")
     if not np.isfinite(values).all():
         raise CoremillError(f"{name} holds NaN or infinity. Export it again.")
-    return values.astype(np.float32, copy=False)
+    return np.asarray(values / max(1, values.max(), -values.min()), np.float32)
 
 
 def _why_it_stopped_early(stream: _Stream) -> str | None:
@@ -90,31 +88,43 @@ def _why_it_stopped_early(stream: _Stream) -> str | None:
 
 
 def _seems_cut_off(stream: _Stream, frames_read: int) -> bool:
-    if stream.format == "MP3":
-        return bool(frames_read < 0.9 * stream.frames)
-    claim = _SHORT_DATA.search(stream.extra_info)
-    return int(claim[1]) < _UNKNOWN_LENGTH if claim else "lacks an end-of-stream" in stream.extra_info
+    if stream.format in ("MP3", "FLAC"):
+        return bool(frames_read < stream.frames - _SLACK * stream.samplerate and stream.frames < 1 << 62)
+    sizes = ((int(stated), int(found)) for stated, found in _SHORT_DATA.findall(stream.extra_info))
+    is_short = any(stated > found + 64 and stated not in _UNKNOWN_LENGTHS for stated, found in sizes)
+    return is_short or "lacks an end-of-stream" in stream.extra_info
 
 
-def _decoded(name: str, stream: _Stream) -> Iterator[tuple[int, Array]]:
-    rate, done = stream.samplerate, 0
-    frames = min(_BLOCK_SECONDS * rate, _MOST_BLOCK_VALUES // stream.channels)
-    try:
-        while len(block := stream.read(frames, "float32", always_2d=True)):
-            done += len(block)
-            yield rate, block
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.rstrip(".")
-        raise CoremillError(
-            f"{name} is damaged after {done / rate:.1f} s ({cause}). Copy it again."
-        ) from None
-    if cause := _why_it_stopped_early(stream):
-        raise UnsupportedError(f"{name} goes on past {done / rate:.1f} s, where {cause}.")
-    if done and _seems_cut_off(stream, done):
-        warn(f"{name} ends after {done / rate:.1f} s, sooner than it says. It may be cut off.")
+def _open_stream(path: Path) -> _Stream:
+    with open_input(path) as file:  # by descriptor, so that the name's suffix does not count
+        return _Stream(os.dup(file.fileno()))
 
 
-def _gathered(decoded: Iterator[tuple[int, Array]]) -> Iterator[tuple[int, Array]]:
+def _decode(name: str, path: Path) -> Blocks:
+    with _open_stream(path) as stream:
+        rate, done, damage = stream.samplerate, 0, None
+        size = min(
+            rate // 4 + 1, _MOST_BLOCK_VALUES // stream.channels
+        )  # short, as a block with damage is lost
+        last = (
+            stream.frames if stream.format.startswith("WAV") else sys.maxsize
+        )  # or it reads on into the tags
+        try:
+            while len(block := stream.read(min(size, last - done), "float32", always_2d=True)):
+                done += len(block)
+                yield rate, block
+        except soundfile.LibsndfileError as error:
+            damage = error.error_string.rstrip(".")
+        unread = os.fstat(stream.name).st_size - os.lseek(stream.name, 0, os.SEEK_CUR)
+        if damage and (unread > _MOST_UNREAD or not done):
+            raise CoremillError(f"{name} is damaged after {done / rate:.1f} s ({damage}). Copy it again.")
+        if cause := _why_it_stopped_early(stream):
+            raise UnsupportedError(f"{name} goes on past {done / rate:.1f} s, where {cause}.")
+        if done and (damage or _seems_cut_off(stream, done)):
+            warn(f"{name} ends after {done / rate:.1f} s, sooner than it says. It may be cut off.")
+
+
+def _gathered(decoded: Blocks) -> Blocks:
     """In blocks of a second or so. A codec's frames are too short to tell whether channels cancel."""
     for (rate, _), run in groupby(decoded, lambda each: (each[0], each[1].shape[1])):
         waiting: list[Array] = []
@@ -127,11 +137,13 @@ def _gathered(decoded: Iterator[tuple[int, Array]]) -> Iterator[tuple[int, Array
             yield rate, np.concatenate(waiting)
 
 
-def _mixed(name: str, decoded: Iterator[tuple[int, Array]]) -> Iterator[tuple[int, Array]]:
+def _mixed(name: str, decoded: Blocks) -> Blocks:
     """The channels' mean, or where that cancels, one of them."""
     chosen = None
     for rate, block in _gathered(decoded):
-        mono = checked_samples(block.mean(axis=1), name)
+        mono = block.mean(axis=1)
+        if not np.isfinite(mono).all():
+            raise CoremillError(f"{name} holds NaN or infinity. Export it again.")
         powers = np.square(block, dtype=np.float64).mean(axis=0)
         left = np.square(mono * len(powers), dtype=np.float64).mean()
         if powers.max() > _FAINT and left < _CANCELLED * powers.sum():
@@ -144,72 +156,80 @@ def _mixed(name: str, decoded: Iterator[tuple[int, Array]]) -> Iterator[tuple[in
         yield rate, mono
 
 
-def _resampled(name: str, decoded: Iterator[tuple[int, Array]]) -> Iterator[Array]:
-    seconds = 0.0
+def _resampled(name: str, decoded: Blocks) -> Iterator[Array]:
     for rate, run in groupby(_mixed(name, decoded), itemgetter(0)):
         resampler = None if rate == RATE else soxr.ResampleStream(rate, RATE, 1)
         for _, mono in run:
-            seconds += len(mono) / rate
             yield resampler.resample_chunk(mono) if resampler else mono
         if resampler:
             yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
-    if seconds * RATE < 1:
-        raise CoremillError(f"{name} has no samples. Record or copy it again.")
 
 
-@contextmanager
-def _open_file(name: str, file: IO[bytes]) -> Iterator[AudioStream]:
-    if not (start := os.pread(file.fileno(), 64, 0)):
-        raise CoremillError(f"{name} is empty. Record or copy it again.")
-    refuse_lfs_pointer(start, Path(name))
-    kind, cause = (
-        next((kind for sign, kind in _CONTAINERS.items() if re.match(sign, start, re.DOTALL)), None),
-        "",
-    )
+def _mix_tracks(tracks: Sequence[Iterator[Array]]) -> Iterator[Array]:
+    """Yield the mean of tracks that start together."""
+    waiting = [np.empty(0, np.float32) for _ in tracks]
+    while True:
+        for index, track in enumerate(tracks):
+            while not len(waiting[index]) and (block := next(track, None)) is not None:
+                waiting[index] = block
+        if not (count := min((len(each) for each in waiting if len(each)), default=0)):
+            return
+        yield np.sum([each[:count] for each in waiting if len(each)], axis=0) / np.float32(len(tracks))
+        waiting = [each[count:] for each in waiting]
+
+
+def _within_range(decode: Callable[[], Blocks]) -> Blocks:
+    """Scale floats by their peak if that passes 1, as it does on the 16-bit scale."""
+    with without_warnings():  # the second pass gives them
+        peak = max((np.abs(block).max(initial=1) for _, block in decode()), default=1)
+    for rate, block in decode():
+        yield rate, block / peak if np.isfinite(peak) else block
+
+
+def _open_file(name: str, path: Path, track: int | None) -> AudioStream:
+    with open_input(path) as file:
+        if not file.seekable():
+            raise UnsupportedError(f"{name} is a pipe. Save the sound to a file first.")
+        if not (start := file.read(64)):
+            raise CoremillError(f"{name} is empty. Record or copy it again.")
+    refuse_lfs_pointer(start, name)
     try:
-        stream = None if kind else _Stream(os.dup(file.fileno()))
+        with _open_stream(path) as stream:
+            seconds, has_floats = stream.frames / stream.samplerate, stream.subtype in ("FLOAT", "DOUBLE")
+        decoders = [partial(_decode, name, path)]
+        if track not in (None, 1):
+            raise OptionError(f"{name} has one sound track. Leave out `track`.", "track")
     except soundfile.LibsndfileError as error:
-        stream, cause = None, f" ({error.error_string.rstrip('.')})"
-        kind = next((kind for sign, kind in _SOMETIMES_CONTAINERS.items() if start.startswith(sign)), None)
-    if stream is not None:
-        with stream:
-            yield AudioStream(
-                name, stream.frames / stream.samplerate, _resampled(name, _decoded(name, stream))
-            )
-        return
-    if kind:
-        with needing_extra("media", f"{name} is {kind}, and reading that"):
-            from coremill.tasks.transcribe.containers import open_track
-        file.seek(0)
-        with open_track(name, file) as track:
-            if track:
-                yield AudioStream(name, track[0], _resampled(name, track[1]))
-                return
-    raise CoremillError(
-        f"{name} is {f'a damaged {kind} file' if kind else f'damaged, or is not sound{cause}'}. Give {_FORMATS}."
-    )
+        cause = error.error_string.rstrip(".")
+        with needing_extra(
+            "media", f"{name} is no whole WAV, FLAC, Ogg or MP3 ({cause}), and any other kind"
+        ):
+            from coremill.tasks.transcribe.containers import decode_track, find_tracks
+        if (found := find_tracks(name, path, track)) is None:
+            raise CoremillError(f"{name} is damaged, or is not sound ({cause}). Give {_FORMATS}.") from None
+        seconds, indices, has_floats = found
+        decoders = [partial(decode_track, name, path, index) for index in indices]
+    tracks = [_resampled(name, _within_range(decode) if has_floats else decode()) for decode in decoders]
+    return AudioStream(name, seconds, _at_least_one_sample(name, _mix_tracks(tracks)))
+
+
+def _at_least_one_sample(name: str, blocks: Iterator[Array]) -> Iterator[Array]:
+    if (first := next(blocks, None)) is None:
+        raise CoremillError(f"{name} has no samples. Record or copy it again.")
+    yield first
+    yield from blocks
 
 
 @contextmanager
-def open_recording(source: AudioSource) -> Iterator[AudioStream]:
-    """A file is told by its content, not by its name."""
+def open_recording(source: AudioSource, track: int | None = None) -> Iterator[AudioStream]:
+    """Open a file, its bytes or 16 kHz samples. `track` picks one sound track, where by default all are mixed."""
     if isinstance(source, bytes):
-        with tempfile.TemporaryFile(buffering=0) as copy:
+        with tempfile.NamedTemporaryFile() as copy:
             copy.write(source)
-            copy.seek(0)
-            with _open_file("The audio", copy) as recording:
-                yield recording
+            copy.flush()
+            yield _open_file("The audio", Path(copy.name), track)
     elif isinstance(source, str | os.PathLike):
-        path = user_path(source)
-        try:
-            file = path.open("rb", buffering=0)
-        except OSError as error:
-            raise CoremillError(f"Cannot read {path}: {error.strerror}.") from None
-        with file:
-            if not file.seekable():
-                raise UnsupportedError(f"{path} is a pipe. Save the sound to a file first.")
-            with _open_file(str(path), file) as recording:
-                yield recording
+        yield _open_file(str(user_path(source)), user_path(source), track)
     else:
         samples = checked_samples(source)
         yield AudioStream("The audio", len(samples) / RATE, iter([samples]))

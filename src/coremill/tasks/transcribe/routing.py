@@ -47,10 +47,13 @@ class Router:
         with self._runner.reading():
             return Runner(*open_bundle(self._runner.folder / route), self._runner.engine)
 
-    def probability(self, audio: AudioSource) -> float:
+    def probability(self, audio: AudioSource, track: int | None = None) -> float:
         """Of the second route: the mean of the pieces', weighted by their lengths."""
         runner, recipe = self._runner, self._recipe
-        with without_warnings(), open_recording(audio) as recording:  # transcribing reads it again, and warns
+        with (
+            without_warnings(),
+            open_recording(audio, track) as recording,
+        ):  # transcribing reads it again, and warns
             pieces = _pieces(recording.blocks, recipe.piece_samples)
             found, lengths = zip(*((probability_of(runner, recipe, p), len(p)) for p in pieces), strict=True)
         if not np.isfinite(found).all():
@@ -60,7 +63,7 @@ class Router:
     def transcribe(self, audio: AudioSource, options: TranscribeOptions, route: str | None) -> Transcript:
         routes, probability = self._recipe.routes, None
         if route is None:
-            probability = self.probability(audio)
+            probability = self.probability(audio, options.track)
             route = routes[probability >= self._recipe.threshold]
         elif route not in routes:
             raise OptionError(f"`route` is {route!r}. Choose from: {', '.join(routes)}.", "route")

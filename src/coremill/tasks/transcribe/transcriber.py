@@ -15,12 +15,13 @@ from coremill.tasks.text.sampling import Sampler, Sampling
 from coremill.tasks.transcribe import prompts
 from coremill.tasks.transcribe.encoding import audio_recipe, with_audio
 from coremill.tasks.transcribe.recordings import RATE, AudioSource, open_recording
-from coremill.tasks.transcribe.splitting import split_at_pauses
+from coremill.tasks.transcribe.splitting import cut_at_pause, split_at_pauses
 from coremill.tasks.transcribe.transcript import Segment, TranscribeOptions, Transcript
 from coremill.tasks.transcribe.windows import WindowListener
 from coremill.utils import progress
 
 _REPLY_TOKENS_PER_SECOND = 8  # the room that a segment leaves; brisk English takes about half
+_SHORTEST_HALVED = 10 * RATE
 _HEADING_TOKENS = 4  # language, its name, the marker, and the end
 
 
@@ -66,11 +67,21 @@ class PromptListener:
         times = start / RATE, (start + len(samples)) / RATE
         return Segment(*times, text, self._language or language, reply.tokens, reply.stop_reason)
 
+    def _whole_segments(self, samples: Array, start: int) -> Iterator[Segment]:
+        """Transcribe a piece, in halves if its text has no room in the context, as that of fast speech may not."""
+        segment = self._segment(samples, start)
+        if segment.stop_reason != "context" or len(samples) < _SHORTEST_HALVED:
+            yield segment
+            return
+        first, second = cut_at_pause(samples, len(samples) * 2 // 3)
+        yield from self._whole_segments(first, start)
+        yield from self._whole_segments(second, start + len(first))
+
     def segments(self, blocks: Iterator[Array], reached: Callable[[int], None]) -> Iterator[Segment]:
         done = 0
         for samples in split_at_pauses(blocks, self._longest):
             reached(done)
-            yield self._segment(samples, done)
+            yield from self._whole_segments(samples, done)
             done += len(samples)
 
 
@@ -92,7 +103,7 @@ def listener_for(runner: Runner, options: TranscribeOptions) -> PromptListener |
 
 def transcribe(runner: Runner, audio: AudioSource, options: TranscribeOptions) -> Transcript:
     listener, length = listener_for(runner, options), 0
-    with open_recording(audio) as recording:
+    with open_recording(audio, options.track) as recording:
         activity, total = f"Transcribing {recording.name}", math.ceil(recording.seconds) + 1
 
         def counted() -> Iterator[Array]:

@@ -14,12 +14,13 @@ class TranscribeOptions:
     language: str | None = None
     context_text: str | None = None
     max_tokens: int | None = None
-    translate: bool = False
+    translate: bool | None = None
     timestamps: bool = True
     word_times: bool = False
     temperature: float = 0.0
     fallback: bool = True
     carry_text: bool = False
+    track: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("language", "context_text"):
@@ -29,6 +30,7 @@ class TranscribeOptions:
             switch(name, getattr(self, name))
         if not (is_number(self.temperature) and 0 <= self.temperature <= 1):
             raise wrong("temperature", "a number from 0 to 1", self.temperature)
+        object.__setattr__(self, "track", whole("track", self.track, 1))
         object.__setattr__(self, "max_tokens", whole("max_tokens", self.max_tokens, 1))
 
 

@@ -104,7 +104,7 @@ class WindowDecoder:
         recipe, options = self._recipe, self._options
         session, logits = self._start(encoded, earlier)
         no_speech = float(_shares(logits)[recipe.tokens.no_speech])
-        if rest := recipe.opening(language, options.translate, options.timestamps)[1:]:
+        if rest := recipe.opening(language, bool(options.translate), options.timestamps)[1:]:
             logits = session.logits(replace(Tokens.of(rest), given=encoded), 0)[-1]  # too few for a block
         rules = WindowRules(recipe, options.timestamps)
         sampler = Sampler(self._any, Sampling(temperature), constraint=rules, random=self._random)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from coremill.errors import ContextFullError, OptionError, warn
+from coremill.errors import ContextFullError, OptionError
 from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
@@ -72,6 +72,8 @@ class _Unheard:
 
 class WindowListener:
     def __init__(self, runner: Runner, recipe: AttendedRecipe, options: TranscribeOptions) -> None:
+        if options.translate is None:
+            options = replace(options, translate=recipe.translates)
         self._runner, self._recipe, self._options = runner, recipe, options
         self._decoder, context = WindowDecoder(runner, recipe, options), runner.manifest.context
         names = {code: language.name for code, language in recipe.languages.items()}
@@ -101,8 +103,10 @@ class WindowListener:
         self._runner.tokenizer.refuse_huge(text)
         ids = self._runner.tokenizer.encode_without_tags(f" {text}") if text else []
         if len(ids) > self._prompt_room:
-            warn(f"`context_text` has {len(ids)} tokens, and only the last {self._prompt_room} are used.")
-        return ids[-self._prompt_room :]
+            raise ContextFullError(
+                f"`context_text` has {len(ids)} tokens, and this model takes {self._prompt_room}. Shorten it."
+            )
+        return ids
 
     def _prompt(self, earlier: list[int]) -> list[int]:
         room = self._prompt_room - len(self._context_ids) if self._options.carry_text else 0
@@ -162,7 +166,7 @@ class WindowListener:
 
     def _with_words(self, segments: Sequence[Segment], heard: _Heard, offset: int) -> Iterator[Segment]:
         recipe, span = self._recipe, (offset / RATE, (offset + heard.length) / RATE)
-        ids = recipe.opening(heard.language, self._options.translate, False)
+        ids = recipe.opening(heard.language, bool(self._options.translate), False)
         spoken = [(each.start, [id for id in each.tokens if id < recipe.tokens.end]) for each in segments]
         timed = time_words(self._runner, recipe, replace(Tokens.of(ids), given=heard.encoded), spoken, span)
         for segment, words in zip(segments, timed, strict=True):
