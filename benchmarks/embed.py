@@ -19,9 +19,9 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROUNDS, NEIGHBOURS = 3, 10
 FORMS = {
     "16 bits": {},
-    "8 bits": {"int8": True, "int8_tables": True},
-    "6 bits": {"lut": 6, "int8_tables": True},
-    "6 bits, calibrated": {"lut": 6, "int8_tables": True, "calibrate": True},
+    "8 bits": {"int8": True, "embedding_bits": 8},
+    "6 bits": {"lut": 6, "embedding_bits": 8},
+    "6 bits, calibrated": {"lut": 6, "embedding_bits": 8, "calibrate": True},
 }
 
 

@@ -43,11 +43,11 @@ def test_numpy_values_give_the_same_bundle(tiny_llama, tmp_path):
 @pytest.mark.parametrize(
     ("options", "idle"),
     [
-        ({"embedding_lut": 8}, ["embedding_lut"]),
-        ({"int8_tables": True, "layout": "anemll"}, ["int8_tables"]),
+        ({"embedding_bits": 8}, []),
+        ({"embedding_bits": 8, "group": 4}, ["group"]),
         ({"group": 4, "fit_range": True}, ["group"]),
-        ({"embedding_lut": 8, "group": 4, "layout": "anemll"}, []),
-        ({"int8_tables": True, "head_lut": 8}, []),
+        ({"embedding_bits": 8, "group": 4, "layout": "anemll"}, []),
+        ({"embedding_bits": 8, "head_lut": 8}, []),
     ],
 )
 def test_an_option_with_no_effect_warns(tiny_llama, tmp_path, options, idle, dry_run):
@@ -62,5 +62,5 @@ def test_the_command_line_names_flags_where_python_names_keywords(tiny_llama, ti
     assert_refused(run("convert", tiny_llama[0], "-o", tiny_bundle), "Add --force to")
     assert_refused(run("generate", tmp_path, "--prompt=Hi"), "with `coremill convert`.")
     assert_refused(run("generate", tmp_path / "`odd`", "--prompt=Hi"), "/`odd` does not")
-    finished = run("convert", tiny_llama[0], "-o", tmp_path / "out", "--embedding-lut=8", "--dry-run")
-    assert "Warning: --embedding-lut has no effect" in finished.err
+    finished = run("convert", tiny_llama[0], "-o", tmp_path / "out", "--group=4", "--dry-run")
+    assert "Warning: --group has no effect" in finished.err

@@ -122,7 +122,7 @@ def test_a_piece_that_is_not_where_the_manifest_says_is_refused(tied, tmp_path):
 @pytest.mark.parametrize("bits", [4, 6, 8])
 def test_mlx_unpacks_a_table_to_the_hosts_rows(tied, tmp_path, bits):
     mx = pytest.importorskip("mlx.core")
-    coremill.convert(tied[0], tmp_path / "bundle", context=32, table_bits=bits)
+    coremill.convert(tied[0], tmp_path / "bundle", context=32, embedding_bits=bits)
     stored = load_file(tmp_path / "bundle/embeddings.safetensors")
     scales, biases = (
         mx.array(stored[f"embeddings.{part}"].astype(np.float32)) for part in ("scales", "biases")

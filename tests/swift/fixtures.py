@@ -21,7 +21,7 @@ VARIANTS = {
     "embeds": {"layout": "embeds"},
     "separate": {"separate": True, "chunks": 2},
     "fp32": {"precision": "fp32", "cache": "io"},
-    "compressed": {"lut": 4, "int8_tables": True},
+    "compressed": {"lut": 4, "embedding_bits": 8},
 }
 SHARED = {
     "shared-plain": {},
@@ -105,7 +105,7 @@ def convert_all(folder):
     )
     for name, options in SHARED.items():
         yield convert("tied", name, share_embeddings=True, **options)
-    yield convert("llama", "table6", table_bits=6)
+    yield convert("llama", "table6", embedding_bits=6)
     if sys.platform == "linux":  # MLX's own packed tables
         save_tiny(folder / "sources" / "wide", **WIDE)
         for bits in (3, 4):

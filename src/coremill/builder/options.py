@@ -146,7 +146,7 @@ class ConvertOptions:
     precision: Option[str] = Option(
         str,
         "fp16",
-        "Of weights and arithmetic.",
+        "Data type of weights and activations.",
         choices=("fp16", "fp32"),
         shown_default="fp16; embeds: fp32",
     )
@@ -185,14 +185,10 @@ class ConvertOptions:
         metavar="BITS",
         shown_default="8 with `lut`",
     )
-    embedding_lut: Option[int | None] = Option(
-        int, None, "The width of embeddings inside a package.", choices=WIDTHS, metavar="BITS"
+    embedding_bits: Option[int | None] = Option(
+        int, None, "Store the token embeddings in this many bits.", choices=WIDTHS, metavar="BITS"
     )
     int8: Option[bool] = Option(bool, False, "Store weights as int8 with a scale for each row.")
-    int8_tables: Option[bool] = Option(bool, False, "Store the host's embedding tables in 8 bits.")
-    table_bits: Option[int | None] = Option(
-        int, None, "Store those tables in 4, 6 or 8 bits, in MLX's groups.", choices=(4, 6, 8), metavar="BITS"
-    )
     share_embeddings: Option[bool | None] = Option(
         bool,
         None,

@@ -3,13 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import msgspec
 import numpy as np
 
 from coremill.builder.compress.compressor import Compressor, WeightChoice
-from coremill.builder.compress.tables import packed_by_rows, packed_in_groups
+from coremill.builder.compress.tables import pack_table
 from coremill.builder.layers.decoder import residual_key
 from coremill.builder.layers.rotation import RotatedWeight
 from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
@@ -26,12 +25,13 @@ _EXAMPLES = 3
 
 def quantise_tables(bundle: BundleBuilder, options: ConvertOptions) -> tuple[str, ...]:
     """Gives the names of the tables that it changed. One that came packed stays as it is."""
-    if not (options.int8_tables or options.table_bits):
+    if not options.embedding_bits:
         return ()
-    pack = packed_by_rows if options.int8_tables else partial(packed_in_groups, options.table_bits or 8)
     tables, names = bundle.tables.get(TOKEN_TABLES, {}), []
     for name, table in tables.items():
-        if not isinstance(table.rows, AffineTensor) and (packed := pack(name, table.rows)):
+        if not isinstance(table.rows, AffineTensor) and (
+            packed := pack_table(name, table.rows, options.embedding_bits)
+        ):
             tables[name] = replace(table, rows=packed)
             names.append(name)
     return tuple(names)
@@ -75,18 +75,11 @@ def idle_options(
 ) -> Iterator[tuple[str, str]]:
     """The caller's options of compression that found nothing to act on, each with the reason."""
     options, parts, decoder = given, {choice.part for choice in compressor.choices}, bundle.network.decoder
-    if options.embedding_lut and Part.EMBEDDING not in parts:
-        yield (
-            "embedding_lut",
-            "this layout keeps the embeddings on the host, where `int8_tables` shrinks them",
-        )
+    has_palettes = compressor.scheme.uses_palettes or (options.embedding_bits and Part.EMBEDDING in parts)
+    if options.embedding_bits and not (quantised_tables or Part.EMBEDDING in parts):
+        yield "embedding_bits", "the embeddings are packed already, or are read from the head's weights"
     if options.head_lut in WIDTHS and Part.HEAD not in parts:
         yield "head_lut", "this layout has no vocabulary head"
-    for name in ("int8_tables", "table_bits"):
-        if options.given.get(name) and not quantised_tables:
-            yield name, "the host has no token table that can be packed, or it is packed already"
-    if options.int8_tables and options.table_bits:
-        yield "table_bits", "`int8_tables` already says how to store the tables"
     if options.share_embeddings and not bundle.shared_tables:
         yield "share_embeddings", "this model's head is not tied to its embeddings"
     if options.ring and not (decoder and any(w < bundle.context for w in sliding_caches(decoder).values())):
@@ -97,7 +90,7 @@ def idle_options(
         yield "tune", "it is a part of `calibrate`"
     if options.calibrate is not None and not compressor.scheme.uses_palettes:
         yield "calibrate", "the bundle fits `max_size` with no compression"
-    if "group" in options.given and not compressor.scheme.uses_palettes:
+    if "group" in options.given and not has_palettes:
         yield "group", "it is for palettes, which `lut` or `bits` asks for"
 
 

@@ -53,7 +53,7 @@ def _recipes(options: ConvertOptions) -> Iterator[ConvertOptions]:
     """Best first. What the caller set stays."""
     yield options.over(ConvertOptions(head_lut=PLAIN))
     for layers, ends in _WIDTHS:
-        yield options.over(ConvertOptions(lut=layers, head_lut=ends, embedding_lut=ends, table_bits=ends))
+        yield options.over(ConvertOptions(lut=layers, head_lut=ends, embedding_bits=ends))
 
 
 def fit_size(

@@ -147,7 +147,7 @@ def test_a_budget_goes_where_it_removes_most_harm():
     [
         ("llama", {"lut": 8}),
         ("llama", {"lut": 1, "head_lut": 1, "precision": "fp32"}),
-        ("phi3", {"int8": True, "int8_tables": True}),
+        ("phi3", {"int8": True, "embedding_bits": 8}),
         ("qwen2", {"lut": 4, "calibrate": True}),
     ],
     ids=str,

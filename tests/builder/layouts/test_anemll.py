@@ -90,7 +90,7 @@ def described(features):
 
 def test_files_and_metadata(tiny_llama, tmp_path):
     out = tmp_path / "out"
-    options = ("--context", CONTEXT, "--batch", BATCH, "--chunks", 2, "--lut", 6, "--embedding-lut", 8)
+    options = ("--context", CONTEXT, "--batch", BATCH, "--chunks", 2, "--lut", 6, "--embedding-bits", 8)
     assert (
         run("convert", tiny_llama[0], "-o", out, "--layout", "anemll", "--prefix", "my", *options).status == 0
     )
@@ -130,7 +130,7 @@ def test_palettes_in_all_three_packages(tmp_path):
     model = save_tiny(tmp_path / "model", vocab_size=320)
     out, ids = tmp_path / "out", random_ids(12)
     coremill.convert(
-        tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, lut=8, embedding_lut=8
+        tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, lut=8, embedding_bits=8
     )
     assert {path.stem for path in out.glob("*.mlpackage")} == {
         "llama_embeddings_lut8",

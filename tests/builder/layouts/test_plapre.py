@@ -60,7 +60,7 @@ def test_logits_match_with_a_speaker_and_without(plapre, plapre_bundles, expecte
     assert_apple_agrees_with_bundle(plapre_bundles[layout], tmp_path)
 
 
-@pytest.mark.parametrize("options", [{"precision": "fp32"}, {"embedding_lut": 8, "fit_range": True}])
+@pytest.mark.parametrize("options", [{"precision": "fp32"}, {"embedding_bits": 8, "fit_range": True}])
 def test_the_layout_takes_the_common_options(plapre, expected, options, tmp_path):
     coremill.convert(plapre[0], tmp_path / "bundle", layout="plapre", context=CONTEXT, **options)
     assert_close(drive(tmp_path / "bundle", "portable", -np.inf), expected)

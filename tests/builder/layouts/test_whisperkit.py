@@ -107,7 +107,7 @@ def test_a_tied_head_is_stored_once_and_an_untied_one_apart(whisper, tmp_path):
     assert_close(coremill.load(tmp_path / "b").logits(IDS[:9], audio=clip(1)), expected)
 
 
-@pytest.mark.parametrize(("option", "version"), [({"int8": True}, 7), ({"lut": 6, "embedding_lut": 8}, 9)])
+@pytest.mark.parametrize(("option", "version"), [({"int8": True}, 7), ({"lut": 6, "embedding_bits": 8}, 9)])
 def test_only_palettes_need_a_later_system(whisper, tmp_path, option, version):
     path = coremill.convert(whisper[0], tmp_path / "b", layout="whisperkit", **option).path
     assert WhisperKitHost(path).decoder.get_spec().specificationVersion == version

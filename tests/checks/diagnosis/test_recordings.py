@@ -200,7 +200,7 @@ def host_of_the_manual():
 @pytest.mark.parametrize(
     ("model_type", "settings", "options"),
     [
-        ("llama", {"hidden_size": 64}, {"table_bits": 4}),
+        ("llama", {"hidden_size": 64}, {"embedding_bits": 4}),
         ("llama", {"tie_word_embeddings": True}, {"share_embeddings": True, "lut": 6, "head_lut": 6}),
         ("llama", {"tie_word_embeddings": True}, {"share_embeddings": True, "int8": True}),
         ("mistral", {"sliding_window": 5}, {"context": (16, 32), "cache": "io"}),
@@ -251,7 +251,7 @@ def test_swapped_rotary_tables_are_named(recorded, tmp_path):
 
 def test_a_table_that_is_unpacked_wrongly_is_named(tiny_llama, tmp_path):
     bundle, folder = tmp_path / "bundle", tmp_path / "calls"
-    coremill.convert(tiny_llama[0], bundle, int8_tables=True, **BLOCKS)
+    coremill.convert(tiny_llama[0], bundle, embedding_bits=8, **BLOCKS)
     run("record", bundle, *PROMPT, "-o", folder)
     file = folder / next(iter(index_of(folder)["calls"][0]["inputs"].values()))
     np.save(file, (rows := np.load(file)) - rows.min(axis=-1, keepdims=True))  # with no bias

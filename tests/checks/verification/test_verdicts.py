@@ -62,7 +62,7 @@ def test_weights_that_match_nothing_are_not_judged(palettized, tmp_path):
     ("model_type", "options"),
     [
         ("phi3", {"lut": 4, "head_lut": 6}),
-        ("llama", {"lut": 6, "embedding_lut": 8}),
+        ("llama", {"lut": 6, "embedding_bits": 8}),
         ("qwen3", {"int8": True}),
     ],
 )

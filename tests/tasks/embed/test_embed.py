@@ -192,7 +192,7 @@ def test_options_that_do_not_fit_the_model_are_refused(source, tmp_path):
     assert_refused(convert(), "AutoTokenizer")
 
 
-@pytest.mark.parametrize("options", [{"lut": 6, "calibrate": True}, {"int8": True, "int8_tables": True}])
+@pytest.mark.parametrize("options", [{"lut": 6, "calibrate": True}, {"int8": True, "embedding_bits": 8}])
 def test_compression_is_told_apart_from_the_graph(made, tmp_path, options):
     source, _, reference = made("bert")
     coremill.convert(source, tmp_path / "b", **options)

@@ -50,7 +50,8 @@ class Scheme:
 
     @property
     def uses_palettes(self) -> bool:
-        return any(self.palette_width(part) for part in Part)
+        """Whether any projection is palettized, which is what calibration can improve."""
+        return any(self.palette_width(part) for part in (Part.BODY, Part.HEAD))
 
     def palette_width(self, part: Part) -> int | None:
         """For `bits`, the widest that is within the average; sensitive weights then get more."""
@@ -60,7 +61,7 @@ class Scheme:
             else max(width for width in WIDTHS if width <= self.options.bits)
         )
         head = self.options.head_lut or (8 if body else None)  # every error in the head lands on a logit
-        widths = {Part.BODY: body, Part.HEAD: head, Part.EMBEDDING: self.options.embedding_lut}
+        widths = {Part.BODY: body, Part.HEAD: head, Part.EMBEDDING: self.options.embedding_bits}
         width = (widths | {Part.FINE: body and 8}).get(part)
         return None if width == PLAIN else width
 

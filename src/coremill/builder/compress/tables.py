@@ -11,11 +11,15 @@ from coremill.formats.tensors.safetensors_file import StoredTensor
 _GROUPS = (64, 32)  # of those that MLX takes
 
 
-def packed_table(
-    name: str, table: LazyTensor, bits: int, group: int, scale_type: type[np.floating]
-) -> AffineTensor:
-    (count, width), name, most = table.shape, name.removesuffix(".weight"), (1 << bits) - 1
-    dtype = np.dtype(scale_type)
+def pack_table(name: str, table: LazyTensor, bits: int) -> AffineTensor | None:
+    """Quantise a table to `bits` in groups of columns. Returns None if its rows do not fill whole words."""
+    count, width = table.shape
+    if width * bits % 32:
+        return None
+    group = next((group for group in _GROUPS if width % group == 0), width)
+    name = name.removesuffix(".weight")
+    most = (1 << bits) - 1
+    dtype = np.dtype(np.float16)
 
     def parts(start: int, stop: int) -> tuple[Array, Array, Array]:
         rows = table.read_rows(start, stop).astype(np.float32).reshape(stop - start, -1, group)
@@ -38,13 +42,3 @@ def packed_table(
 
     packed = StoredTensor(f"{name}.weight", (count, width * bits // 32), codes, np.dtype(np.uint32))
     return AffineTensor.from_parts(packed, of_groups("scales", 1), of_groups("biases", 2), bits)
-
-
-def packed_by_rows(name: str, table: LazyTensor) -> AffineTensor | None:
-    """In 8 bits, with each row as one group. None if its rows do not fill whole words."""
-    return None if table.shape[1] % 4 else packed_table(name, table, 8, table.shape[1], np.float32)
-
-
-def packed_in_groups(bits: int, name: str, table: LazyTensor) -> AffineTensor | None:
-    group = next((group for group in _GROUPS if table.shape[1] % group == 0), table.shape[1])
-    return None if table.shape[1] * bits % 32 else packed_table(name, table, bits, group, np.float16)

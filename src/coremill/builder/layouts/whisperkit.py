@@ -119,7 +119,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         )
     if bundle.context < (least := min(_SLOTS_IN_USE, bundle.network.preferences.context)):
         raise OptionError(f"`context` is {bundle.context}, and WhisperKit needs at least {least}.", "context")
-    opset = Opset.IOS18 if Scheme(options).uses_palettes else Opset.IOS16
+    opset = Opset.IOS18 if Scheme(options).uses_palettes or options.embedding_bits else Opset.IOS16
     listening = (
         *bundle.add_package("MelSpectrogram.mlpackage", _mel_spectrogram(encoder, opset)),
         *bundle.add_package(

@@ -88,7 +88,7 @@ def command(
     if not calibrate and min(steps) < COMPILE:
         warn_if_narrow(lut2, "Add --calibrate, or use --lut2 6.")
     if building := steps - {CHAT}:
-        options |= {"embedding_lut": lut1, "lut": lut2, "head_lut": lut3 or PLAIN}
+        options |= {"embedding_bits": lut1, "lut": lut2, "head_lut": lut3 or PLAIN}
         for name in run_steps(model, output, building, options, calibrate):
             say(f"Wrote {output / name}")
     if CHAT in steps:
