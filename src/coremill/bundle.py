@@ -19,7 +19,6 @@ from coremill.runtime.step import Embeds, Tokens
 from coremill.runtime.turn_end import with_turn_end
 from coremill.tasks.decide.decider import Decider
 from coremill.tasks.embed.embedder import Embedder, Text, as_texts
-from coremill.tasks.speak.kanade import Codec
 from coremill.tasks.speak.sound import SoundMaker
 from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
 from coremill.tasks.text.chat import Chat
@@ -36,7 +35,7 @@ from coremill.utils.files import PathLike
 if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those who use them
     from coremill.tasks.ocr.image_files import ImageSource
     from coremill.tasks.ocr.task import OcrPages, OcrResult
-    from coremill.tasks.speak.synthesizer import Decode, Speech, Synthesizer, Utterance
+    from coremill.tasks.speak.synthesizer import Speech, Synthesizer, Utterance
     from coremill.tasks.transcribe.recordings import AudioSource
     from coremill.tasks.transcribe.routing import Router
     from coremill.tasks.transcribe.transcript import Transcript
@@ -248,7 +247,6 @@ class Bundle:
         *,
         voice: str | None = None,
         speaker: SpeakerSource | None = None,
-        codec: PathLike | None = None,
         split_sentences: bool = True,
         max_tokens: int = 500,
         temperature: float = 0.8,
@@ -257,14 +255,16 @@ class Bundle:
         seed: int | None = None,
         sound: bool = True,
     ) -> "Speech":
-        """The codec's indices, and their sound if the bundle or the folder `codec` can make it.
+        """The codec's indices, and their sound if the bundle can make it.
 
         `speaker` is a vector, its file or a recording. With `sound=False`, only the indices are made.
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
         synthesizer = self._synthesizer(voice, speaker, sampling, max_tokens)
-        is_heard = sound and (codec is not None or self.makes_sound)
-        return synthesizer.speak(text, split_sentences, self._sound(codec, seed) if is_heard else None)
+        is_heard = sound and self.makes_sound
+        return synthesizer.speak(
+            text, split_sentences, SoundMaker(self._runner, seed).decode if is_heard else None
+        )
 
     def stream_speech(
         self,
@@ -272,7 +272,6 @@ class Bundle:
         *,
         voice: str | None = None,
         speaker: SpeakerSource | None = None,
-        codec: PathLike | None = None,
         max_tokens: int = 500,
         temperature: float = 0.8,
         top_k: int | None = 50,
@@ -280,7 +279,7 @@ class Bundle:
         seed: int | None = None,
     ) -> "Iterator[Utterance]":
         """Yields each sentence with its sound, before the next is begun. The options are those of `speak`."""
-        sampling, decode = Sampling(temperature, top_k, top_p, seed), self._sound(codec, seed)
+        sampling, decode = Sampling(temperature, top_k, top_p, seed), SoundMaker(self._runner, seed).decode
         return self._synthesizer(voice, speaker, sampling, max_tokens).stream(text, True, decode)
 
     def synthesize(
@@ -317,9 +316,6 @@ class Bundle:
 
         runner, vector = self._runner, choose_voice(self._runner, voice, speaker)
         return Synthesizer(runner, vector, Sampler(runner.tokenizer.has_token, sampling), max_tokens)
-
-    def _sound(self, codec: PathLike | None, seed: int | None) -> "Decode":
-        return (SoundMaker(self._runner, seed) if codec is None else Codec(codec, self._runner.engine)).decode
 
     def self_test(self) -> SelfTestResult:
         """Replay the probe that `convert(self_test=True)` stored, on this bundle's engine."""

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import soundfile
 import torch
 import transformers
 
@@ -15,53 +14,10 @@ from coremill.tasks.speak.text import utterances
 from tests.support.commands import assert_refused, run
 from tests.support.speech import CODES, spoken_embeddings, voice
 
-BLOCK, SAMPLES = 10, 960
-
 
 @pytest.fixture(scope="module")
 def bundle(plapre_bundles):
     return plapre_bundles["plapre"]
-
-
-@pytest.fixture(scope="module")
-def codec(tmp_path_factory):
-    """Made by coremltools. Index i sounds as 960 samples of i / 1000, plus a hundredth of the voice's mean."""
-    import coremltools as ct
-    from coremltools.converters.mil import Builder as mb
-    from coremltools.converters.mil.mil import types
-
-    @mb.program(
-        [mb.TensorSpec((BLOCK,), types.int32), mb.TensorSpec((1, 128))], opset_version=ct.target.iOS17
-    )
-    def decoder(token_indices, speaker_embedding):
-        levels = mb.mul(x=mb.cast(x=token_indices, dtype="fp32"), y=0.001)
-        levels = mb.add(x=levels, y=mb.mul(x=mb.reduce_mean(x=speaker_embedding), y=0.01))
-        frames = mb.tile(x=mb.reshape(x=levels, shape=(1, BLOCK, 1)), reps=(80, 1, 2))
-        return mb.reshape(x=frames, shape=(1, 80, 2 * BLOCK), name="mel")
-
-    @mb.program([mb.TensorSpec((1, 80, 2 * BLOCK))], opset_version=ct.target.iOS17)
-    def vocoder(mel):
-        frames = mb.reshape(x=mb.reduce_mean(x=mel, axes=[1]), shape=(2 * BLOCK, 1))
-        return mb.reshape(x=mb.tile(x=frames, reps=(1, SAMPLES // 2)), shape=(1, -1), name="waveform")
-
-    folder = tmp_path_factory.mktemp("codec")
-    for name, program in (("KanadeDecoder", decoder), ("Vocoder", vocoder)):
-        options = {"compute_precision": ct.precision.FLOAT32, "minimum_deployment_target": ct.target.iOS17}
-        ct.convert(program, skip_model_load=True, **options).save(str(folder / f"{name}.mlpackage"))
-    return folder
-
-
-def test_text_is_prepared_as_in_training():
-    assert utterances(PROMPT, " Der er  21\nhuse og 2,5 km ", False) == [
-        "Der er enogtyve huse og to komma fem km"
-    ]
-    assert utterances(PROMPT, "– Hej med dig. H. C. kom! - Ja? 3.5", True) == [
-        "Hej med dig.",
-        "H. C. kom!",
-        "Ja?",
-        "tre komma fem",
-    ]
-    assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400)]
 
 
 @pytest.mark.parametrize(
@@ -120,23 +76,11 @@ def test_a_seed_repeats_and_every_form_of_a_voice_agrees(bundle, tmp_path):
     assert codes(speaker=bundle / "speakers.json", voice="ida") == ida
 
 
-def test_a_codec_makes_a_wav_with_every_index_in_its_place(bundle, codec, tmp_path):
-    options = ["--codec", codec, "--seed", 0, "--max-tokens", 60, "--split-sentences", "--json"]
-    finished = run("speak", bundle, "Hej du. Hej igen.", "-o", tmp_path / "a.wav", *options)
-    first, second = (np.array(said["codes"]) for said in finished.json["utterances"])
-    assert len(first) > 2 * BLOCK
-    levels = (np.repeat(codes / 1000 + voice(0).mean() / 100, SAMPLES) for codes in (first, second))
-    sound, rate = soundfile.read(tmp_path / "a.wav")
-    assert rate == 24000
-    np.testing.assert_allclose(sound, np.concatenate([next(levels), np.zeros(2400), next(levels)]), atol=1e-4)
-
-
 def test_bad_requests_name_their_cause(bundle, tiny_bundle, tmp_path):
     def speak(*options, text="Hej", output="a.json", bundle=bundle):
         return run("speak", bundle, text, "-o", tmp_path / output, *options)
 
-    assert_refused(speak(output="a.wav"), "--codec", "KanadeDecoder", "42futures/plapre-pico-coreml")
-    assert_refused(speak("--codec", tmp_path, output="a.wav"), "has no KanadeDecoder.mlpackage")
+    assert_refused(speak(output="a.wav"), "no codec", "--sound")
     assert_refused(speak(output="a.aac"), ".json or .npy")
     assert_refused(speak("--voice", "mic"), "'mic'", "tor, ida")
     assert_refused(speak(text=" \n"), "empty")

@@ -13,12 +13,6 @@ from coremill.cli.options import COUNT, PATH, engine_options, json_option
 from coremill.utils.files import user_path
 from coremill.utils.outputs import check_output
 
-_CODEC = (
-    "the folder that holds KanadeDecoder.mlpackage and Vocoder.mlpackage, from 42futures/plapre-pico-coreml "
-    "on the Hugging Face hub"
-)
-_SHOWN = ("text", "codes", "tokens", "stop_reason")
-
 
 def _pipe(clips: Iterable[Any], rate: int) -> None:
     from coremill import stream_sound
@@ -42,7 +36,6 @@ def _pipe(clips: Iterable[Any], rate: int) -> None:
 @click.option(
     "--speaker", type=PATH, metavar="FILE", help="A recording of a voice, or its vector as .json or .npy."
 )
-@click.option("--codec", type=PATH, metavar="DIR", help=f"In place of the bundle's own: {_CODEC}.")
 @click.option(
     "--split-sentences/--no-split-sentences", default=True, help="Say each sentence alone.  [default: on]"
 )
@@ -80,18 +73,14 @@ def command(
     if is_piped and (as_json or sys.stdout.isatty()):
         raise CoremillError("With -o -, standard output holds a WAV. Pipe it to a player, without --json.")
     has_sound = is_piped or is_for_sound(output)
-    if "codec" in given and not has_sound:
-        raise CoremillError(
-            f"--codec makes sound, but {output} is for codes. Name a .wav file, or leave it out."
-        )
     if not is_piped:
         check_output(output, [options["speaker"]])
     opened = load(bundle, engine, compute_units)
     rate = opened.sample_rate
-    if has_sound and not (opened.makes_sound or "codec" in given):
+    if has_sound and not opened.makes_sound:
         raise CoremillError(
-            f"This bundle writes codec indices, and has no codec to turn them into sound. Convert it again with "
-            f"--sound, or add --codec with {_CODEC}. Or write the indices to a .json or .npy file."
+            "This bundle writes codec indices, and has no codec to turn them into sound. Convert it again with "
+            "--sound, or write the indices to a .json or .npy file."
         )
     if is_piped:
         return _pipe((said.audio for said in opened.stream_speech(text, **given)), rate)
@@ -99,7 +88,9 @@ def command(
     save_speech(speech, output)
     if as_json:
         summary = {"codes": speech.codes, "stop_reason": speech.stop_reason, "engine": speech.engine}
-        utterances = [{key: getattr(said, key) for key in _SHOWN} for said in speech.utterances]
+        utterances = [
+            {key: value for key, value in vars(said).items() if key != "audio"} for said in speech.utterances
+        ]
         say_json({"output": str(output), **summary, "utterances": utterances})
     else:
         sound = "" if speech.audio is None else f", {len(speech.audio) / rate:.1f} s"
