@@ -125,9 +125,9 @@ def _synthesis(scratch: Path) -> Iterator[Figure]:
         report = json.loads(
             processes.coremill("verify", scratch / layout, "--engine", "fp16", "--json").output
         )
-        for stage in report["rungs"]:
+        for stage in report["stages"]:
             logits = stage["comparisons"][0]
-            worst, limit = 100 * logits["worst_relative_error"], 100 * logits["limit"]
+            worst, limit = 100 * logits["worst"], 100 * logits["limit"]
             yield Figure(
                 f"Plapre Pico in {layout}: worst error on {stage['engine']}", worst, "%", at_most=limit
             )

@@ -106,11 +106,7 @@ def run(scratch: Path) -> Iterator[Figure]:
         "verify", scratch / "native", "--image", sample, "--engine", "portable", "--json"
     )
     yield Figure("verify --image on portable: time", verified.seconds, "s")
-    comparisons = json.loads(verified.output)["rungs"][0]["comparisons"]
+    comparisons = json.loads(verified.output)["stages"][0]["comparisons"]
     for kind in ("image vectors", "conv_state", "recurrent_state", "logits"):
-        worst = max(
-            (c for c in comparisons if c["name"].startswith(kind)), key=lambda c: c["worst_relative_error"]
-        )
-        yield Figure(
-            f"Worst error: {kind}", 100 * worst["worst_relative_error"], "%", at_most=100 * worst["limit"]
-        )
+        worst = max((c for c in comparisons if c["name"].startswith(kind)), key=lambda c: c["worst"])
+        yield Figure(f"Worst error: {kind}", 100 * worst["worst"], "%", at_most=100 * worst["limit"])

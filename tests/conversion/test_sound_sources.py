@@ -154,7 +154,7 @@ def test_compression_is_verified_and_leaves_the_pitch_alone(
         assert packed == plain if name == "pitch" else packed != plain
     report = coremill.verify(tmp_path / "out")
     graph, loss = (
-        {each.name: each.worst for each in stage.comparisons} for stage in (report.rungs[0], report.loss)
+        {each.name: each.worst for each in stage.comparisons} for stage in (report.stages[0], report.loss)
     )
     lossy = ["mel"] + ["sound", "voice"] * (
         "int8" in options

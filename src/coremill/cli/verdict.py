@@ -40,7 +40,7 @@ def _by_position(comparisons: list[Comparison]) -> Iterator[tuple[str, ...]]:
 
 def say_report(report: Report) -> None:
     say(f"{report.bundle} against {report.reference}, as transformers runs it in fp32")
-    for stage in report.rungs:
+    for stage in report.stages:
         result = "FAILED" if not stage.passed else "measured" if stage.measures_loss else "passed"
         say(f"\n{stage.name} (engine {stage.engine}): {result}")
         say(table([_HEADINGS, *map(_figures, stage.comparisons)]))

@@ -94,12 +94,12 @@ def test_calibration_attends_over_the_encoders_own_output(whisper, tmp_path, mon
 
 def test_verify_passes_and_finds_another_encoder(whisper_bundle, source):
     report = coremill.verify(whisper_bundle, audio=clip(3), text="Names", engine="fp16")
-    assert report.passed and len(report.rungs[0].layers) == 3
+    assert report.passed and len(report.stages[0].layers) == 3
     assert report.greedy.common_prefix == len(report.greedy.tokens)
     edit_tensors(
         source, lambda tensors: tensors | {"model.encoder.layers.1.fc2.bias": torch.linspace(-1, 1, 32)}
     )
-    heard = coremill.verify(whisper_bundle, against=source).rungs[0].comparisons[0]
+    heard = coremill.verify(whisper_bundle, against=source).stages[0].comparisons[0]
     assert heard.name.startswith("audio vectors") and not heard.passed
 
 

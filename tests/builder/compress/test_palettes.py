@@ -156,13 +156,17 @@ def test_verify_tells_loss_from_a_wrong_graph(tmp_path, model_type, options):
     save_tiny(tmp_path / "model", model_type, vocab_size=280, tie_word_embeddings=True)
     coremill.convert(tmp_path / "model", tmp_path / "bundle", context=48, **options)
     report = run("verify", tmp_path / "bundle", "--engine=fp16", "--json").json
-    assert [stage["name"] for stage in report["rungs"]] == ["fp32 arithmetic", "fp16 rounding", "compression"]
+    assert [stage["name"] for stage in report["stages"]] == [
+        "fp32 arithmetic",
+        "fp16 rounding",
+        "compression",
+    ]
     assert report["passed"]
-    assert report["kl"] > 10 * report["rungs"][0]["comparisons"][0]["kl"]
+    assert report["kl"] > 10 * report["stages"][0]["comparisons"][0]["kl"]
     for factor, status in ((0.5, 1), (2, 0)):
         assert run("verify", tmp_path / "bundle", "--max-kl", report["kl"] * factor).status == status
     edit_json(tmp_path / "model" / "config.json", rope_parameters={"rope_theta": 20000.0})
-    assert not coremill.verify(tmp_path / "bundle").rungs[0].passed
+    assert not coremill.verify(tmp_path / "bundle").stages[0].passed
 
 
 def test_a_damaged_palette_is_not_taken_for_loss(tiny_llama, tmp_path):
@@ -172,7 +176,7 @@ def test_a_damaged_palette_is_not_taken_for_loss(tiny_llama, tmp_path):
     with codes.file.open("r+b") as file:
         file.seek(codes.offset + 64)
         file.write(bytes(8))
-    assert [stage.passed for stage in coremill.verify(tmp_path / "bundle").rungs] == [True, False]
+    assert [stage.passed for stage in coremill.verify(tmp_path / "bundle").stages] == [True, False]
 
 
 def test_perplexity_is_transformers_also_over_several_windows(tiny_llama, tiny_bundle):

@@ -109,7 +109,7 @@ def test_chunks_verify_and_coremltools_accepts_them(d1a, pointer_bundle, tmp_pat
     for branch in packed.branches:
         ids, ends = packed.state + branch.ids, [len(packed.state) + end for end in branch.option_ends]
         own.append(np.abs(np.subtract(rounded.of_ids(ids, ends), d1a.of_ids(ids, ends))).max())
-    for stage, limit in zip(finished.json["rungs"], (0.005, 3 * np.mean(own)), strict=True):
+    for stage, limit in zip(finished.json["stages"], (0.005, 3 * np.mean(own)), strict=True):
         probabilities, changed = stage["comparisons"]
         assert 0 < probabilities["largest_error" if stage["engine"] == "portable" else "mean_error"] < limit
         assert changed["relative_errors"] == [0] * 8
@@ -120,7 +120,7 @@ def test_an_export_that_is_not_quantised_verifies(tmp_path):
     assert set(load_file(tmp_path / "bundle/embeddings.safetensors")) == {
         f"{table}.weight" for table in TABLES
     }
-    assert coremill.verify(tmp_path / "bundle", text="Short.").rungs[0].comparisons[0].worst < 1e-5
+    assert coremill.verify(tmp_path / "bundle", text="Short.").stages[0].comparisons[0].worst < 1e-5
 
 
 def test_verify_fails_against_another_head(d1a, pointer_bundle, tmp_path):
@@ -128,7 +128,7 @@ def test_verify_fails_against_another_head(d1a, pointer_bundle, tmp_path):
     save_file({**d1a.head, "k.weight": -d1a.head["k.weight"]}, other / "head.safetensors")
     finished = run("verify", pointer_bundle, "--against", other, "--json")
     assert finished.status == 1
-    assert [each["passed"] for each in finished.json["rungs"][0]["comparisons"]] == [False, False]
+    assert [each["passed"] for each in finished.json["stages"][0]["comparisons"]] == [False, False]
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,7 @@ def test_the_contracts_mask_and_empty_slots(surya_bundle):
 
 def test_verify_passes_on_the_sample(surya_bundle):
     report = coremill.verify(surya_bundle, image=sample_page().picture)
-    assert report.passed and len(report.rungs[0].comparisons) == 7
+    assert report.passed and len(report.stages[0].comparisons) == 7
 
 
 def test_other_models_and_a_small_cache_are_refused(tiny_qwen, tiny_llama, tmp_path):

@@ -39,7 +39,7 @@ def test_a_wrong_head_is_not_blamed_on_a_layer(tiny_llama, llama_folder, tmp_pat
     )
     coremill.convert(llama_folder, tmp_path / "bundle", **SMALL)
     report = coremill.verify(tmp_path / "bundle", against=tiny_llama[0], engine="portable")
-    assert report.first_departing_layer is None and "the head" in report.rungs[0].diagnosis[0]
+    assert report.first_departing_layer is None and "the head" in report.stages[0].diagnosis[0]
 
 
 def test_a_squaring_norm(llama_folder, tmp_path, monkeypatch):
@@ -54,7 +54,7 @@ def test_a_squaring_norm(llama_folder, tmp_path, monkeypatch):
     assert coremill.verify(tmp_path / "bundle", engine="fp16").passed
     monkeypatch.setattr(RmsNorm, "__call__", squaring)
     assert "N1" in coremill.convert(llama_folder, tmp_path / "bundle", **SMALL).lint_rules
-    exact, rounded = coremill.verify(tmp_path / "bundle", engine="fp16").rungs
+    exact, rounded = coremill.verify(tmp_path / "bundle", engine="fp16").stages
     assert (exact.passed, rounded.first_departing_layer) == (True, 2)
     assert rounded.first_not_finite.startswith("layer_2_mul")
     assert exact.layers[2].peak > 65504 > exact.layers[1].peak
@@ -78,7 +78,7 @@ def test_a_native_softplus_with_gate_inputs_from_8_to_50(tmp_path, monkeypatch):
     monkeypatch.setattr(gated_delta, "_log_decay", native)
     assert coremill.convert(folder, tmp_path / "bundle", **SMALL).lint_rules == ["N5"]
     report = run("verify", tmp_path / "bundle", "--engine=ane-sim", "--json").json
-    assert [stage["passed"] for stage in report["rungs"]] == [True, False]
+    assert [stage["passed"] for stage in report["stages"]] == [True, False]
     assert report["first_departing_layer"] == 2
 
 
@@ -87,13 +87,13 @@ def test_scaled_layers_are_compared_at_their_true_size_in_every_window(llama_fol
     coremill.convert(llama_folder, tmp_path / "bundle", fit_range=True, chunks=3, **SMALL)
     report = coremill.verify(tmp_path / "bundle", engine="fp16", text="A text of several windows. " * 3)
     assert report.passed and report.first_departing_layer is None
-    assert [(0 < each.error < 0.01, each.peak < 65504) for each in report.rungs[1].layers] == [
+    assert [(0 < each.error < 0.01, each.peak < 65504) for each in report.stages[1].layers] == [
         (True, True)
     ] * 3
 
 
 def test_a_peak_is_the_model_s_and_not_the_mask_s(tiny_bundle):
-    layers = coremill.verify(tiny_bundle, engine="portable").rungs[0].layers
+    layers = coremill.verify(tiny_bundle, engine="portable").stages[0].layers
     assert len(layers) == 3 and all(1 < layer.peak < 100 for layer in layers)
 
 

@@ -34,8 +34,8 @@ def with_changed(folder, target, name, factor):
 def test_verify_shows_vectors_and_logits_for_all_of_a_long_recording(asr_bundle, tmp_path):
     soundfile.write(tmp_path / "a.wav", clip(40), RATE)
     report = run("verify", asr_bundle, "--audio", tmp_path / "a.wav", "--engine", "fp16", "--json").json
-    assert report["passed"] and [stage["engine"] for stage in report["rungs"]] == ["portable", "fp16"]
-    vectors, logits = report["rungs"][1]["comparisons"]
+    assert report["passed"] and [stage["engine"] for stage in report["stages"]] == ["portable", "fp16"]
+    vectors, logits = report["stages"][1]["comparisons"]
     assert (vectors["name"], logits["name"]) == ("audio vectors", "logits")
     assert len(vectors["relative_errors"]) >= 40 * 13
 

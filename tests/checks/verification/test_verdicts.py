@@ -39,7 +39,7 @@ def palettized(tiny_llama, tmp_path_factory):
 def test_another_tools_palettes_are_held_to_the_strict_limit(palettized, tiny_llama):
     report = coremill.verify(palettized, against=tiny_llama[0], engine="portable")
     assert (report.verdict, report.graph_is_right) == ("passed", True)
-    assert report.rungs[0].headline.worst < 0.003 and report.loss.headline.worst > 0.1
+    assert report.stages[0].headline.worst < 0.003 and report.loss.headline.worst > 0.1
 
 
 def test_a_wrong_graph_does_not_hide_behind_compression(palettized, llama_folder):
@@ -70,7 +70,7 @@ def test_fused_tied_and_scaled_weights_are_matched(model_type, options, tmp_path
     save_tiny(tmp_path / "source", model_type, tie_word_embeddings=model_type == "llama")
     bundle = publish(tmp_path / "source", tmp_path / "bundle", **options)
     report = coremill.verify(bundle, against=tmp_path / "source", engine="portable")
-    assert report.passed and report.rungs[0].headline.worst < 0.003 and report.loss
+    assert report.passed and report.stages[0].headline.worst < 0.003 and report.loss
 
 
 def test_the_terminal_and_the_page_give_two_answers(tiny_llama, tmp_path):

@@ -24,8 +24,8 @@ def zero_a_weight(package):
 @pytest.mark.parametrize("engine", ["portable", "fp16", "ane-sim"])
 def test_a_good_bundle_passes_and_the_report_says_what_ran(tiny_bundle, engine):
     report = run("verify", tiny_bundle, "--engine", engine, "--json").json
-    assert (report["passed"], report["engine"], report["rungs"][-1]["engine"]) == (True, engine, engine)
-    logits = report["rungs"][-1]["comparisons"][0]
+    assert (report["passed"], report["engine"], report["stages"][-1]["engine"]) == (True, engine, engine)
+    logits = report["stages"][-1]["comparisons"][0]
     assert len(logits["relative_errors"]) == 96
     assert 0 < logits["kl"] < 1e-4 and logits["top1_agreement"] > 0.95
     assert report["greedy"]["common_prefix"] == 16
@@ -54,7 +54,7 @@ def test_an_overflow_fails_only_the_fp16_rung_and_its_op_is_named(llama_folder, 
     coremill.convert(llama_folder, tmp_path / "bundle", context=32, force=True)
     report = run("verify", tmp_path / "bundle", "--engine=fp16", "--json").json
     assert not report["passed"]
-    assert report["rungs"][1]["first_not_finite"].startswith("layer_1_conv")
+    assert report["stages"][1]["first_not_finite"].startswith("layer_1_conv")
 
 
 def test_a_missing_or_foreign_source_is_named(llama_folder, tmp_path):
@@ -85,7 +85,7 @@ def test_a_fault_on_the_interpreters_fast_paths_alone_fails(tiny_bundle, monkeyp
 
     monkeypatch.setattr(interpreter._Interpreted, "run", faulty)
     report = coremill.verify(tiny_bundle)
-    assert [each.name for each in report.rungs[0].comparisons if not each.passed] == [
+    assert [each.name for each in report.stages[0].comparisons if not each.passed] == [
         "logits on the fast paths"
     ]
     assert not report.passed

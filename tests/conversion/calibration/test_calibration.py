@@ -41,7 +41,7 @@ def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, fam
     expected = reference_logits(model, ids)
     assert np.std(coremill.load(tmp_path / "bundle").logits(ids) - expected) < 0.03 * np.std(expected)
     report = coremill.verify(tmp_path / "bundle")
-    assert report.passed and max(layer.error for layer in report.rungs[0].layers) < 0.01
+    assert report.passed and max(layer.error for layer in report.stages[0].layers) < 0.01
 
 
 @pytest.mark.parametrize(

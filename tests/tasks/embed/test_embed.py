@@ -83,7 +83,7 @@ def test_verify_lint_and_coremltools_accept_it(made, family, tmp_path):
     _, path, _ = made(family)
     report = coremill.verify(path, engine="fp16")
     assert report.passed and report.prompt.passed and report.to_json()["cosine"] > 0.9999
-    assert [layer.error < 0.01 for layer in report.rungs[0].layers] == [True] * 3
+    assert [layer.error < 0.01 for layer in report.stages[0].layers] == [True] * 3
     assert coremill.lint(path, strict=True).passed and read_manifest(path).format_version == 2
     assert_apple_agrees_with_bundle(path, tmp_path)
 

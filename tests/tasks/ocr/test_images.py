@@ -137,7 +137,7 @@ def test_verify_compares_vectors_carried_tensors_and_logits(tiny_qwen, qwen_bund
     noise(150, 70).save(tmp_path / "page.png")
     finished = run("verify", qwen_bundle, "--image", tmp_path / "page.png", "--engine", "ane-sim", "--json")
     assert finished.status == 0
-    for stage in finished.json["rungs"]:
+    for stage in finished.json["stages"]:
         counts = {each["name"]: len(each["relative_errors"]) for each in stage["comparisons"]}
         carried = {f"{kind}_state_{layer}": 1 for kind in ("conv", "recurrent") for layer in (0, 2)}
         assert counts == {"image vectors": 10, **carried, "logits": 44 + 10 + 16}
@@ -173,7 +173,7 @@ def test_verify_finds_a_damaged_tower(qwen_bundle, tmp_path):
     assert text_only.graph_is_right and any("`image`" in note for note in text_only.notes)
     assert not text_only.passed and "positions.safetensors" in text_only.damaged_files[0]
     report = coremill.verify(bundle, image=noise(96, 64))
-    assert not report.graph_is_right and not report.rungs[0].comparisons[0].passed
+    assert not report.graph_is_right and not report.stages[0].comparisons[0].passed
 
 
 @pytest.mark.parametrize("preprocessing", [{}, {"do_image_splitting": False}, {"do_resize": False}])

@@ -31,7 +31,7 @@ def test_the_reply_is_transformers_greedy_reply(smollm2, bundle_path):
 
 def test_verify_passes_on_both_rungs(bundle_path):
     report = coremill.verify(bundle_path, engine="fp16")
-    assert [(stage.engine, stage.passed) for stage in report.rungs] == [("portable", True), ("fp16", True)]
+    assert [(stage.engine, stage.passed) for stage in report.stages] == [("portable", True), ("fp16", True)]
 
 
 def test_coremltools_loads_the_head(bundle_path):

@@ -119,7 +119,7 @@ def test_verify_judges_the_router_and_both_models(mega_bundle, source):
     save_file({name: 2 * tensor for name, tensor in load_file(weights).items()}, weights)
     report = coremill.verify(mega_bundle, against=source, audio=clip(1))
     assert "base passed, and adapted failed" in report.notes[0]
-    assert not next(each for each in report.rungs[0].comparisons if "router" in each.name).passed
+    assert not next(each for each in report.stages[0].comparisons if "router" in each.name).passed
 
 
 def test_the_other_tools_reach_both_models(mega_bundle, tmp_path):

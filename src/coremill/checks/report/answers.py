@@ -17,7 +17,7 @@ class Answer:
 
 
 def _graph(report: Report) -> Answer:
-    question, first = "Is the graph right?", report.rungs[0]
+    question, first = "Is the graph right?", report.stages[0]
     if report.why_not_judged:
         return Answer(question, "Not judged.", report.why_not_judged, "open")
     shown = next((each for each in first.comparisons if not each.passed), first.headline)
@@ -27,7 +27,7 @@ def _graph(report: Report) -> Answer:
     )
     if not first.passed:
         return Answer(question, "No.", " ".join([figure, *first.diagnosis]), "bad")
-    if failed := next((s for s in report.rungs if not (s.passed or s.measures_loss)), None):
+    if failed := next((s for s in report.stages if not (s.passed or s.measures_loss)), None):
         return Answer(
             question,
             f"Yes, but it fails on engine {failed.engine}.",

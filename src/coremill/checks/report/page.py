@@ -34,15 +34,15 @@ def _percent(share: float) -> str:
 
 def _charts(report: Report) -> dict[str, charts.Chart | None]:
     # The limits are the graph's, so the loss is drawn only where it stands alone.
-    drawn = [stage for stage in report.rungs if not stage.measures_loss] or report.rungs
+    drawn = [stage for stage in report.stages if not stage.measures_loss] or report.stages
     headlines = {stage.name: stage.headline for stage in drawn}
     limits = {f"limit {_percent(c.limit)}": c.limit for c in headlines.values() if c.limit}
     by_position = {name: list(enumerate(each.relative_errors)) for name, each in headlines.items()}
     errors = {
         r.name: [(each.index, each.error) for each in r.layers if each.error is not None]
-        for r in report.rungs
+        for r in report.stages
     }
-    peaks = {stage.name: [(each.index, each.peak) for each in stage.layers] for stage in report.rungs}
+    peaks = {stage.name: [(each.index, each.peak) for each in stage.layers] for stage in report.stages}
     return {
         "by_position": charts.chart(by_position, limits, _percent),
         "by_layer": charts.chart(errors, {}, _percent),

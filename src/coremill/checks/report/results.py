@@ -92,7 +92,7 @@ class Report:
     bundle: str
     reference: str
     engine: str
-    rungs: list[Stage]
+    stages: list[Stage]
     greedy: GreedyRun | None = None
     notes: list[str] = field(default_factory=list)
     prompt: PromptCheck | None = None
@@ -102,7 +102,7 @@ class Report:
     @property
     def verdict(self) -> Literal["passed", "failed", "not judged"]:
         has_wrong_prompt = self.prompt is not None and self.prompt.passed is False
-        if self.damaged_files or has_wrong_prompt or not all(stage.passed for stage in self.rungs):
+        if self.damaged_files or has_wrong_prompt or not all(stage.passed for stage in self.stages):
             return "failed"
         return "not judged" if self.why_not_judged else "passed"
 
@@ -112,18 +112,18 @@ class Report:
 
     @property
     def graph_is_right(self) -> bool | None:
-        return None if self.why_not_judged else self.rungs[0].passed
+        return None if self.why_not_judged else self.stages[0].passed
 
     @property
     def loss(self) -> Stage | None:
         """There is none if the bundle holds the source's weights as they are."""
-        return next((stage for stage in self.rungs if stage.measures_loss), None)
+        return next((stage for stage in self.stages if stage.measures_loss), None)
 
     @property
     def first_departing_layer(self) -> int | None:
         """On the lowest stage that has one."""
         return next(
-            (r.first_departing_layer for r in self.rungs if r.first_departing_layer is not None), None
+            (r.first_departing_layer for r in self.stages if r.first_departing_layer is not None), None
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -134,12 +134,12 @@ class Report:
             "graph_is_right": self.graph_is_right,
             **asdict(self),
         }
-        for stage, stage_values in zip(self.rungs, values["rungs"], strict=True):
+        for stage, stage_values in zip(self.stages, values["stages"], strict=True):
             stage_values["passed"] = stage.passed
             for comparison, figures in zip(stage.comparisons, stage_values["comparisons"], strict=True):
-                figures.update(worst_relative_error=comparison.worst, passed=comparison.passed)
+                figures.update(worst=comparison.worst, passed=comparison.passed)
         values["first_departing_layer"] = self.first_departing_layer
-        values |= {name: getattr(self.rungs[-1].headline, name) for name in _HEADLINE_FIGURES}
+        values |= {name: getattr(self.stages[-1].headline, name) for name in _HEADLINE_FIGURES}
         return dict(_finite(values))
 
 

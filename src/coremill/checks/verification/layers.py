@@ -41,7 +41,7 @@ def trace_layers(watcher: Watcher, sequences: Sequence[SequenceCase], manifest: 
     ]
 
 
-def first_diverging_layer(layers: Sequence[LayerTrace], limit: float) -> int | None:
+def first_departing_layer(layers: Sequence[LayerTrace], limit: float) -> int | None:
     """An overflow counts even if its layer's output hardly moves, as when a norm then gives zeros."""
     for bar in (limit, limit / _FAINT):
         for layer in layers:

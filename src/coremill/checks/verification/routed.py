@@ -68,7 +68,7 @@ def verify_routed(
         report,
         bundle=os.fspath(folder),
         reference=source.name,
-        rungs=list(map(with_router, report.rungs)),
+        stages=list(map(with_router, report.stages)),
         notes=[f"Each model was verified: {verdicts}. The figures are those of {shown}.", *report.notes],
         damaged_files=damaged,
     )

@@ -15,7 +15,7 @@ from coremill.checks.verification.decompression import (
 )
 from coremill.checks.verification.families import family_of_bundle
 from coremill.checks.verification.families.text import Inputs
-from coremill.checks.verification.layers import first_diverging_layer, trace_layers
+from coremill.checks.verification.layers import first_departing_layer, trace_layers
 from coremill.checks.verification.matching import UnmatchedError, compressed_weights, install_matched_weights
 from coremill.checks.verification.reference.model import Reference
 from coremill.checks.verification.routed import verify_routed
@@ -60,7 +60,7 @@ def _run_stage(case: Case, runner: Runner) -> tuple[Stage, Measured]:
     layers = trace_layers(watcher, measured.sequences, runner.manifest)
     stage = Stage(_STAGE_NAMES[engine], engine, measured.comparisons, watcher.first_not_finite, layers)
     if not (stage.passed or stage.failing_input):
-        stage = replace(stage, first_departing_layer=first_diverging_layer(layers, limit))
+        stage = replace(stage, first_departing_layer=first_departing_layer(layers, limit))
     elif stage.passed and watcher.runner is not runner:
         # Watching turns off the interpreter's fast paths, which are what `generate` runs.
         failed = [each for each in case.measure(runner, limit).comparisons if not each.passed]
