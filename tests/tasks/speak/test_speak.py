@@ -20,6 +20,19 @@ def bundle(plapre_bundles):
     return plapre_bundles["plapre"]
 
 
+def test_text_is_prepared_as_in_training():
+    assert utterances(PROMPT, " Der er  21\nhuse og 2,5 km ", False) == [
+        "Der er enogtyve huse og to komma fem km"
+    ]
+    assert utterances(PROMPT, "– Hej med dig. H. C. kom! - Ja? 3.5", True) == [
+        "Hej med dig.",
+        "H. C. kom!",
+        "Ja?",
+        "tre komma fem",
+    ]
+    assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400)]
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [

@@ -29,7 +29,7 @@ def test_the_reply_is_transformers_greedy_reply(smollm2, bundle_path):
     assert result.text == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_verify_passes_on_both_rungs(bundle_path):
+def test_verify_passes_on_both_stages(bundle_path):
     report = coremill.verify(bundle_path, engine="fp16")
     assert [(stage.engine, stage.passed) for stage in report.stages] == [("portable", True), ("fp16", True)]
 
