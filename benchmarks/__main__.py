@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from coremill.utils.discovery import module_names
+from coremill.cli.discovered import module_names
 
 
 def main(names: list[str]) -> None:

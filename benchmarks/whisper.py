@@ -12,7 +12,7 @@ from benchmarks.support import processes, recordings
 from benchmarks.support.checkpoints import download
 from benchmarks.support.figures import Figure
 from benchmarks.support.whisper_reference import transformers_whisper
-from coremill.tasks.transcribe.recordings import read_samples
+from coremill.media.audio import read_samples
 
 BASE, SMALL, ROUNDS = "openai/whisper-base", "openai/whisper-small", 3
 SENTENCE = "The keeper climbed the stairs every evening, and wrote the wind and the weather in a log."

@@ -14,7 +14,7 @@ from benchmarks.support.figures import Figure
 from benchmarks.support.recordings import words_of
 from benchmarks.support.whisper_reference import transformers_whisper
 from coremill.checks.metrics import word_errors
-from coremill.tasks.transcribe.recordings import RATE, read_samples
+from coremill.media.audio import RATE, read_samples
 from coremill.utils.files import size_on_disk
 from tests.support.whisperkit_host import WhisperKitHost
 

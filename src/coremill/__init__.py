@@ -33,14 +33,14 @@ if TYPE_CHECKING:
     from coremill.engines.base import State
     from coremill.engines.model import Model
     from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
+    from coremill.media.sound_files import encode_sound, stream_sound
     from coremill.runtime.self_test import SelfTestResult
     from coremill.tasks.ocr.task import OcrPages, OcrResult, PageStream
-    from coremill.tasks.speak.sound_files import encode_sound, stream_sound
     from coremill.tasks.speak.synthesizer import Speech, Utterance
     from coremill.tasks.text.chat import Chat
     from coremill.tasks.text.generation import Candidate, Delta, Generation, TextStream
     from coremill.tasks.text.logprobs import Logprob
-    from coremill.tasks.transcribe.transcript import Segment, Transcript, Word
+    from coremill.transcription.transcript import Segment, Transcript, Word
     from coremill.utils.progress import on_progress
 
 __all__ = [
@@ -115,12 +115,12 @@ _HOMES = {
     "engines.names": "COMPUTE_UNITS ENGINE_NAMES",
     "runtime.self_test": "SelfTestResult",
     "tasks.ocr.task": "OcrPages OcrResult PageStream",
-    "tasks.speak.sound_files": "encode_sound stream_sound",
+    "media.sound_files": "encode_sound stream_sound",
     "tasks.speak.synthesizer": "Speech Utterance",
     "tasks.text.chat": "Chat",
     "tasks.text.generation": "Candidate Delta Generation TextStream",
     "tasks.text.logprobs": "Logprob",
-    "tasks.transcribe.transcript": "Segment Transcript Word",
+    "transcription.transcript": "Segment Transcript Word",
     "utils.progress": "on_progress",
 }
 

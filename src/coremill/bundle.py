@@ -11,8 +11,10 @@ from coremill.engines.select import select_engine
 from coremill.errors import OptionError, WrongTaskError
 from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
+from coremill.runtime.messages import Tool
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
+from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
@@ -23,22 +25,20 @@ from coremill.tasks.speak.sound import SoundMaker
 from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
 from coremill.tasks.text.chat import Chat
 from coremill.tasks.text.generation import Generation, TextStream
-from coremill.tasks.text.keywords import switch, whole, wrong
 from coremill.tasks.text.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
-from coremill.tasks.text.messages import Tool
 from coremill.tasks.text.prompts import PromptSource, template_variables
 from coremill.tasks.text.responder import Responder
-from coremill.tasks.text.sampling import Sampler, Sampling
 from coremill.tasks.text.settings import GREEDY, ReplyOptions, ReplySettings
 from coremill.utils.files import PathLike
+from coremill.utils.keywords import switch, whole, wrong
 
 if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those who use them
-    from coremill.tasks.ocr.image_files import ImageSource
+    from coremill.media.audio import AudioSource
+    from coremill.media.images import ImageSource
     from coremill.tasks.ocr.task import OcrPages, OcrResult
     from coremill.tasks.speak.synthesizer import Speech, Synthesizer, Utterance
-    from coremill.tasks.transcribe.recordings import AudioSource
     from coremill.tasks.transcribe.routing import Router
-    from coremill.tasks.transcribe.transcript import Transcript
+    from coremill.transcription.transcript import Transcript
 
 
 class GenerateOptions(ReplyOptions, total=False):
@@ -153,12 +153,14 @@ class Bundle:
         """
         tokens = Tokens.of(ids)
         if image is not None:
-            from coremill.tasks.ocr import image_files, vision
+            from coremill.media import images as image_files
+            from coremill.tasks.ocr import vision
 
             view = vision.view_of(image_files.read_page(image), vision.vision_recipe(self._runner.manifest))
             tokens = vision.with_image(tokens, view, vision.image_vectors(self._runner, view))
         if audio is not None:
-            from coremill.tasks.transcribe import encoding, recordings
+            from coremill.media import audio as recordings
+            from coremill.tasks.transcribe import encoding
 
             tokens = encoding.with_audio(self._runner, tokens, recordings.read_samples(audio))
         if speaker is not None:
@@ -213,7 +215,7 @@ class Bundle:
         In a bundle with a router, `route` names the model to use in place of its choice.
         """
         from coremill.tasks.transcribe.transcriber import transcribe
-        from coremill.tasks.transcribe.transcript import TranscribeOptions
+        from coremill.transcription.transcript import TranscribeOptions
 
         options = TranscribeOptions(
             language,

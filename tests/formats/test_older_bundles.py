@@ -14,8 +14,8 @@ from PIL import Image
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
-from coremill.tasks.transcribe import recordings
-from coremill.utils.discovery import module_names
+from coremill.media import audio
+from coremill.registry import owners
 from tests.support.commands import run
 from tests.support.parity import assert_close
 
@@ -34,7 +34,7 @@ def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
         stored[manifest["format_version"]] |= {manifest["layout"], *manifest.get("settings", {})}
     assert stored[1] >= {"vision", "audio", "speaker", "codec", "decide"}
     assert stored[2] >= {"native", "vision", "audio", "router", "speaker", "embed"}
-    assert stored[1] | stored[2] >= set(module_names("coremill.builder.layouts"))
+    assert stored[1] | stored[2] >= set(owners("layouts"))
 
 
 def test_the_first_releases_recipes_become_todays(
@@ -79,7 +79,7 @@ def test_a_stored_bundle_gives_its_results(archive, tmp_path, monkeypatch):
             assert_close(bundle.encode_voice(case["recording"])[None], case["voice"][None])
         return
     if "routes" in case:  # the probabilities are those of the router's own code
-        monkeypatch.setattr(recordings, "checked_samples", np.asarray)  # they are for peaks above 1, unscaled
+        monkeypatch.setattr(audio, "checked_samples", np.asarray)  # they are for peaks above 1, unscaled
         for index, samples in enumerate(case["recordings"]):
             transcript = bundle.transcribe(samples, max_tokens=case["tokens"].shape[1])
             assert (transcript.route, transcript.tokens) == (

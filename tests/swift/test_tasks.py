@@ -11,7 +11,7 @@ import soundfile
 from PIL import Image, ImageDraw, ImageFont
 
 import coremill
-from coremill.tasks.transcribe.recordings import read_samples
+from coremill.media.audio import read_samples
 from tests.support.commands import assert_refused, run
 from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
 from tests.support.mega_asr import recordings

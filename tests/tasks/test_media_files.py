@@ -13,9 +13,9 @@ import soxr
 from PIL import Image
 
 import coremill
-from coremill.tasks.ocr import image_files
-from coremill.tasks.ocr.image_files import read_page, read_pages
-from coremill.tasks.transcribe.recordings import read_samples
+from coremill.media import images
+from coremill.media.audio import read_samples
+from coremill.media.images import read_page, read_pages
 from tests.support.commands import assert_refused, run
 from tests.support.speech import RATE
 
@@ -158,7 +158,7 @@ def test_each_page_of_a_pdf_is_read(tmp_path, qwen_bundle, monkeypatch):
     assert [
         page["page"] for page in run("ocr", qwen_bundle, path, "--prompt=Hi", "--max-tokens=1", "--json").json
     ] == [1, 2]
-    monkeypatch.setattr(image_files, "MAX_PIXELS", 2000)  # a poster is drawn smaller
+    monkeypatch.setattr(images, "MAX_PIXELS", 2000)  # a poster is drawn smaller
     assert all(0 < page.picture.width * page.picture.height <= 2000 for page in read_pages(path))
 
 

@@ -12,7 +12,7 @@ from types import MappingProxyType
 from typing import Any, Generic, Literal, TypeVar
 
 from coremill.errors import OptionError
-from coremill.utils.discovery import module_names
+from coremill.registry import owners
 from coremill.utils.files import PathLike, user_path
 
 WIDTHS = (1, 2, 3, 4, 6, 8)  # the palette widths that Core ML has
@@ -114,9 +114,7 @@ class Lengths(Option[int]):
 class ConvertOptions:
     """The keywords of `convert`, checked. `given` holds those that were set, and None sets nothing."""
 
-    layout: Option[str] = Option(
-        str, "native", f"The tensor contract: {', '.join(module_names('coremill.builder.layouts'))}."
-    )
+    layout: Option[str] = Option(str, "native", f"The tensor contract: {', '.join(owners('layouts'))}.")
     context: Option[int] = Lengths(
         int,
         1024,

@@ -1,62 +1,94 @@
 """From a folder or a hub id to a `Network`, through the model's architecture and its variants."""
 
-from collections.abc import Mapping
-from types import ModuleType
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from coremill.builder import architectures
-from coremill.builder.architectures import variants
 from coremill.builder.architectures.parts.rotary import warn_of_two_bases
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.adapter import Adapter, merge_adapter
 from coremill.builder.checkpoint.quantization import Decode, find_decoding
 from coremill.builder.checkpoint.shards import open_tensors, refuse_other_format
 from coremill.builder.checkpoint.weights import by_plain_name
-from coremill.builder.layers.network import Network
+from coremill.builder.layers.network import Network, Windowed
 from coremill.builder.options import COMPONENT_SOURCES, ConvertOptions
 from coremill.errors import CoremillError, OptionError, UnsupportedError
 from coremill.formats.tensors.names import plain_name
-from coremill.utils.discovery import all_modules, find_module, module_names
+from coremill.registry import all_hooks, owners
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
 
-_VARIANTS: list[variants.Variant] = [module.VARIANT for module in all_modules(variants.__name__)]
 _LEGAL_FILES = ("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", *_LEGAL_FILES)
 
 
+@dataclass(frozen=True)
+class Route:
+    model: PathLike
+    adapter: PathLike | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    """Several models, and a router that chooses among them."""
+
+    architecture: str
+    router: Windowed
+    routes: Mapping[str, Route]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`extend` gives the network unchanged for a checkpoint that lacks the variant's files."""
+
+    model_types: tuple[str, ...] | None  # None for any
+    extend: Callable[[Network, Checkpoint], Network] = lambda network, checkpoint: network
+    files: tuple[str, ...] = ()  # small ones, to fetch with the config
+    side_config: Callable[[Location], Config | None] = lambda location: None  # it may state the quantisation
+    prepare: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint  # what the architecture reads
+    # The published codec and vocoder, if the folder holds a model of this variant that speaks.
+    sound: Callable[[Location], Mapping[str, str]] = lambda location: {}
+    sound_files: tuple[str, ...] = ()  # to fetch from those, beside the usual ones
+    release: Callable[[Location], Release | None] = lambda location: None  # for a folder of several models
+
+
 def _side_configs(location: Location) -> list[Config]:
-    return list(filter(None, (variant.side_config(location) for variant in _VARIANTS)))
+    return list(filter(None, (variant.side_config(location) for variant in all_hooks("variant"))))
 
 
-def _fitting(config: Config) -> list[variants.Variant]:
+def _matching_variants(config: Config) -> list[Variant]:
     model_type = config.text("model_type")
-    return [each for each in _VARIANTS if each.model_types is None or model_type in each.model_types]
+    return [
+        each for each in all_hooks("variant") if each.model_types is None or model_type in each.model_types
+    ]
 
 
 def _decoding(location: Location, config: Config) -> Decode:
     return find_decoding(config, config.text_section(), *_side_configs(location))
 
 
-def _architecture(config: Config) -> ModuleType:
-    model_type = config.text("model_type")
-    if module := find_module(architectures.__name__, model_type.replace("-", "_")):
-        return module
+def _architecture(config: Config) -> Callable[[Checkpoint], Network]:
+    """Return the function that reads this `model_type`."""
+    model_type, known = config.text("model_type"), owners("architectures")
+    if pipeline := known.get(key := model_type.replace("-", "_")):
+        read: Callable[[Checkpoint], Network] = pipeline.load(pipeline.architectures[key])
+        return read
     own_code = " It brings its own code, which coremill never runs." if config.has("auto_map") else ""
     raise UnsupportedError(
         f"{config.describe('model_type')} is {model_type!r}, which coremill does not convert.{own_code} "
-        f"Supported: {', '.join(module_names(architectures.__name__))}."
+        f"Supported: {', '.join(known)}."
     )
 
 
 def locate_model(model: PathLike, revision: str | None) -> Location:
     """Everything but the weights, so that a model can be refused before they are downloaded."""
-    wanted = [*_SMALL_FILES, *(name for variant in _VARIANTS for name in variant.files)]
+    wanted = [*_SMALL_FILES, *(name for variant in all_hooks("variant") for name in variant.files)]
     deeper = [nested for name in _SMALL_FILES for nested in (f"*/{name}", f"{name}/*")]
     return locate(model, revision, wanted, skipped=deeper)
 
 
-def find_release(location: Location) -> variants.Release | None:
-    return next(filter(None, (variant.release(location) for variant in _VARIANTS)), None)
+def find_release(location: Location) -> Release | None:
+    return next(filter(None, (variant.release(location) for variant in all_hooks("variant"))), None)
 
 
 def locate_checkpoint(model: PathLike, revision: str | None) -> tuple[Location, Config]:
@@ -86,7 +118,9 @@ def locate_components(location: Location, config: Config, options: ConvertOption
     if not (named or options.sound):
         return {}
     published = {
-        name: source for variant in _fitting(config) for name, source in variant.sound(location).items()
+        name: source
+        for variant in _matching_variants(config)
+        for name, source in variant.sound(location).items()
     }
     if not published:
         option = next(iter(named), "sound")
@@ -96,7 +130,7 @@ def locate_components(location: Location, config: Config, options: ConvertOption
             f"`{next(iter(named))}` needs `{missing[0]}` too. Give it, or add `sound=True` for the published one.",
             missing[0],
         )
-    own_files = (name for variant in _fitting(config) for name in variant.sound_files)
+    own_files = (name for variant in _matching_variants(config) for name in variant.sound_files)
     wanted = [*_LEGAL_FILES, "config.json", "*.index.json", *own_files]
     return {name: locate(source, None, wanted, ["*/*"]) for name, source in (published | named).items()}
 
@@ -107,7 +141,7 @@ def open_checkpoint(
     adapter: Adapter | None = None,
     sources: Mapping[str, Location] | None = None,
 ) -> Checkpoint:
-    own_name = getattr(_architecture(config), "own_name", str)
+    own_name = getattr(inspect.getmodule(_architecture(config)), "own_name", str)
 
     def naming(stored: str) -> str:
         return str(own_name(plain_name(stored)))
@@ -121,10 +155,10 @@ def open_checkpoint(
 def read_network(checkpoint: Checkpoint) -> Network:
     """Every tensor must be used, or be ignored by name."""
     warn_of_two_bases(checkpoint.config.text_section())
-    fitting, prepared = _fitting(checkpoint.config), checkpoint
+    fitting, prepared = _matching_variants(checkpoint.config), checkpoint
     for variant in fitting:
         prepared = variant.prepare(prepared)
-    network: Network = _architecture(checkpoint.config).read(prepared)
+    network = _architecture(checkpoint.config)(prepared)
     for variant in fitting:
         network = variant.extend(network, checkpoint)
     checkpoint.weights.check_no_unused()

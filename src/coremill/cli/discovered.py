@@ -1,10 +1,24 @@
 """A command group with one file for each command."""
 
+import importlib
+import importlib.util
+import pkgutil
+from types import ModuleType
 from typing import Any
 
 import click
 
-from coremill.utils.discovery import find_module, module_names
+
+def module_names(package: str) -> list[str]:
+    """The package's own modules, without the shared parts in its subpackages. It is not imported."""
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.submodule_search_locations
+    found = pkgutil.iter_modules(spec.submodule_search_locations)
+    return sorted(module.name for module in found if not module.ispkg)
+
+
+def find_module(package: str, name: str) -> ModuleType | None:
+    return importlib.import_module(f"{package}.{name}") if name in module_names(package) else None
 
 
 class DiscoveredGroup(click.Group):

@@ -11,8 +11,8 @@ from coremill.builder.compress.compressor import Compressor, WeightChoice
 from coremill.builder.compress.tables import pack_table
 from coremill.builder.layers.decoder import residual_key
 from coremill.builder.layers.rotation import RotatedWeight
-from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
-from coremill.builder.layouts.parts.caches import sliding_caches
+from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder
+from coremill.builder.layouts.caches import sliding_caches
 from coremill.builder.options import WIDTHS, ConvertOptions
 from coremill.formats.manifest import Settings
 from coremill.formats.manifest.schema import CompressedEntry, CompressionSettings

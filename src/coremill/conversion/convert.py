@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from coremill.builder.architectures.variants import Release
 from coremill.builder.checkpoint import Config
 from coremill.builder.checkpoint.adapter import Adapter, locate_adapter
 from coremill.builder.checkpoint.headers import without_weights
 from coremill.builder.compress.scheme import Scheme, warn_if_narrow
 from coremill.builder.options import ConvertOptions
 from coremill.builder.reading import (
+    Release,
     find_release,
     locate_checkpoint,
     locate_components,

@@ -16,8 +16,7 @@ from coremill.builder.compress.scheme import Scheme, warn_if_narrow
 from coremill.builder.graph import WeightStore
 from coremill.builder.graph.scales import Scales
 from coremill.builder.layers.network import Network
-from coremill.builder.layouts import find_layout
-from coremill.builder.layouts.parts.bundle import BundleBuilder
+from coremill.builder.layouts.bundle import BundleBuilder, find_layout
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.builder.reading import open_checkpoint, read_network
 from coremill.conversion.compression_report import final_settings, idle_options, quantise_tables

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from coremill.builder.architectures.variants import Release
 from coremill.builder.graph import WeightStore
 from coremill.builder.layers.network import Network
-from coremill.builder.layouts.parts.bundle import BundleBuilder, checked_prefix
-from coremill.builder.layouts.parts.components import add_windowed
+from coremill.builder.layouts.bundle import BundleBuilder, checked_prefix
+from coremill.builder.layouts.components import add_windowed
 from coremill.builder.options import ConvertOptions
+from coremill.builder.reading import Release
 from coremill.checks.linting.findings import LintReport
 from coremill.checks.linting.lint import lint_programs
 from coremill.conversion.provenance import copy_legal_files, declared_license

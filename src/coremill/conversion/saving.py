@@ -9,7 +9,7 @@ from typing import Any
 
 from coremill.builder.compress.compressor import Compressor
 from coremill.builder.layers.context import Table
-from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder
+from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder
 from coremill.conversion.provenance import LEGAL_FILE, copy_legal_files, without_local_paths
 from coremill.errors import CoremillError, UnsupportedError, warn
 from coremill.formats.coreml.blob_writer import place_blobs

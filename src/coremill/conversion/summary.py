@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from coremill.builder.layouts import find_layout
+from coremill.builder.layouts.bundle import find_layout
 from coremill.checks.inspection.ladder import LadderStep, ladder_steps
 from coremill.checks.linting.findings import LintReport
 from coremill.checks.linting.lint import lint_programs

@@ -13,6 +13,9 @@ import numpy as np
 from coremill.engines.base import Engine, Executable, Observer, State
 from coremill.errors import BundleChangedError, CoremillError
 from coremill.formats.manifest import Call, Manifest, Port, StateEntry, roles
+from coremill.formats.manifest.recipes import (
+    window_plan,
+)
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array
 from coremill.formats.voices import VOICES_FILE
@@ -194,3 +197,17 @@ class Runner:
         if port.role not in values:
             values[port.role] = feed(port, step, self.tables)
         return _in_port_form(values[port.role], port)
+
+
+def window_of(rows: Array, start: int, size: int) -> Array:
+    """`size` rows from `start` on, with zeros for those that lie outside."""
+    window = np.zeros((size, *rows.shape[1:]), np.float32)
+    inside = rows[max(start, 0) : start + size]
+    window[max(-start, 0) :][: len(inside)] = inside
+    return window
+
+
+def run_window(runner: Runner, name: str, size: int, inputs: Mapping[str, Array], result: str) -> Array:
+    if (plan := window_plan(name, size)) not in runner.manifest.plans:
+        raise CoremillError(f"The manifest's recipe needs the plan {plan}, which it lacks. Convert again.")
+    return np.asarray(runner.run(plan, Step.of_inputs(inputs)).result(result)[0], np.float32)

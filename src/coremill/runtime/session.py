@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from coremill.formats.manifest.schema import MAX_CONTEXT
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import HostState, Outcome, Runner
 from coremill.runtime.step import Step, Tokens
+
+StopReason = Literal["eos", "max_tokens", "context", "stop", "tool_calls", "cancelled"]
 
 
 def argmax(logits: Array) -> int:

@@ -11,9 +11,9 @@ import coremill
 from coremill.bundle import open_runner
 from coremill.formats.models.qwen3_asr import FEATURES
 from coremill.formats.tokenizer import load_tokenizer
+from coremill.media.log_mel import log_mel
 from coremill.runtime.step import Step
 from coremill.tasks.transcribe.encoding import audio_recipe, audio_vectors, window_inputs
-from coremill.tasks.transcribe.features import log_mel
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import coremill
-from coremill.builder.layouts.parts import chunks
+from coremill.builder.layouts import chunks
 from coremill.conversion.calibration import calibrate
 from coremill.formats.manifest.storage import read_manifest
 from tests.support.apple import assert_apple_agrees_with_bundle

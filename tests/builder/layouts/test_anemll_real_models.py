@@ -10,7 +10,7 @@ from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.weights import by_plain_name
 from coremill.builder.graph import WeightStore
 from coremill.builder.layouts import anemll
-from coremill.builder.layouts.parts.bundle import BundleBuilder
+from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.formats.manifest import Source
 from coremill.formats.mil import DataType
 from coremill.utils.hub import Location

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import coremill
-from coremill.builder.layouts.parts import chunks
+from coremill.builder.layouts import chunks
 from coremill.formats.manifest.storage import read_manifest
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run

@@ -13,7 +13,7 @@ from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.weights import by_plain_name
 from coremill.builder.graph import WeightStore
 from coremill.builder.layouts import surya
-from coremill.builder.layouts.parts.bundle import BundleBuilder
+from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.checks.verification.families.qwen3_5 import Qwen35Family
 from coremill.checks.verification.families.vision import VisionFamily
 from coremill.compat.surya.project import sample_page

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import coremill
 from coremill import CoremillError
-from coremill.tasks.ocr.image_files import read_page, read_pages
+from coremill.media.images import read_page, read_pages
 from tests.support.vision import noise
 
 PICTURE = noise(40, 24)

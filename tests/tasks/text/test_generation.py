@@ -7,8 +7,8 @@ import coremill
 from coremill.bundle import open_runner
 from coremill.runtime.detokenizer import Detokenizer
 from coremill.runtime.runner import Runner
+from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.text.sampling import Sampler, Sampling
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close

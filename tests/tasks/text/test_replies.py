@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import coremill
+from coremill.runtime.sampling import Sampler, Sampling
 from coremill.tasks.text.constraints import GrammarConstraint, Grammars
-from coremill.tasks.text.sampling import Sampler, Sampling
 from tests.support.chats import CITY, TOOLS, script
 from tests.support.checkpoints import edit_json, random_ids, reference_logits
 from tests.support.vocabularies import opened, trained

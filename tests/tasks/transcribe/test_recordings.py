@@ -11,9 +11,8 @@ import soxr
 
 import coremill
 from coremill.formats.models.qwen3_asr import FEATURES
-from coremill.tasks.transcribe.features import log_mel
-from coremill.tasks.transcribe.recordings import open_recording, read_samples
-from coremill.tasks.transcribe.splitting import split_at_pauses
+from coremill.media.audio import open_recording, read_samples, split_at_pauses
+from coremill.media.log_mel import log_mel
 from tests.support.speech import RATE, clip
 
 FORMS = [

@@ -16,8 +16,8 @@ from coremill.formats.manifest.storage import read_manifest
 from coremill.formats.models.whisper import LANGUAGES
 from coremill.runtime.session import Session
 from coremill.tasks.transcribe import silence, windows, word_times
-from coremill.tasks.transcribe.transcript import TranscribeOptions
 from coremill.tasks.transcribe.window_decoding import WindowDecoder, WindowRules
+from coremill.transcription.transcript import TranscribeOptions
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.speech import RATE, clip

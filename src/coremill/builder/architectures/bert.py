@@ -2,14 +2,13 @@
 
 import re
 
-from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
 from coremill.builder.layers.encoder_block import PostNormBlock
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.text_encoder import FirstTextEncoderLayer, TextEncoderLayer
+from coremill.builder.readers import BlockNames, read_activation, read_encoder_blocks, read_layer_norm
 from coremill.errors import CoremillError
 
 _NAMES = BlockNames(

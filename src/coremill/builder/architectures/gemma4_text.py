@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 from coremill.builder.architectures.parts import gemma
-from coremill.builder.architectures.parts.basic import read_linear, read_rms_norm
 from coremill.builder.architectures.parts.dense import head_geometry
 from coremill.builder.architectures.parts.rotary import read_rotary, rope_section
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
@@ -15,6 +14,7 @@ from coremill.builder.layers.gemma import Gemma4Block, PerLayerBranch, PerLayerI
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.norms import RmsNorm
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import read_linear, read_rms_norm
 from coremill.errors import CoremillError, UnsupportedError
 
 _ROPE = {

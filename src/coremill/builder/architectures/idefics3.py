@@ -3,8 +3,6 @@
 from dataclasses import replace
 
 from coremill.builder.architectures import llama
-from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm, read_linear
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.architectures.parts.images import (
     head_count,
     read_patch_projection,
@@ -15,6 +13,13 @@ from coremill.builder.checkpoint import Checkpoint, Config
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.vision import TileEncoder, Tower
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import (
+    BlockNames,
+    read_activation,
+    read_encoder_blocks,
+    read_layer_norm,
+    read_linear,
+)
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import TileRecipe
 from coremill.formats.models import idefics3

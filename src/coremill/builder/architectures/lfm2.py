@@ -2,13 +2,6 @@
 
 from dataclasses import dataclass
 
-from coremill.builder.architectures.parts.basic import (
-    language_model,
-    read_conv,
-    read_embedding,
-    read_linear,
-    read_rms_norm,
-)
 from coremill.builder.architectures.parts.dense import read_attention, with_head_norms
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.graph import Tensor
@@ -19,6 +12,7 @@ from coremill.builder.layers.mlp import GatedMlp, silu
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.norms import RmsNorm
 from coremill.builder.layers.short_conv import ShortConv
+from coremill.builder.readers import language_model, read_conv, read_embedding, read_linear, read_rms_norm
 
 _KINDS = ("conv", "full_attention")
 

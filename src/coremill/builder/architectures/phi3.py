@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import read_activation, read_linear
 from coremill.builder.architectures.parts.dense import assemble_attention, head_geometry, read_dense_model
 from coremill.builder.architectures.parts.rotary import read_rotary, rope_section
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
@@ -10,6 +9,7 @@ from coremill.builder.layers.attention import Attention
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.mlp import GatedMlp
 from coremill.builder.layers.network import Network
+from coremill.builder.readers import read_activation, read_linear
 
 
 def _read_mlp(config: Config, weights: Weights) -> GatedMlp:

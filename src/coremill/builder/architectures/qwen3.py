@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import read_rms_norm
 from coremill.builder.architectures.parts.dense import (
     late_layer_windows,
     read_attention,
@@ -12,6 +11,7 @@ from coremill.builder.architectures.parts.dense import (
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.attention import Attention
 from coremill.builder.layers.network import Network
+from coremill.builder.readers import read_rms_norm
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 from tokenizers import models
 
-from coremill.builder.architectures.parts.basic import read_activation, read_layer_norm, read_linear
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.architectures.parts.images import (
     head_count,
     read_patch_projection,
@@ -19,6 +17,13 @@ from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.vision import GridEncoder, Tower
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import (
+    BlockNames,
+    read_activation,
+    read_encoder_blocks,
+    read_layer_norm,
+    read_linear,
+)
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import GridRecipe, OcrPrompt, OcrPrompts
 from coremill.formats.models import surya

@@ -5,14 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from coremill.builder.architectures.parts.basic import (
-    language_model,
-    read_activation,
-    read_conv,
-    read_embedding,
-    read_linear,
-    read_rms_norm,
-)
 from coremill.builder.architectures.parts.dense import (
     assemble_attention,
     head_geometry,
@@ -31,6 +23,14 @@ from coremill.builder.layers.norms import OnePlusRmsNorm, RmsNorm
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layers.short_conv import ShortConv
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import (
+    language_model,
+    read_activation,
+    read_conv,
+    read_embedding,
+    read_linear,
+    read_rms_norm,
+)
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.mil.weights import Part
 

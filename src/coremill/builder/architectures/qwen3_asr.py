@@ -5,13 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coremill.builder.architectures import qwen3
-from coremill.builder.architectures.parts.basic import (
-    read_activation,
-    read_conv,
-    read_layer_norm,
-    read_linear,
-)
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
@@ -21,6 +14,14 @@ from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import DeclareInput, Network
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import (
+    BlockNames,
+    read_activation,
+    read_conv,
+    read_encoder_blocks,
+    read_layer_norm,
+    read_linear,
+)
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
 from coremill.formats.mil.weights import Part

@@ -2,15 +2,6 @@
 
 import msgspec
 
-from coremill.builder.architectures.parts.basic import (
-    language_model,
-    read_activation,
-    read_conv,
-    read_embedding,
-    read_layer_norm,
-    read_linear,
-)
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.attention import Attention, HeadProjection, OwnKV
 from coremill.builder.layers.context import EncoderKV, KVSpec, Table
@@ -22,6 +13,16 @@ from coremill.builder.layers.mlp import Mlp
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.speech_encoder import SpeechEncoder
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import (
+    BlockNames,
+    language_model,
+    read_activation,
+    read_conv,
+    read_embedding,
+    read_encoder_blocks,
+    read_layer_norm,
+    read_linear,
+)
 from coremill.errors import CoremillError, warn
 from coremill.formats.manifest.recipes import AttendedRecipe, Language, WindowTokens
 from coremill.formats.mil.weights import Part

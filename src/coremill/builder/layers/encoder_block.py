@@ -8,6 +8,7 @@ from coremill.builder.graph.forms import join_heads, split_heads
 from coremill.builder.layers.decoder import Layer
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.rotary import rotate
+from coremill.formats.tensors import LazyTensor
 
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (1, 1, T, width)
 
@@ -88,3 +89,10 @@ def run_blocks(
         with x.graph.scope(f"block_{number}"):
             x = block(x, mask, rotation)
     return x
+
+
+def with_positions(x: Tensor, rows: LazyTensor) -> Tensor:
+    """`rows` is [steps, width]."""
+    steps, width = rows.shape
+    columns = LazyTensor(f"{rows.name} (transposed)", (width, steps), lambda a, b: rows.read().T[a:b])
+    return x + x.graph.weight(columns, 1, width, 1, steps)

@@ -8,9 +8,9 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.convolution import Conv1d
 from coremill.builder.layers.linear import Linear, to_channels
 from coremill.formats.manifest.recipes import LogMel
-from coremill.formats.mel_filters import mel_filters
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
+from coremill.media.log_mel import mel_filters
 
 
 def _fourier(mel: LogMel, hops: int) -> Conv1d:

@@ -6,18 +6,11 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.convolution import Conv1d
 from coremill.builder.layers.decoder import Layer
-from coremill.builder.layers.encoder_block import EncoderBlock
+from coremill.builder.layers.encoder_block import EncoderBlock, with_positions
 from coremill.builder.layers.mlp import gelu
 from coremill.builder.layers.network import DeclareInput
 from coremill.formats.manifest.recipes import AUDIO, ENCODED, AttendedRecipe
 from coremill.formats.tensors import LazyTensor
-
-
-def with_positions(x: Tensor, rows: LazyTensor) -> Tensor:
-    """`rows` is [steps, width]."""
-    steps, width = rows.shape
-    columns = LazyTensor(f"{rows.name} (transposed)", (width, steps), lambda a, b: rows.read().T[a:b])
-    return x + x.graph.weight(columns, 1, width, 1, steps)
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import yaml
 
 from coremill.builder.graph.forms import Forms
 from coremill.builder.layers.rotary import Rotary
+from coremill.builder.layouts.bundle import BundleBuilder, Layout, checked_prefix
+from coremill.builder.layouts.caches import whole_model_cache
+from coremill.builder.layouts.chunks import choose_chunks
 from coremill.builder.layouts.parts.anemll_forms import AnemllContext, LlamaForms, QwenForms
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout, checked_prefix
-from coremill.builder.layouts.parts.caches import whole_model_cache
-from coremill.builder.layouts.parts.chunks import choose_chunks
 from coremill.builder.layouts.parts.numbered_logits import output_numbered_logits
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import UnsupportedError
 from coremill.formats.anemll.meta import META_NAME, chunk_name, model_name

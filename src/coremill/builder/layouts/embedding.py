@@ -6,12 +6,17 @@ from tokenizers import normalizers
 
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.heads import PoolingHead
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.caches import NoCache
-from coremill.builder.layouts.parts.chunks import ScaledHiddenLink, choose_chunks, wanted_after
-from coremill.builder.layouts.parts.contexts import PortContext
-from coremill.builder.layouts.parts.one_pass import build_pass, core_package
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import NoCache
+from coremill.builder.layouts.chunks import (
+    ScaledHiddenLink,
+    build_pass,
+    choose_chunks,
+    core_package,
+    wanted_after,
+)
+from coremill.builder.layouts.contexts import PortContext
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Plan, roles

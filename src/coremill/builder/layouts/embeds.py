@@ -1,10 +1,10 @@
 """One stateful package that takes an embedding and gives 16 pieces of logits, as Mega-ASR's decoder does."""
 
 from coremill.builder.graph import Tensor
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.caches import whole_model_cache
-from coremill.builder.layouts.parts.components import add_component, sized_components
-from coremill.builder.layouts.parts.contexts import IndexedContext
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import whole_model_cache
+from coremill.builder.layouts.components import add_component, sized_components
+from coremill.builder.layouts.contexts import IndexedContext
 from coremill.builder.layouts.parts.numbered_logits import output_numbered_logits
 from coremill.builder.options import ConvertOptions
 from coremill.formats.contracts import index_inputs, inputs_embeds, update_mask

@@ -8,19 +8,19 @@ from itertools import pairwise
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.speech_encoder import SpeechEncoder
-from coremill.builder.layouts.parts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
-from coremill.builder.layouts.parts.caches import (
+from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
+from coremill.builder.layouts.caches import (
     Cache,
     ReadOnlyCache,
     SlicedStateCache,
     one_padded_state,
     sliding_caches,
 )
-from coremill.builder.layouts.parts.chunks import ScaledHiddenLink, choose_chunks, fill_packages, wanted_after
-from coremill.builder.layouts.parts.components import add_component, sized_components
-from coremill.builder.layouts.parts.contexts import PortContext
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.chunks import ScaledHiddenLink, choose_chunks, fill_packages, wanted_after
+from coremill.builder.layouts.components import add_component, sized_components
+from coremill.builder.layouts.contexts import PortContext
 from coremill.builder.layouts.parts.speech_encoder import add_speech_encoder
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.errors import OptionError
 from coremill.formats.manifest import Call, Plan, roles

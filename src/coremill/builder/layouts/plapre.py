@@ -8,11 +8,11 @@ from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.linear import to_channels, to_rows
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layers.speaker import SpeakerEncoder
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.caches import BlendedStateCache
-from coremill.builder.layouts.parts.components import add_component
-from coremill.builder.layouts.parts.contexts import PortContext
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import BlendedStateCache
+from coremill.builder.layouts.components import add_component
+from coremill.builder.layouts.contexts import PortContext
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.errors import UnsupportedError
 from coremill.formats.manifest import Plan, roles

@@ -10,12 +10,11 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import KVSpec, Table
 from coremill.builder.layers.heads import PointerHead
 from coremill.builder.layers.linear import to_channels
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.caches import NoCache
-from coremill.builder.layouts.parts.chunks import HiddenLink, choose_chunks, wanted_after
-from coremill.builder.layouts.parts.contexts import IndexedContext
-from coremill.builder.layouts.parts.one_pass import build_pass, core_package
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import NoCache
+from coremill.builder.layouts.chunks import HiddenLink, build_pass, choose_chunks, core_package, wanted_after
+from coremill.builder.layouts.contexts import IndexedContext
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import UnsupportedError
 from coremill.formats.manifest import Plan, roles

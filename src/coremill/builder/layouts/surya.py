@@ -9,10 +9,10 @@ from coremill.builder.layers.context import KVSpec, RecurrentState
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layers.vision import GridEncoder
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.caches import ExportOnlyCache, after_history, row_keys
-from coremill.builder.layouts.parts.contexts import PortContext
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import ExportOnlyCache, after_history, row_keys
+from coremill.builder.layouts.contexts import PortContext
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest import Plan, roles

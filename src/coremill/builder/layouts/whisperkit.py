@@ -8,9 +8,9 @@ from coremill.builder.layers.encoder_block import WEIGHT_SUM
 from coremill.builder.layers.linear import to_channels, to_rows
 from coremill.builder.layers.spectrogram import spectrogram
 from coremill.builder.layers.speech_encoder import SpeechEncoder
-from coremill.builder.layouts.parts.bundle import BundleBuilder, Layout
-from coremill.builder.layouts.parts.contexts import ProjectingContext, check_positions
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.contexts import ProjectingContext, check_positions
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import OptionError, UnsupportedError
 from coremill.formats.manifest import Plan, Port, roles

@@ -11,14 +11,14 @@ from PIL import Image
 from coremill.checks.diagnosis.recording import Prompt
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
+from coremill.media.audio import checked_samples, read_samples
+from coremill.media.images import page_of
+from coremill.runtime.messages import read_messages
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.ocr.pictures import page_of
-from coremill.tasks.text.messages import read_messages
 from coremill.tasks.text.prompts import Prompter
-from coremill.tasks.transcribe.recordings import checked_samples, read_samples
 from coremill.tasks.transcribe.transcriber import listener_for
-from coremill.tasks.transcribe.transcript import TranscribeOptions
+from coremill.transcription.transcript import TranscribeOptions
 
 
 def _with_images(messages: Any, image: Callable[[dict[str, Any]], object]) -> list[dict[str, Any]]:

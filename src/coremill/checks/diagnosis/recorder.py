@@ -20,8 +20,8 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Call, roles
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Hooks, Runner
+from coremill.runtime.sampling import Sampler
 from coremill.runtime.session import Session
-from coremill.tasks.text.sampling import Sampler
 from coremill.utils.atomic import staged
 from coremill.utils.files import inside
 

@@ -15,8 +15,8 @@ from coremill.engines.base import Engine
 from coremill.errors import OptionError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files
+from coremill.media.audio import AudioSource
 from coremill.runtime.runner import Runner
-from coremill.tasks.transcribe.recordings import AudioSource
 from coremill.tasks.transcribe.routing import probability_of
 from coremill.utils.files import PathLike
 

@@ -25,9 +25,9 @@ from coremill.engines.select import select_engine
 from coremill.errors import OptionError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files
+from coremill.media.audio import AudioSource
+from coremill.media.images import ImageSource
 from coremill.runtime.runner import Runner
-from coremill.tasks.ocr.image_files import ImageSource
-from coremill.tasks.transcribe.recordings import AudioSource
 from coremill.utils import progress
 from coremill.utils.files import PathLike
 

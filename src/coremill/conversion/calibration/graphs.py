@@ -9,9 +9,9 @@ from coremill.builder.graph import WeightStore
 from coremill.builder.graph.scales import RecordedScales
 from coremill.builder.layers.heads import VocabularyHead
 from coremill.builder.layers.network import Component, Network
-from coremill.builder.layouts.parts.bundle import BundleBuilder
-from coremill.builder.layouts.parts.caches import NoCache
-from coremill.builder.layouts.parts.contexts import ProjectingContext
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.caches import NoCache
+from coremill.builder.layouts.contexts import ProjectingContext
 from coremill.conversion.calibration.sweep import Values, cut
 from coremill.formats.manifest import Port, Source, roles
 from coremill.formats.mil import DataType, Function, Variable

@@ -33,8 +33,8 @@ from coremill.formats.manifest.recipes import (
     TileRecipe,
 )
 from coremill.formats.tensors import Array
+from coremill.media.images import Page, read_pages
 from coremill.runtime.tables import Tables
-from coremill.tasks.ocr.image_files import Page, read_pages
 from coremill.tasks.ocr.vision import view_of
 
 CallInputs = Mapping[str, Array]  # the inputs of one call

@@ -9,10 +9,9 @@ import numpy as np
 
 from coremill.formats.manifest.recipes import SPEAKER, AttendedRecipe, AudioRecipe, CodecRecipe
 from coremill.formats.tensors import Array
+from coremill.media.audio import RATE, open_recording, split_at_pauses
 from coremill.tasks.speak.sound import digits
 from coremill.tasks.transcribe.encoding import padded_inputs, window_inputs
-from coremill.tasks.transcribe.recordings import RATE, open_recording
-from coremill.tasks.transcribe.splitting import split_at_pauses
 
 SUFFIXES = (
     ".wav",

@@ -11,8 +11,8 @@ from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens, common_prefix
-from coremill.tasks.text.keywords import is_whole, switch, whole, wrong
 from coremill.utils import progress
+from coremill.utils.keywords import is_whole, switch, whole, wrong
 
 Text = str | Sequence[int]  # or the ids that `encode` gave for it
 

@@ -12,11 +12,11 @@ from coremill.formats.manifest.recipes import POSITION_TABLE, GridRecipe, TileRe
 from coremill.formats.manifest.roles import MASK_VALUE
 from coremill.formats.patch_grid import Size, fitted_size, natural_size, patch_order, position_inputs
 from coremill.formats.tensors import Array
+from coremill.media.images import Page
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.step import Tokens
 from coremill.runtime.tables import Tables
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.ocr.image_files import Page
 
 _LONGEST_TILED_EDGE = 4096
 

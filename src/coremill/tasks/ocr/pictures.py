@@ -1,6 +1,5 @@
 """The images in a conversation. Each is resized and encoded once, however often it comes again."""
 
-import base64
 import hashlib
 import threading
 from collections.abc import Mapping, Sequence
@@ -9,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from coremill.errors import ContextFullError, CoremillError, OptionError
+from coremill.errors import ContextFullError, OptionError
 from coremill.formats.manifest.recipes import GridRecipe
 from coremill.formats.tensors import Array
+from coremill.media.images import Page, page_of
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.ocr.image_files import Page, read_page
 from coremill.tasks.ocr.image_views import View, framed, token_text
 from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 
@@ -26,17 +25,6 @@ _KEPT_PICTURES = 64
 class Picture:
     view: View
     vectors: Array | None = None
-
-
-def page_of(part: Mapping[str, Any]) -> Page:
-    try:
-        if "base64" in part:
-            return read_page(base64.b64decode("".join(part["base64"].split()), validate=True))
-        return read_page(part["image"])
-    except ValueError:
-        raise OptionError(f"`{part['field']}` is not valid base64.", part["field"]) from None
-    except CoremillError as error:
-        raise OptionError(str(error), part["field"]) from None
 
 
 class Pictures:

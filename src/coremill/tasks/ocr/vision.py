@@ -6,11 +6,10 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import VISION, GridRecipe, VisionRecipe
 from coremill.formats.tensors import Array
+from coremill.media.images import Page
 from coremill.runtime.runner import Runner
-from coremill.runtime.step import Step, Tokens
-from coremill.tasks.ocr.image_files import Page
+from coremill.runtime.step import Step, Tokens, fill_placeholders
 from coremill.tasks.ocr.image_views import GridView, TileView, View
-from coremill.tasks.text.placeholders import fill_placeholders
 from coremill.utils import progress
 
 

@@ -9,10 +9,9 @@ from coremill.errors import CoremillError, WrongTaskError, warn
 from coremill.formats.manifest.recipes import VOICE, VoiceRecipe
 from coremill.formats.tensors import Array
 from coremill.formats.voices import speaker_vector
-from coremill.runtime.runner import Runner
-from coremill.tasks.speak.sound import run_window, window_of
+from coremill.media.audio import RATE, AudioSource, checked_samples, open_recording
+from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.tasks.speak.voices import speaker_recipe
-from coremill.tasks.transcribe.recordings import RATE, AudioSource, checked_samples, open_recording
 
 _SHORTEST_SECONDS = 1
 

@@ -13,14 +13,12 @@ from coremill.formats.manifest.recipes import (
     VOCODER,
     CodecRecipe,
     OverlappingRecipe,
-    window_plan,
 )
 from coremill.formats.tensors import Array
-from coremill.runtime.runner import Runner
-from coremill.runtime.step import Step
+from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.tasks.speak.voices import speaker_recipe
-from coremill.tasks.text.keywords import whole
 from coremill.utils import progress
+from coremill.utils.keywords import whole
 
 
 def digits(recipe: CodecRecipe, codes: Sequence[int] | Array) -> Array:
@@ -36,20 +34,6 @@ def digits(recipe: CodecRecipe, codes: Sequence[int] | Array) -> Array:
         raise CoremillError(f"There is no code {outside[0]}: this codec has those from 0 to {count - 1}.")
     places = indices.astype(np.int64)[:, None] // np.cumprod([1, *levels[:-1]]) % levels
     return np.asarray(places / (levels // 2) - 1, np.float32)
-
-
-def window_of(rows: Array, start: int, size: int) -> Array:
-    """`size` rows from `start` on, with zeros for those that lie outside."""
-    window = np.zeros((size, *rows.shape[1:]), np.float32)
-    inside = rows[max(start, 0) : start + size]
-    window[max(-start, 0) :][: len(inside)] = inside
-    return window
-
-
-def run_window(runner: Runner, name: str, size: int, inputs: Mapping[str, Array], result: str) -> Array:
-    if (plan := window_plan(name, size)) not in runner.manifest.plans:
-        raise CoremillError(f"The manifest's recipe needs the plan {plan}, which it lacks. Convert again.")
-    return np.asarray(runner.run(plan, Step.of_inputs(inputs)).result(result)[0], np.float32)
 
 
 def _overlapping(recipe: OverlappingRecipe, length: int) -> Iterator[tuple[int, int, slice]]:

@@ -10,13 +10,13 @@ from coremill.errors import ContextFullError, CoremillError, warn
 from coremill.formats.manifest.recipes import SpeechPrompt, filled
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
-from coremill.runtime.session import Session
+from coremill.runtime.sampling import Sampler
+from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.tasks.speak.text import utterances
 from coremill.tasks.speak.voices import speaker_recipe, with_speaker
-from coremill.tasks.text.generation import StopReason, TextStream
-from coremill.tasks.text.sampling import Sampler
+from coremill.tasks.text.generation import TextStream
 from coremill.utils import progress
 
 Decode = Callable[[Sequence[int], Array], Array]  # from indices and a voice to samples

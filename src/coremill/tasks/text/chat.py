@@ -10,13 +10,13 @@ import numpy as np
 
 from coremill.errors import ContextFullError, warn
 from coremill.runtime.chat_template import Message
+from coremill.runtime.messages import opening
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.tasks.text.generation import Generation, TextStream
-from coremill.tasks.text.keywords import wrong
-from coremill.tasks.text.messages import opening
 from coremill.tasks.text.prompts import EncodedPrompt
 from coremill.tasks.text.responder import Responder
 from coremill.tasks.text.settings import ReplySettings
+from coremill.utils.keywords import wrong
 
 Said = str | Message | Sequence[Mapping[str, Any]]
 

@@ -13,6 +13,7 @@ from itertools import groupby
 from typing import Any
 
 from coremill.errors import CoremillError, OptionError
+from coremill.runtime.messages import join_texts, text_part
 from coremill.tasks.text.dialects import CallFormat, FunctionCall
 
 Turn = dict[str, Any]  # a message whose content is a list of parts
@@ -20,22 +21,6 @@ Repair = Callable[[list[Turn]], list[Turn]]
 
 _SYSTEM_ROLES = ("system", "developer")
 _LABEL = re.compile(r"Qz\w+?zQ")
-
-
-def text_part(text: str) -> dict[str, Any]:
-    """Return `text` as a part of a message's content."""
-    return {"type": "text", "text": text}
-
-
-def join_texts(parts: Iterable[dict[str, Any]], separator: str = "") -> list[dict[str, Any]]:
-    """Join neighbouring text parts, so that no special token can be spelled across them."""
-    joined: list[dict[str, Any]] = []
-    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
-        run = list(group)
-        joined += (
-            [text_part(separator.join(part["text"] for part in run if part["text"]))] if is_text else run
-        )
-    return joined
 
 
 def _has_content(turn: Turn) -> bool:

@@ -3,18 +3,16 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from coremill.formats.tensors import Array
 from coremill.runtime.detokenizer import Detokenizer
-from coremill.runtime.session import Session
+from coremill.runtime.sampling import Sampler
+from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.keywords import id_set, whole
 from coremill.tasks.text.logprobs import Logprob, logprob_of
 from coremill.tasks.text.reading import ReplyReader, ToolCall
-from coremill.tasks.text.sampling import Sampler
-
-StopReason = Literal["eos", "max_tokens", "context", "stop", "tool_calls", "cancelled"]
+from coremill.utils.keywords import id_set, whole
 
 
 @dataclass(frozen=True)

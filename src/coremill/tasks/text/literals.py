@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from coremill.tasks.text.keywords import MAX_DEPTH
 from coremill.tasks.text.schemas import SchemaView, json_type
+from coremill.utils.keywords import MAX_DEPTH
 
 Item = TypeVar("Item")
 

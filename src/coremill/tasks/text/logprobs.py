@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from coremill.formats.tensors import Array
+from coremill.runtime.sampling import check_finite, ranked
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.text.sampling import check_finite, ranked
 from coremill.utils import progress
 
 MOST_ALTERNATIVES = 100

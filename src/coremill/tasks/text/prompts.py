@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from coremill.errors import CoremillError
 from coremill.runtime.chat_template import Message
 from coremill.runtime.marks import Verbatim
+from coremill.runtime.messages import Tool, opening, read_messages, text_part, tool_schemas
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.conversation import Turn, describe_tools, fit_to_template, text_part
+from coremill.tasks.text.conversation import Turn, describe_tools, fit_to_template
 from coremill.tasks.text.dialects import BARE_CALL, Dialect
-from coremill.tasks.text.keywords import json_value, switch, wrong
-from coremill.tasks.text.messages import Tool, opening, read_messages, tool_schemas
+from coremill.utils.keywords import json_value, switch, wrong
 
 if TYPE_CHECKING:  # Pillow is loaded only for those who use it
     from coremill.tasks.ocr.pictures import Picture, Pictures

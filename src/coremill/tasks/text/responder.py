@@ -10,13 +10,13 @@ import numpy as np
 from coremill.errors import OptionError
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
+from coremill.runtime.sampling import Constraint, Sampler
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Embeds
 from coremill.tasks.text.dialects import BARE_CALL, Dialect
 from coremill.tasks.text.generation import Generation, TextStream
 from coremill.tasks.text.prompts import EncodedPrompt, Prompter
 from coremill.tasks.text.reading import ReplyReader
-from coremill.tasks.text.sampling import Constraint, Sampler
 from coremill.tasks.text.settings import ReplySettings
 
 if TYPE_CHECKING:

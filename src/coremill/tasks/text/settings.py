@@ -8,12 +8,12 @@ import msgspec
 
 from coremill.errors import OptionError
 from coremill.formats.manifest import TextSettings
+from coremill.runtime.messages import Tool, tool_schemas
+from coremill.runtime.sampling import Sampling
 from coremill.tasks.text.dialects import Schemas
-from coremill.tasks.text.keywords import id_set, json_value, switch, whole, wrong
 from coremill.tasks.text.logprobs import MOST_ALTERNATIVES
-from coremill.tasks.text.messages import Tool, tool_schemas
 from coremill.tasks.text.prompts import template_variables
-from coremill.tasks.text.sampling import Sampling
+from coremill.utils.keywords import id_set, json_value, switch, whole, wrong
 
 MOST_STOPS = 64
 

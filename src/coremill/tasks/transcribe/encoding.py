@@ -9,10 +9,9 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest, roles
 from coremill.formats.manifest.recipes import AUDIO, AttendedRecipe, AudioRecipe
 from coremill.formats.tensors import Array
+from coremill.media.log_mel import log_mel
 from coremill.runtime.runner import Runner
-from coremill.runtime.step import Step, Tokens
-from coremill.tasks.text.placeholders import fill_placeholders
-from coremill.tasks.transcribe.features import log_mel
+from coremill.runtime.step import Step, Tokens, fill_placeholders
 
 
 def audio_recipe(manifest: Manifest) -> AudioRecipe:

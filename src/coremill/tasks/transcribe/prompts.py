@@ -1,24 +1,13 @@
 """Put audio in a prompt, and read the reply."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 
-from coremill.errors import OptionError
 from coremill.formats.manifest.recipes import TranscriptPrompt
 from coremill.runtime.tokenizer import Tokenizer
 
 _STUCK_CHARACTER = re.compile(r"(.)\1{20,}", re.DOTALL)
 _STUCK_PATTERN = re.compile(r"(.{1,20}?)\1{19,}", re.DOTALL)
-UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Chinese and Japanese
-
-
-def language_code(names: Mapping[str, str], language: str) -> str:
-    """From an English name or a code, in any case."""
-    for code, name in names.items():
-        if language.strip().lower() in (code, name.lower()):
-            return code
-    listed = ", ".join(sorted(names.values()))
-    raise OptionError(f"This model has no language {language!r}. Choose from: {listed}.", "language")
 
 
 def prompt_around(
@@ -44,10 +33,3 @@ def read_reply(prompt: TranscriptPrompt, tokenizer: Tokenizer, ids: Sequence[int
 
 def without_loops(text: str) -> str:
     return _STUCK_PATTERN.sub(r"\1", _STUCK_CHARACTER.sub(r"\1", text))
-
-
-def joined(texts: Iterable[str]) -> str:
-    whole = ""
-    for text in filter(None, texts):
-        whole += text if not whole or (UNSPACED.match(whole[-1]) and UNSPACED.match(text)) else f" {text}"
-    return whole

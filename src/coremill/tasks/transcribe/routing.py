@@ -10,12 +10,11 @@ from coremill.errors import CoremillError, OptionError, without_warnings
 from coremill.formats.manifest.recipes import ROUTER, RouterRecipe
 from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
-from coremill.runtime.runner import Runner
-from coremill.tasks.speak.sound import run_window, window_of
-from coremill.tasks.transcribe.features import log_mel
-from coremill.tasks.transcribe.recordings import AudioSource, open_recording
+from coremill.media.audio import AudioSource, open_recording
+from coremill.media.log_mel import log_mel
+from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.tasks.transcribe.transcriber import transcribe
-from coremill.tasks.transcribe.transcript import TranscribeOptions, Transcript
+from coremill.transcription.transcript import TranscribeOptions, Transcript
 
 
 def _pieces(blocks: Iterator[Array], length: int) -> Iterator[Array]:

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from coremill.formats.tensors import Array
-from coremill.tasks.transcribe.recordings import RATE
+from coremill.media.audio import RATE
 
 Span = tuple[int, int]  # of samples
 

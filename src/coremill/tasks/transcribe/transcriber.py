@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from coremill.errors import ContextFullError, OptionError, warn
 from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
+from coremill.media.audio import RATE, AudioSource, cut_at_pause, open_recording, split_at_pauses
 from coremill.runtime.runner import Runner
+from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Tokens
 from coremill.tasks.text.generation import TextStream
-from coremill.tasks.text.sampling import Sampler, Sampling
 from coremill.tasks.transcribe import prompts
 from coremill.tasks.transcribe.encoding import audio_recipe, with_audio
-from coremill.tasks.transcribe.recordings import RATE, AudioSource, open_recording
-from coremill.tasks.transcribe.splitting import cut_at_pause, split_at_pauses
-from coremill.tasks.transcribe.transcript import Segment, TranscribeOptions, Transcript
 from coremill.tasks.transcribe.windows import WindowListener
+from coremill.transcription.transcript import Segment, TranscribeOptions, Transcript
 from coremill.utils import progress
 
 _REPLY_TOKENS_PER_SECOND = 8  # the room that a segment leaves; brisk English takes about half

@@ -9,11 +9,10 @@ import numpy as np
 from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
-from coremill.runtime.session import Session
+from coremill.runtime.sampling import Sampler, Sampling, check_finite
+from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.generation import StopReason
-from coremill.tasks.text.sampling import Sampler, Sampling, check_finite
-from coremill.tasks.transcribe.transcript import TranscribeOptions
+from coremill.transcription.transcript import TranscribeOptions
 
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
 

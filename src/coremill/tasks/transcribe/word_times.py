@@ -15,8 +15,8 @@ from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.transcribe.prompts import UNSPACED
-from coremill.tasks.transcribe.transcript import Word
+from coremill.transcription.subtitles import UNSPACED
+from coremill.transcription.transcript import Word
 
 _TINY = 1e-30
 _LONGEST_WORD = 1.4  # seconds

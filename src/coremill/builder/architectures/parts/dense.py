@@ -3,13 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import (
-    language_model,
-    read_activation,
-    read_embedding,
-    read_linear,
-    read_rms_norm,
-)
 from coremill.builder.architectures.parts.rotary import read_rotary, rope_section
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.layers.attention import Attention, HeadProjection, OwnKV
@@ -20,6 +13,13 @@ from coremill.builder.layers.mlp import GatedMlp
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.norms import RmsNorm
 from coremill.builder.layers.rotary import Rotary
+from coremill.builder.readers import (
+    language_model,
+    read_activation,
+    read_embedding,
+    read_linear,
+    read_rms_norm,
+)
 from coremill.errors import CoremillError
 
 

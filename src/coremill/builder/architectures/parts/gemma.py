@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import language_model, read_activation, read_embedding
 from coremill.builder.architectures.parts.dense import read_gated_mlp
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.layers.decoder import Decoder, Layer, Mixer
 from coremill.builder.layers.gemma import SandwichBlock
 from coremill.builder.layers.mlp import Activation
 from coremill.builder.layers.network import Network
+from coremill.builder.readers import language_model, read_activation, read_embedding
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 # Multimodal checkpoints leave out whatever equals these.

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import read_linear
 from coremill.builder.architectures.parts.weight_norm import read_normed, stored_shape
 from coremill.builder.checkpoint import Weights
 from coremill.builder.checkpoint.shards import open_tensors
@@ -19,6 +18,7 @@ from coremill.builder.layers.vocoder import (
     Vocoder,
     VocoderStage,
 )
+from coremill.builder.readers import read_linear
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import PITCH, VOCODER, PitchRecipe, VocoderRecipe
 from coremill.formats.mil import DataType

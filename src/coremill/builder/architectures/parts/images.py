@@ -2,9 +2,9 @@
 
 import math
 
-from coremill.builder.architectures.parts.basic import read_conv
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.linear import Linear
+from coremill.builder.readers import read_conv
 from coremill.errors import CoremillError, warn
 from coremill.formats.manifest.recipes import Colour, Pixels
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 
 from coremill.builder.architectures.parts import hift
-from coremill.builder.architectures.parts.basic import read_layer_norm, read_linear
 from coremill.builder.architectures.parts.wavlm import read_wavlm
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
@@ -23,6 +22,7 @@ from coremill.builder.layers.mlp import GatedMlp, Mlp, gelu, silu
 from coremill.builder.layers.network import Windowed
 from coremill.builder.layers.norms import LayerNorm
 from coremill.builder.layers.voice_encoder import HOP, LEAD, RATE, ROW, SPAN, ConvNextBlock, VoiceEncoder
+from coremill.builder.readers import read_layer_norm, read_linear
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import (
     CODEC,

@@ -1,7 +1,5 @@
 """The first layers of a WavLM of the Base kind, as transformers saves it."""
 
-from coremill.builder.architectures.parts.basic import read_layer_norm, read_linear
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
 from coremill.builder.architectures.parts.weight_norm import read_normed
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
@@ -10,6 +8,7 @@ from coremill.builder.layers.convolution import Conv1d
 from coremill.builder.layers.encoder_block import PostNormBlock
 from coremill.builder.layers.mlp import gelu
 from coremill.builder.layers.voice_encoder import KERNELS, STRIDES, GatedBlock, RelativeBias, WaveFront, WavLm
+from coremill.builder.readers import BlockNames, read_encoder_blocks, read_layer_norm, read_linear
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.mil.weights import Part
 from coremill.utils.hub import Location

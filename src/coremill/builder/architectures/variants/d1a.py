@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from coremill.builder.architectures.parts.basic import read_linear
-from coremill.builder.architectures.variants import Variant
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.heads import PointerHead
 from coremill.builder.layers.network import Network
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import read_linear
+from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import DecideRecipe
 from coremill.formats.mil.weights import Part

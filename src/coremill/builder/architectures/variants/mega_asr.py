@@ -4,18 +4,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coremill.builder.architectures.parts.basic import read_layer_norm, read_linear
-from coremill.builder.architectures.parts.encoder import BlockNames, read_encoder_blocks
-from coremill.builder.architectures.variants import Release, Route, Variant
 from coremill.builder.checkpoint import Weights
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.convolution import Conv1d
 from coremill.builder.layers.decoder import Layer
-from coremill.builder.layers.encoder_block import EncoderBlock, additive_mask, run_blocks
+from coremill.builder.layers.encoder_block import EncoderBlock, additive_mask, run_blocks, with_positions
 from coremill.builder.layers.linear import Linear, to_rows
 from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import DeclareInput, Windowed
-from coremill.builder.layers.speech_encoder import with_positions
+from coremill.builder.readers import BlockNames, read_encoder_blocks, read_layer_norm, read_linear
+from coremill.builder.reading import Release, Route, Variant
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import ROUTER, RouterRecipe
 from coremill.formats.mil import DataType

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from coremill.builder.architectures.parts.basic import read_linear
 from coremill.builder.architectures.parts.kanade import read_sound
-from coremill.builder.architectures.variants import Variant
 from coremill.builder.checkpoint import Checkpoint, Weights
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.speaker import SpeakerEncoder
+from coremill.builder.readers import read_linear
+from coremill.builder.reading import Variant
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import SpeakerRecipe
 from coremill.formats.mil.weights import Part

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from coremill.builder.architectures.parts.basic import read_linear
-from coremill.builder.architectures.variants import Variant
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
 from coremill.builder.layers.decoder import Layer
@@ -12,6 +10,8 @@ from coremill.builder.layers.heads import PoolingHead, Projection
 from coremill.builder.layers.mlp import gelu
 from coremill.builder.layers.network import Network
 from coremill.builder.options import ConvertOptions
+from coremill.builder.readers import read_linear
+from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import Pooling
 from coremill.formats.mil.weights import Part

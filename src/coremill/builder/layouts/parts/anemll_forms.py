@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from coremill.builder.graph import Tensor, concat
 from coremill.builder.graph.forms import Forms
 from coremill.builder.layers.rotary import Rotary
-from coremill.builder.layouts.parts.contexts import IndexedContext
+from coremill.builder.layouts.contexts import IndexedContext
 from coremill.formats.mil import Argument, DataType, Function, Operation, Variable
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor

@@ -3,10 +3,10 @@
 from coremill.builder.layers.context import EncoderKV
 from coremill.builder.layers.linear import to_channels, to_rows
 from coremill.builder.layers.speech_encoder import SpeechEncoder
-from coremill.builder.layouts.parts.bundle import BundleBuilder
-from coremill.builder.layouts.parts.chunks import MAX_CHUNK_LAYERS, fill_packages
-from coremill.builder.layouts.parts.contexts import encoder_keys
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.chunks import MAX_CHUNK_LAYERS, fill_packages
+from coremill.builder.layouts.contexts import encoder_keys
+from coremill.builder.layouts.ports import Ports
 from coremill.formats.manifest import Plan, roles
 
 

@@ -9,7 +9,7 @@ from coremill.checks.verification.families.vision import VisionFamily
 from coremill.checks.verification.reference.model import Reference
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import TileRecipe
-from coremill.tasks.ocr.image_files import Page
+from coremill.media.images import Page
 from coremill.tasks.ocr.image_views import View
 
 

@@ -12,7 +12,7 @@ from coremill.checks.verification.reference.quirks import State
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import GridRecipe
 from coremill.formats.tensors.names import plain_name
-from coremill.tasks.ocr.image_files import Page
+from coremill.media.images import Page
 from coremill.tasks.ocr.image_views import GridView, View
 
 _SHIFTED_NORMS = ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")

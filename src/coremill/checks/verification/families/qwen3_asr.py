@@ -17,12 +17,11 @@ from coremill.formats.manifest import Manifest, Settings
 from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
 from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
 from coremill.formats.tensors import Array
+from coremill.media.audio import RATE
 from coremill.runtime.runner import Runner
-from coremill.runtime.step import Tokens
-from coremill.tasks.text.placeholders import fill_placeholders
+from coremill.runtime.step import Tokens, fill_placeholders
 from coremill.tasks.transcribe.encoding import audio_recipe, audio_vectors
 from coremill.tasks.transcribe.prompts import prompt_around
-from coremill.tasks.transcribe.recordings import RATE
 
 
 def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:

@@ -14,11 +14,10 @@ from coremill.errors import CoremillError
 from coremill.formats.contracts import DeclaredFunction
 from coremill.formats.manifest import Manifest, Port, Settings
 from coremill.formats.tensors import Array
+from coremill.media.audio import RATE, AudioSource, open_recording, split_at_pauses
+from coremill.media.images import ImageSource
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.ocr.image_files import ImageSource
-from coremill.tasks.transcribe.recordings import RATE, AudioSource, open_recording
-from coremill.tasks.transcribe.splitting import split_at_pauses
 from coremill.utils.files import PathLike
 
 _MOST_TOKENS = 8192  # the reference's logits for all of them are held at once

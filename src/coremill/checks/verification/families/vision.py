@@ -14,9 +14,9 @@ from coremill.checks.verification.reference.model import Expected, Reference, qu
 from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
+from coremill.media.images import Page, read_page
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.ocr.image_files import Page, read_page
 from coremill.tasks.ocr.image_views import View
 from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 

@@ -18,10 +18,10 @@ from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import AUDIO, ENCODED, AttendedRecipe
 from coremill.formats.tensors import Array
+from coremill.media.audio import RATE
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
 from coremill.tasks.transcribe.encoding import padded_inputs
-from coremill.tasks.transcribe.recordings import RATE
 
 _MOST_TOKENS = 96  # of a window's transcript: more than a prefill block
 

@@ -8,8 +8,8 @@ from coremill.builder.graph import Tensor, concat
 from coremill.builder.graph.state import StateVariable
 from coremill.builder.layers.context import KVSpec, KVWindow
 from coremill.builder.layers.decoder import Decoder
-from coremill.builder.layouts.parts.bundle import BundleBuilder
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.ports import Ports
 from coremill.errors import UnsupportedError
 from coremill.formats.manifest.roles import MaskSpan, Memory, NewRows, WriteIndex, WriteMask
 from coremill.formats.mil import DataType

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -38,6 +38,10 @@ _MOST_UNREAD = 4096  # bytes
 _UNKNOWN_LENGTHS = range(0x7FF00000, 1 << 32)  # what a WAV that was written to a pipe states
 
 Blocks = Iterator[tuple[int, Array]]  # each a rate, and float32 [frames, channels]
+
+_PAUSE = RATE // 10
+_SHORTEST = RATE // 2
+_SEARCHED = 5 * RATE
 
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
@@ -204,7 +208,7 @@ def _open_file(name: str, path: Path, track: int | None) -> AudioStream:
         with needing_extra(
             "media", f"{name} is no whole WAV, FLAC, Ogg or MP3 ({cause}), and any other kind"
         ):
-            from coremill.tasks.transcribe.containers import decode_track, find_tracks
+            from coremill.media.containers import decode_track, find_tracks
         if (found := find_tracks(name, path, track)) is None:
             raise CoremillError(f"{name} is damaged, or is not sound ({cause}). Give {_FORMATS}.") from None
         seconds, indices, has_floats = found
@@ -238,3 +242,31 @@ def open_recording(source: AudioSource, track: int | None = None) -> Iterator[Au
 def read_samples(source: AudioSource) -> Array:
     with open_recording(source) as recording:
         return np.concatenate(list(recording.blocks))
+
+
+def _quietest(samples: Array) -> int:
+    """The middle of the quietest tenth of a second; of equals, the last."""
+    totals = np.cumsum(np.square(samples, dtype=np.float64))
+    energies = totals[_PAUSE:] - totals[:-_PAUSE]
+    return len(energies) - int(energies[::-1].argmin()) + _PAUSE // 2
+
+
+def split_at_pauses(blocks: Iterable[Array], longest: int) -> Iterator[Array]:
+    """Pieces of at most `longest` samples, which is a second or more. They join to the whole."""
+    waiting = np.empty(0, np.float32)
+    for block in blocks:
+        waiting = np.concatenate([waiting, block]) if len(waiting) else block
+        while len(waiting) >= longest + _SHORTEST:
+            piece, waiting = cut_at_pause(waiting, longest)
+            yield piece
+    while len(waiting) > longest:  # cut early enough to leave more than a scrap
+        piece, waiting = cut_at_pause(waiting, len(waiting) - _SHORTEST)
+        yield piece
+    yield waiting
+
+
+def cut_at_pause(samples: Array, latest: int) -> tuple[Array, Array]:
+    """In the last seconds before `latest`."""
+    earliest = max(latest - _SEARCHED, latest // 2)
+    cut = earliest + _quietest(samples[earliest:latest])
+    return samples[:cut], samples[cut:]

@@ -9,7 +9,7 @@ import numpy as np
 
 from coremill.errors import CoremillError, warn
 from coremill.formats.tensors import Array
-from coremill.tasks.text.keywords import is_number, is_whole, whole, wrong
+from coremill.utils.keywords import is_number, is_whole, whole, wrong
 
 _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("of 0 or more", lambda value: value >= 0),

@@ -14,7 +14,7 @@ from coremill.builder.layers.decoder import Decoder
 from coremill.builder.layers.heads import VocabularyHead
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.rotary import Rotary
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest import Call, PackageEntry, Plan, Settings, Source
@@ -22,6 +22,7 @@ from coremill.formats.mil import Constant, Opset, Program
 from coremill.formats.mil.program import About
 from coremill.formats.mil.weights import CompressedWeight
 from coremill.formats.tensors import LazyTensor
+from coremill.registry import owners
 from coremill.version import VERSION
 
 TOKEN_TABLES = "embeddings.safetensors"
@@ -120,3 +121,12 @@ class Layout:
     takes: tuple[str, ...] = ()
     defaults: ConvertOptions = field(default_factory=ConvertOptions)
     forces: tuple[str, ...] = ()
+
+
+def find_layout(name: str) -> Layout:
+    """Return the layout of that name, from the pipeline that owns it."""
+    known = owners("layouts")
+    if name not in known:
+        raise UnsupportedError(f"There is no layout {name!r}. Choose from: {', '.join(known)}.")
+    layout: Layout = known[name].load(known[name].layouts[name])
+    return layout

@@ -6,9 +6,9 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import EncoderKV, KVSpec, RecurrentState, Table
 from coremill.builder.layers.linear import to_channels
 from coremill.builder.layers.rotary import Rotary
-from coremill.builder.layouts.parts.bundle import POSITION_TABLES, TOKEN_TABLES, BundleBuilder
-from coremill.builder.layouts.parts.caches import Cache, export_rows, import_rows
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import POSITION_TABLES, TOKEN_TABLES, BundleBuilder
+from coremill.builder.layouts.caches import Cache, export_rows, import_rows
+from coremill.builder.layouts.ports import Ports
 from coremill.errors import OptionError
 from coremill.formats.manifest import roles
 from coremill.formats.manifest.recipes import ALIGNMENT, ENCODED

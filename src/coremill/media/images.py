@@ -1,19 +1,20 @@
 """Read pictures however people saved them, as upright RGB."""
 
+import base64
 import io
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter, ImageOps, UnidentifiedImageError
 
-from coremill.errors import CoremillError
+from coremill.errors import CoremillError, OptionError
 from coremill.utils.extras import needing_extra
 from coremill.utils.files import PathLike, open_input, refuse_lfs_pointer, user_path
 
@@ -141,7 +142,7 @@ def _read_file(file: BinaryIO, label: str) -> Iterator[Page]:
             image = None
     if image is None:
         with needing_extra("media", f"{label} is a PDF, and reading that"):
-            from coremill.tasks.ocr.pdf_files import draw_pages
+            from coremill.media.pdf import draw_pages
         yield from (_page(picture, name) for name, picture in draw_pages(label, file, MAX_PIXELS))
         return
     with _decoding(label):
@@ -177,3 +178,14 @@ def read_page(source: ImageSource) -> Page:
         name = "The image" if isinstance(source, bytes) else source
         raise CoremillError(f"{name} has several pages, and one is needed here. Save a page on its own.")
     return first
+
+
+def page_of(part: Mapping[str, Any]) -> Page:
+    try:
+        if "base64" in part:
+            return read_page(base64.b64decode("".join(part["base64"].split()), validate=True))
+        return read_page(part["image"])
+    except ValueError:
+        raise OptionError(f"`{part['field']}` is not valid base64.", part["field"]) from None
+    except CoremillError as error:
+        raise OptionError(str(error), part["field"]) from None

@@ -1,6 +1,6 @@
-"""Projections, norms, and the two ends of a decoder."""
+"""Read the layers that many architectures share from a checkpoint."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.encoder_block import EncoderAttention, EncoderBlock
 from coremill.builder.layers.heads import VocabularyHead
 from coremill.builder.layers.linear import Linear
-from coremill.builder.layers.mlp import BY_CONFIG_NAME, Activation
+from coremill.builder.layers.mlp import BY_CONFIG_NAME, Activation, Mlp
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.norms import LayerNorm, RmsNorm
 from coremill.errors import CoremillError, warn
@@ -91,3 +92,43 @@ def language_model(
 ) -> Network:
     """`decoder`, with the head that goes with its embeddings."""
     return Network(decoder, (_read_head(config, weights, decoder.embedding, logit_cap),))
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """`qkv` names three projections, or one that is fused."""
+
+    norms: tuple[str, str]
+    mlp: tuple[str, str]
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    output: str = "self_attn.out_proj"
+    unbiased: tuple[str, ...] = ()  # those of `qkv` that have no bias
+
+
+def read_encoder_blocks(
+    layers: Weights,
+    names: BlockNames,
+    *,
+    count: int,
+    hidden_size: int,
+    intermediate_size: int,
+    num_heads: int,
+    activation: Activation,
+    epsilon: float,
+    kind: type[EncoderBlock] = EncoderBlock,
+    part: Part = Part.BODY,
+) -> tuple[EncoderBlock, ...]:
+    def block(weights: Weights) -> EncoderBlock:
+        sizes = [hidden_size] * (3 // len(names.qkv))
+        stored = (
+            read_linear(weights / name, sum(sizes), hidden_size, name not in names.unbiased, part=part)
+            for name in names.qkv
+        )
+        q, k, v = (each for projection in stored for each in projection.split(*sizes))
+        output = read_linear(weights / names.output, hidden_size, hidden_size, bias=True, part=part)
+        up = read_linear(weights / names.mlp[0], intermediate_size, hidden_size, bias=True, part=part)
+        down = read_linear(weights / names.mlp[1], hidden_size, intermediate_size, bias=True, part=part)
+        first, second = (read_layer_norm(weights / name, hidden_size, epsilon) for name in names.norms)
+        return kind(first, EncoderAttention(q, k, v, output, num_heads), second, Mlp(up, down, activation))
+
+    return tuple(block(layers / number) for number in range(count))

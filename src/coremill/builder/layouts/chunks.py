@@ -1,6 +1,6 @@
 """Split the layers into packages that a phone can load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -9,10 +9,10 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.decoder import residual_key
 from coremill.builder.layers.linear import to_channels, to_rows
-from coremill.builder.layouts.parts.bundle import BundleBuilder
-from coremill.builder.layouts.parts.caches import NoCache
-from coremill.builder.layouts.parts.contexts import PortContext
-from coremill.builder.layouts.parts.ports import Ports
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.caches import NoCache
+from coremill.builder.layouts.contexts import PortContext
+from coremill.builder.layouts.ports import Ports
 from coremill.errors import CoremillError
 from coremill.formats.manifest import roles
 
@@ -95,3 +95,22 @@ class ScaledHiddenLink(HiddenLink):
 
     def send(self, ports: Ports, x: Tensor) -> None:
         super().send(ports, x.as_stored())
+
+
+def core_package(number: int, count: int) -> str:
+    return "core.mlpackage" if count == 1 else f"core_{number}.mlpackage"
+
+
+def build_pass(
+    ctx: PortContext, layers: range, link: HiddenLink, result: str, head: Callable[[Tensor], Tensor]
+) -> Ports:
+    """One chunk. The last gives the normed state to `head`, and what comes of it is the port `result`."""
+    decoder, ports = ctx.bundle.decoder, ctx.ports
+    x = link.run(ctx, layers)
+    if layers.stop < len(decoder.blocks):
+        link.send(ports, x)
+        return ports
+    with ports.graph.scope("head"):
+        value = head(decoder.norm(x))
+    ports.output(result, roles.Result(result), value)
+    return ports

@@ -1,10 +1,12 @@
 """What a caller asks of a transcript, and what they get."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from coremill.tasks.text.generation import StopReason
-from coremill.tasks.text.keywords import is_number, switch, whole, wrong
-from coremill.tasks.transcribe.subtitles import write_subtitles
+from coremill.errors import OptionError
+from coremill.runtime.session import StopReason
+from coremill.transcription.subtitles import UNSPACED, write_subtitles
+from coremill.utils.keywords import is_number, switch, whole, wrong
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,19 @@ class Transcript:
     def subtitles(self, format: str) -> str:
         """The text of an "srt" or a "vtt" file."""
         return write_subtitles(self.segments, format)
+
+
+def language_code(names: Mapping[str, str], language: str) -> str:
+    """From an English name or a code, in any case."""
+    for code, name in names.items():
+        if language.strip().lower() in (code, name.lower()):
+            return code
+    listed = ", ".join(sorted(names.values()))
+    raise OptionError(f"This model has no language {language!r}. Choose from: {listed}.", "language")
+
+
+def joined(texts: Iterable[str]) -> str:
+    whole = ""
+    for text in filter(None, texts):
+        whole += text if not whole or (UNSPACED.match(whole[-1]) and UNSPACED.match(text)) else f" {text}"
+    return whole

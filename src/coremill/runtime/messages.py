@@ -2,18 +2,34 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 from coremill.errors import OptionError
 from coremill.runtime.chat_template import Message
-from coremill.tasks.text.conversation import join_texts, text_part
-from coremill.tasks.text.keywords import json_value, wrong
+from coremill.utils.keywords import json_value, wrong
 
 Tool = Mapping[str, Any]
 
 MAX_MESSAGES = 1 << 14
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def text_part(text: str) -> dict[str, Any]:
+    """Return `text` as a part of a message's content."""
+    return {"type": "text", "text": text}
+
+
+def join_texts(parts: Iterable[dict[str, Any]], separator: str = "") -> list[dict[str, Any]]:
+    """Join neighbouring text parts, so that no special token can be spelled across them."""
+    joined: list[dict[str, Any]] = []
+    for is_text, group in groupby(parts, lambda part: part["type"] == "text"):
+        run = list(group)
+        joined += (
+            [text_part(separator.join(part["text"] for part in run if part["text"]))] if is_text else run
+        )
+    return joined
 
 
 def opening(system: str | None) -> list[Message]:

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coremill.tasks.text.keywords import wrong
-from coremill.tasks.transcribe.prompts import UNSPACED
+from coremill.utils.keywords import wrong
 
 if TYPE_CHECKING:
-    from coremill.tasks.transcribe.transcript import Segment
+    from coremill.transcription.transcript import Segment
+
 
 _COLUMNS = 42  # of a line. A Chinese or Japanese character takes two
 _SHORTEST, _LONGEST = 1000, 7000  # milliseconds
 _PAUSES = dict.fromkeys(".?!。？！", 0.3) | dict.fromkeys(
     ",;:、，；：", 0.2
 )  # what each is worth against balance
+UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Chinese and Japanese
 
 
 @dataclass(frozen=True)

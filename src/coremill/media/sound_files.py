@@ -9,7 +9,7 @@ import soundfile
 
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
-from coremill.tasks.text.keywords import wrong
+from coremill.utils.keywords import wrong
 
 # libsndfile's encoding, byte order and container.
 _FORMATS = {

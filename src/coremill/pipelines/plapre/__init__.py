@@ -1,0 +1,11 @@
+"""Plapre: Danish speech synthesis, with the Kanade codec and the HiFT vocoder. It builds on `text`."""
+
+from coremill.registry import Pipeline
+
+PIPELINE = Pipeline(
+    name="plapre",
+    task="speaks",
+    bundle="coremill.bundle:Bundle",
+    variant="coremill.builder.architectures.variants.plapre:VARIANT",
+    layouts={"plapre": "coremill.builder.layouts.plapre:LAYOUT"},
+)

@@ -1,0 +1,1 @@
+"""What the pipelines that transcribe speech share: options, results and subtitles."""
