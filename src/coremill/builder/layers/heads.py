@@ -1,12 +1,11 @@
 """What turns the decoder's last hidden state into a result."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from coremill.builder.graph import Tensor
-from coremill.builder.layers.decoder import Layer
 from coremill.builder.layers.linear import Linear, to_rows
-from coremill.formats.manifest.recipes import DecideRecipe, Pooling
+from coremill.formats.manifest.recipes import DecideRecipe
 
 _PADDING_PENALTY = 1e4
 
@@ -47,34 +46,3 @@ class PointerHead:
         keys = to_rows(self.key(x)).reshape(tokens, width)
         scores = queries.gather(decide).reshape(-1, 1, width).matmul(keys.gather(options), transpose_y=True)
         return scores.reshape(*options.shape) + (valid - 1) * _PADDING_PENALTY
-
-
-@dataclass(frozen=True)
-class Projection:
-    linear: Linear
-    activation: Layer
-
-
-@dataclass(frozen=True)
-class PoolingHead:
-    """Makes one vector of a text. The fields after `projections` are for the host."""
-
-    pooling: Pooling | None = None  # None if the checkpoint does not say
-    projections: tuple[Projection, ...] = ()
-    normalize: bool = False
-    prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None
-    pools_prompt: bool = True
-    lowercase: bool = False
-    limit: int | None = None  # the tokens of a text that the source reads
-
-    def __call__(self, x: Tensor, weights: Tensor) -> Tensor:
-        """[1, 1, width]. `weights` (1, 1, 1, T) add up to 1, so that no sum can overflow fp16."""
-        _, width, _, tokens = x.shape
-        x = x.reshape(1, 1, width, tokens).matmul(weights, transpose_y=True).reshape(1, width, 1, 1)
-        for projection in self.projections:
-            x = projection.activation(projection.linear(x))
-        return to_rows(x)
-
-
-Head = VocabularyHead | PointerHead | PoolingHead

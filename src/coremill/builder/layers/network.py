@@ -7,7 +7,6 @@ from typing import Protocol, TypeVar
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
-from coremill.builder.layers.heads import Head
 from coremill.builder.options import ConvertOptions
 from coremill.formats.manifest.recipes import Recipe, WindowedRecipe
 from coremill.formats.mil import DataType
@@ -59,7 +58,7 @@ class Network:
     """The first head is the model's own. A layout may take another: a classifier still has its vocabulary."""
 
     decoder: Decoder | None
-    heads: tuple[Head, ...] = ()
+    heads: tuple[object, ...] = ()
     components: tuple[Component, ...] = ()
     preferences: ConvertOptions = field(default_factory=ConvertOptions)  # defaults that suit this family
     companions: tuple[str, ...] = ()  # the checkpoint's own text files that the bundle carries

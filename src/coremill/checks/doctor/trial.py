@@ -22,11 +22,11 @@ from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
 from coremill.formats.manifest.schema import SelfTest
 from coremill.formats.opening import open_bundle
+from coremill.pipelines.embed.run import Embedder, EncodedText
 from coremill.runtime.runner import Runner
 from coremill.runtime.self_test import PROBE_TEXT, probe_tokens, record, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
-from coremill.tasks.embed.embedder import Embedder, EncodedText
 
 REFERENCE = "portable"
 PLACING = "reading the compute plan"

@@ -7,10 +7,10 @@ PIPELINE = Pipeline(
     task="embeds texts",
     bundle="coremill.bundle:Bundle",
     architectures={
-        "bert": "coremill.builder.architectures.bert:read",
-        "roberta": "coremill.builder.architectures.roberta:read",
-        "xlm_roberta": "coremill.builder.architectures.xlm_roberta:read",
+        "bert": "coremill.pipelines.embed.build.bert:read",
+        "roberta": "coremill.pipelines.embed.build.roberta:read",
+        "xlm_roberta": "coremill.pipelines.embed.build.xlm_roberta:read",
     },
-    variant="coremill.builder.architectures.variants.sentence_transformers:VARIANT",
-    layouts={"embedding": "coremill.builder.layouts.embedding:LAYOUT"},
+    variant="coremill.pipelines.embed.build.sentence_transformers:VARIANT",
+    layouts={"embedding": "coremill.pipelines.embed.build.layout:LAYOUT"},
 )

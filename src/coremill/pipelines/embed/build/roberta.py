@@ -1,8 +1,8 @@
 """RoBERTa: BERT, with positions that count from after the padding token's id."""
 
-from coremill.builder.architectures import bert
 from coremill.builder.checkpoint import Checkpoint
 from coremill.builder.layers.network import Network
+from coremill.pipelines.embed.build import bert
 
 own_name = bert.own_name
 

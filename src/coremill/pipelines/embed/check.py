@@ -20,9 +20,9 @@ from coremill.checks.verification.reference.model import Expected, Reference, qu
 from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
+from coremill.pipelines.embed.run import Embedder, EncodedText
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens, common_prefix
-from coremill.tasks.embed.embedder import Embedder, EncodedText
 from coremill.utils.files import PathLike, inside, read_json, read_json_object
 
 _MOST_TEXTS = 256

@@ -1,15 +1,17 @@
 """BERT: learned positions, attention in both directions, and a norm after each residual add."""
 
 import re
+from dataclasses import dataclass
 
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
-from coremill.builder.layers.context import Table
-from coremill.builder.layers.decoder import Decoder
-from coremill.builder.layers.encoder_block import PostNormBlock
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import LayerContext, Need, Table
+from coremill.builder.layers.decoder import Decoder, Layer
+from coremill.builder.layers.encoder_block import EncoderBlock, PostNormBlock
 from coremill.builder.layers.network import Network
-from coremill.builder.layers.text_encoder import FirstTextEncoderLayer, TextEncoderLayer
 from coremill.builder.readers import BlockNames, read_activation, read_encoder_blocks, read_layer_norm
 from coremill.errors import CoremillError
+from coremill.formats.tensors import LazyTensor
 
 _NAMES = BlockNames(
     norms=("attention.output.LayerNorm", "output.LayerNorm"),
@@ -17,6 +19,34 @@ _NAMES = BlockNames(
     qkv=("attention.self.query", "attention.self.key", "attention.self.value"),
     output="attention.output.dense",
 )
+
+
+@dataclass(frozen=True)
+class TextEncoderLayer:
+    block: EncoderBlock
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return ()
+
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        return self.block(x, ctx.mask(None), None)
+
+
+@dataclass(frozen=True)
+class FirstTextEncoderLayer(TextEncoderLayer):
+    """Its input first gets each position's row, and a norm. A pass starts at 0, so the rows are constants."""
+
+    positions: LazyTensor  # [positions, width]
+    norm: Layer
+
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        _, width, _, tokens = x.shape
+        rows = self.positions.rows(0, tokens)
+        channels = LazyTensor(
+            f"{rows.name}.T", (width, tokens), lambda start, stop: rows.read().T[start:stop]
+        )
+        return super().__call__(self.norm(x + x.graph.weight(channels, *x.shape)), ctx)
 
 
 def own_name(name: str) -> str:

@@ -1,12 +1,14 @@
 """What sentence-transformers adds to any model: `modules.json`, its prompts and its length limit."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
+from coremill.builder.graph import Tensor
 from coremill.builder.layers.decoder import Layer
-from coremill.builder.layers.heads import PoolingHead, Projection
+from coremill.builder.layers.linear import Linear, to_rows
 from coremill.builder.layers.mlp import gelu
 from coremill.builder.layers.network import Network
 from coremill.builder.options import ConvertOptions
@@ -30,6 +32,34 @@ _ACTIVATIONS: dict[str, Layer] = {
 }
 _LOADING_KEYS = ("model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs")
 _LONGEST_DEFAULT = 2048  # a pass holds a score for each pair of tokens
+
+
+@dataclass(frozen=True)
+class Projection:
+    linear: Linear
+    activation: Layer
+
+
+@dataclass(frozen=True)
+class PoolingHead:
+    """Makes one vector of a text. The fields after `projections` are for the host."""
+
+    pooling: Pooling | None = None  # None if the checkpoint does not say
+    projections: tuple[Projection, ...] = ()
+    normalize: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None
+    pools_prompt: bool = True
+    lowercase: bool = False
+    limit: int | None = None  # the tokens of a text that the source reads
+
+    def __call__(self, x: Tensor, weights: Tensor) -> Tensor:
+        """[1, 1, width]. `weights` (1, 1, 1, T) add up to 1, so that no sum can overflow fp16."""
+        _, width, _, tokens = x.shape
+        x = x.reshape(1, 1, width, tokens).matmul(weights, transpose_y=True).reshape(1, width, 1, 1)
+        for projection in self.projections:
+            x = projection.activation(projection.linear(x))
+        return to_rows(x)
 
 
 def _optional(file: Path) -> Config:

@@ -5,7 +5,6 @@ from pathlib import Path
 from tokenizers import normalizers
 
 from coremill.builder.graph import Tensor
-from coremill.builder.layers.heads import PoolingHead
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.caches import NoCache
 from coremill.builder.layouts.chunks import (
@@ -22,6 +21,7 @@ from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR, EmbedRecipe, Pooling
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, has_tokenizer, load_tokenizer
+from coremill.pipelines.embed.build.sentence_transformers import PoolingHead
 
 _SHORTEST = 16
 _MOST_LENGTHS = 6  # Q10: each function that a device loads may hold its own copy of the weights

@@ -1,5 +1,5 @@
 """XLM-RoBERTa differs from RoBERTa only in its tokenizer."""
 
-from coremill.builder.architectures.roberta import own_name, read
+from coremill.pipelines.embed.build.roberta import own_name, read
 
 __all__ = ["own_name", "read"]

@@ -1,1 +1,0 @@
-"""Texts to vectors, for search."""
