@@ -11,6 +11,7 @@ from coremill.engines.select import select_engine
 from coremill.errors import OptionError, WrongTaskError
 from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
+from coremill.pipelines.d1a.run.decider import Decider
 from coremill.pipelines.embed.run import Embedder, Text, as_texts
 from coremill.runtime.messages import Tool
 from coremill.runtime.prefix_cache import PrefixCache
@@ -20,7 +21,6 @@ from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
 from coremill.runtime.turn_end import with_turn_end
-from coremill.tasks.decide.decider import Decider
 from coremill.tasks.speak.sound import SoundMaker
 from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
 from coremill.tasks.text.chat import Chat

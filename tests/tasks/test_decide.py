@@ -10,10 +10,10 @@ import pytest
 
 import coremill
 from coremill.bundle import open_runner
+from coremill.pipelines.d1a.run.answers import answer
+from coremill.pipelines.d1a.run.decider import Decider
+from coremill.pipelines.d1a.run.request import Choice, Score, read_request, render
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.decide.answers import answer
-from coremill.tasks.decide.decider import Decider
-from coremill.tasks.decide.request import Choice, Score, read_request, render
 from tests.support.commands import assert_refused, run
 from tests.support.d1a import BOS, CLOSE, DECIDE, OPEN, QUESTION, ROUTING_TEMPERATURE, STATE
 

@@ -6,6 +6,6 @@ PIPELINE = Pipeline(
     name="d1a",
     task="answers closed questions",
     bundle="coremill.bundle:Bundle",
-    variant="coremill.builder.architectures.variants.d1a:VARIANT",
-    layouts={"pointer": "coremill.builder.layouts.pointer:LAYOUT"},
+    variant="coremill.pipelines.d1a.build:VARIANT",
+    layouts={"pointer": "coremill.pipelines.d1a.build:LAYOUT"},
 )

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from coremill.checks.verification.families.d1a import D1AFamily
 from coremill.checks.verification.families.gemma import GemmaFamily
 from coremill.checks.verification.families.idefics3 import Idefics3Family
 from coremill.checks.verification.families.mega_asr import MegaAsrFamily
@@ -12,6 +11,7 @@ from coremill.checks.verification.families.qwen3_asr import Qwen3AsrFamily
 from coremill.checks.verification.families.text import Family
 from coremill.checks.verification.families.whisper import WhisperFamily
 from coremill.formats.manifest import Manifest
+from coremill.pipelines.d1a.check import D1AFamily
 from coremill.pipelines.embed.check import EmbeddingFamily
 from coremill.utils.files import read_json_object
 

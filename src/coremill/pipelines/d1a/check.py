@@ -14,10 +14,10 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
 from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.pipelines.d1a.run.decider import Decider
+from coremill.pipelines.d1a.run.encoding import Packed
+from coremill.pipelines.d1a.run.request import read_request
 from coremill.runtime.runner import Runner
-from coremill.tasks.decide.decider import Decider
-from coremill.tasks.decide.encoding import Packed
-from coremill.tasks.decide.request import read_request
 from coremill.utils.files import inside, read_json_object
 
 _EXPORT_FILE = "d1a_config.json"

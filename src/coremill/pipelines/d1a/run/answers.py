@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from coremill.formats.tensors import Array
-from coremill.tasks.decide.request import Choice, Question, YesNo
+from coremill.pipelines.d1a.run.request import Choice, Question, YesNo
 
 
 def _rounded(value: SupportsFloat) -> float:

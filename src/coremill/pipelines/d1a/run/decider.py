@@ -8,10 +8,10 @@ import numpy as np
 
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
+from coremill.pipelines.d1a.run.answers import answer
+from coremill.pipelines.d1a.run.encoding import Packed, RequestPacker
+from coremill.pipelines.d1a.run.request import read_request
 from coremill.runtime.runner import Runner
-from coremill.tasks.decide.answers import answer
-from coremill.tasks.decide.encoding import Packed, RequestPacker
-from coremill.tasks.decide.request import read_request
 
 
 class Decider:
