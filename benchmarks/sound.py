@@ -11,8 +11,7 @@ import coremill
 from benchmarks.speech import save_pico
 from benchmarks.support import processes
 from benchmarks.support.figures import Figure
-from coremill.checks.verification.reference.hift import Hift
-from coremill.checks.verification.reference.kanade import Kanade
+from coremill.pipelines.plapre.check.reference import Hift, Kanade
 from tests.support.sound import RATE, TRUE, recording, save_sound, some_codes, some_voice
 
 ROUNDS = 2

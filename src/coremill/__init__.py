@@ -34,9 +34,9 @@ if TYPE_CHECKING:
     from coremill.engines.model import Model
     from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.media.sound_files import encode_sound, stream_sound
+    from coremill.pipelines.plapre.run.synthesizer import Speech, Utterance
     from coremill.runtime.self_test import SelfTestResult
     from coremill.tasks.ocr.task import OcrPages, OcrResult, PageStream
-    from coremill.tasks.speak.synthesizer import Speech, Utterance
     from coremill.tasks.text.chat import Chat
     from coremill.tasks.text.generation import Candidate, Delta, Generation, TextStream
     from coremill.tasks.text.logprobs import Logprob
@@ -116,7 +116,7 @@ _HOMES = {
     "runtime.self_test": "SelfTestResult",
     "tasks.ocr.task": "OcrPages OcrResult PageStream",
     "media.sound_files": "encode_sound stream_sound",
-    "tasks.speak.synthesizer": "Speech Utterance",
+    "pipelines.plapre.run.synthesizer": "Speech Utterance",
     "tasks.text.chat": "Chat",
     "tasks.text.generation": "Candidate Delta Generation TextStream",
     "tasks.text.logprobs": "Logprob",

@@ -13,6 +13,8 @@ from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
 from coremill.pipelines.d1a.run.decider import Decider
 from coremill.pipelines.embed.run import Embedder, Text, as_texts
+from coremill.pipelines.plapre.run.sound import SoundMaker, speaker_recipe
+from coremill.pipelines.plapre.run.voices import SpeakerSource, choose_voice, with_speaker
 from coremill.runtime.messages import Tool
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
@@ -21,8 +23,6 @@ from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
 from coremill.runtime.turn_end import with_turn_end
-from coremill.tasks.speak.sound import SoundMaker
-from coremill.tasks.speak.voices import SpeakerSource, choose_voice, speaker_recipe, with_speaker
 from coremill.tasks.text.chat import Chat
 from coremill.tasks.text.generation import Generation, TextStream
 from coremill.tasks.text.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
@@ -35,8 +35,8 @@ from coremill.utils.keywords import switch, whole, wrong
 if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those who use them
     from coremill.media.audio import AudioSource
     from coremill.media.images import ImageSource
+    from coremill.pipelines.plapre.run.synthesizer import Speech, Synthesizer, Utterance
     from coremill.tasks.ocr.task import OcrPages, OcrResult
-    from coremill.tasks.speak.synthesizer import Speech, Synthesizer, Utterance
     from coremill.tasks.transcribe.routing import Router
     from coremill.transcription.transcript import Transcript
 
@@ -297,7 +297,7 @@ class Bundle:
 
     def encode_voice(self, recording: "AudioSource") -> Array:
         """The vector for `speaker`, from a sound file or from float samples at `sample_rate`."""
-        from coremill.tasks.speak.recorded_voice import voice_of
+        from coremill.pipelines.plapre.run.voices import voice_of
 
         return voice_of(self._runner, recording)
 
@@ -314,7 +314,7 @@ class Bundle:
     def _synthesizer(
         self, voice: str | None, speaker: SpeakerSource | None, sampling: Sampling, max_tokens: int
     ) -> "Synthesizer":
-        from coremill.tasks.speak.synthesizer import Synthesizer
+        from coremill.pipelines.plapre.run.synthesizer import Synthesizer
 
         runner, vector = self._runner, choose_voice(self._runner, voice, speaker)
         return Synthesizer(runner, vector, Sampler(runner.tokenizer.has_token, sampling), max_tokens)

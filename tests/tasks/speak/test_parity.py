@@ -8,12 +8,11 @@ import torch
 
 import coremill
 from coremill.builder.layers.encoder_block import EncoderAttention
-from coremill.builder.layers.mel_decoder import LocalAttention
 from coremill.bundle import open_runner
-from coremill.checks.verification.reference.hift import Hift
-from coremill.checks.verification.reference.kanade import Kanade, load_wavlm
-from coremill.tasks.speak import sound
-from coremill.tasks.speak.sound import SoundMaker
+from coremill.pipelines.plapre.build.mel_decoder import LocalAttention
+from coremill.pipelines.plapre.check.reference import Hift, Kanade, load_wavlm
+from coremill.pipelines.plapre.run import sound
+from coremill.pipelines.plapre.run.sound import SoundMaker
 from tests.support.apple import assert_apple_agrees
 from tests.support.parity import worst_error
 from tests.support.sound import (

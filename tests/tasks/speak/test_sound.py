@@ -12,7 +12,7 @@ import soundfile
 import soxr
 
 import coremill
-from coremill.tasks.speak.synthesizer import Synthesizer
+from coremill.pipelines.plapre.run.synthesizer import Synthesizer
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.sound import RATE, recording, some_codes

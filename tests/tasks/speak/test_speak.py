@@ -10,7 +10,7 @@ import transformers
 
 import coremill
 from coremill.formats.models.plapre import PROMPT
-from coremill.tasks.speak.text import utterances
+from coremill.pipelines.plapre.run.text import utterances
 from tests.support.commands import assert_refused, run
 from tests.support.speech import CODES, spoken_embeddings, voice
 

@@ -11,7 +11,6 @@ import msgspec
 import numpy as np
 from PIL import Image, ImageDraw
 
-from coremill.builder.layers.mel_decoder import MelDecoder
 from coremill.builder.layers.network import Component, Windowed
 from coremill.builder.layers.vision import GridEncoder
 from coremill.conversion.calibration import sounds
@@ -34,6 +33,7 @@ from coremill.formats.manifest.recipes import (
 )
 from coremill.formats.tensors import Array
 from coremill.media.images import Page, read_pages
+from coremill.pipelines.plapre.build.mel_decoder import MelDecoder
 from coremill.runtime.tables import Tables
 from coremill.tasks.ocr.vision import view_of
 

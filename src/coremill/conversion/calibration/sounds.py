@@ -10,7 +10,7 @@ import numpy as np
 from coremill.formats.manifest.recipes import SPEAKER, AttendedRecipe, AudioRecipe, CodecRecipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, open_recording, split_at_pauses
-from coremill.tasks.speak.sound import digits
+from coremill.pipelines.plapre.run.sound import digits
 from coremill.tasks.transcribe.encoding import padded_inputs, window_inputs
 
 SUFFIXES = (

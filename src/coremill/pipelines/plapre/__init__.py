@@ -6,6 +6,6 @@ PIPELINE = Pipeline(
     name="plapre",
     task="speaks",
     bundle="coremill.bundle:Bundle",
-    variant="coremill.builder.architectures.variants.plapre:VARIANT",
-    layouts={"plapre": "coremill.builder.layouts.plapre:LAYOUT"},
+    variant="coremill.pipelines.plapre.build.variant:VARIANT",
+    layouts={"plapre": "coremill.pipelines.plapre.build.layout:LAYOUT"},
 )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from coremill.errors import CoremillError, WrongTaskError
+from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import (
     CODEC,
     PITCH,
@@ -13,10 +14,10 @@ from coremill.formats.manifest.recipes import (
     VOCODER,
     CodecRecipe,
     OverlappingRecipe,
+    SpeakerRecipe,
 )
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner, run_window, window_of
-from coremill.tasks.speak.voices import speaker_recipe
 from coremill.utils import progress
 from coremill.utils.keywords import whole
 
@@ -119,3 +120,9 @@ class SoundMaker:
     def decode(self, codes: Sequence[int] | Array, voice: Array) -> Array:
         mel = self._finite(self.mel(codes, voice), CODEC)
         return self._finite(self.samples(mel, self.source(self.pitch(mel))), VOCODER)
+
+
+def speaker_recipe(manifest: Manifest) -> SpeakerRecipe:
+    if manifest.settings.speaker is None:
+        raise manifest.cannot("speak")
+    return manifest.settings.speaker

@@ -3,25 +3,14 @@
 import math
 from collections.abc import Mapping
 
-from coremill.builder.architectures.parts import hift
-from coremill.builder.architectures.parts.wavlm import read_wavlm
 from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
 from coremill.builder.layers.convolution import Conv1d, Upsampling
 from coremill.builder.layers.encoder_block import EncoderBlock
 from coremill.builder.layers.linear import Linear
-from coremill.builder.layers.mel_decoder import (
-    LONGEST_REACH,
-    ConditionedBlock,
-    ConditionedNorm,
-    LocalAttention,
-    MelDecoder,
-    Neighbourhood,
-)
 from coremill.builder.layers.mlp import GatedMlp, Mlp, gelu, silu
 from coremill.builder.layers.network import Windowed
 from coremill.builder.layers.norms import LayerNorm
-from coremill.builder.layers.voice_encoder import HOP, LEAD, RATE, ROW, SPAN, ConvNextBlock, VoiceEncoder
 from coremill.builder.readers import read_layer_norm, read_linear
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import (
@@ -35,6 +24,25 @@ from coremill.formats.manifest.recipes import (
 )
 from coremill.formats.mil.weights import Part
 from coremill.formats.models.plapre import CODEC_CONFIG
+from coremill.pipelines.plapre.build import hift
+from coremill.pipelines.plapre.build.mel_decoder import (
+    LONGEST_REACH,
+    ConditionedBlock,
+    ConditionedNorm,
+    LocalAttention,
+    MelDecoder,
+    Neighbourhood,
+)
+from coremill.pipelines.plapre.build.wavlm import (
+    HOP,
+    LEAD,
+    RATE,
+    ROW,
+    SPAN,
+    ConvNextBlock,
+    VoiceEncoder,
+    read_wavlm,
+)
 from coremill.utils.files import read_yaml_object
 from coremill.utils.hub import Location
 

@@ -1,6 +1,7 @@
-"""The Kanade codec's decoder and speaker head in plain torch, on a whole utterance at once."""
+"""The Kanade codec and the HiFT vocoder in torch, as transformers has no class for them."""
 
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,55 @@ from torch.nn import functional
 
 from coremill.checks.verification.reference.model import quiet
 from coremill.checks.verification.reference.source_weights import weight_files
-from coremill.checks.verification.reference.tensors import Tensors
-from coremill.formats.models.plapre import CODEC_CONFIG
+from coremill.formats.models.plapre import CODEC_CONFIG, VOCODER_FILE
 from coremill.utils.files import read_yaml_object
 
+_NORMED = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}
+
+
 _USED = ("mel_", "local_quantizer.proj_out", "global_encoder")
+
+_RATE, _HOP, _STRIDES = 24000, 480, (8, 5, 3)
+
+
+class Tensors(torch.nn.Module):  # type: ignore[misc]
+    """Each matrix is some module's `weight`, so that a bundle's stored values can take its place.
+
+    Those that are `always_exact` are out of that reach. Weight norms are folded in.
+    """
+
+    def __init__(
+        self, state: Mapping[str, torch.Tensor], always_exact: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        super().__init__()
+        self.by_name = {name: tensor.float() for name, tensor in state.items()}
+        for name in state:
+            for direction, gain in _NORMED.items():
+                if (stem := name.removesuffix(direction)) != name:
+                    values, gains = self.by_name.pop(name), self.by_name.pop(stem + gain)
+                    self.by_name[f"{stem}weight"] = gains * values / values.norm(dim=(1, 2), keepdim=True)
+        self.holders = torch.nn.ModuleList()
+        for name, tensor in self.by_name.items():
+            if tensor.ndim > 1 and not always_exact(name):
+                self.holders.append(holder := torch.nn.Module())
+                holder.weight = self.by_name[name] = torch.nn.Parameter(tensor.clone(), requires_grad=False)
+
+    def pair(self, module: str) -> tuple[torch.Tensor, Any]:
+        """The weight, and the bias or None."""
+        return self.by_name[f"{module}.weight"], self.by_name.get(f"{module}.bias")
+
+    def linear(self, module: str, x: torch.Tensor) -> torch.Tensor:
+        weight, bias = self.pair(module)
+        return torch.nn.functional.linear(x, weight.flatten(1), bias)
+
+    def norm(self, module: str, x: torch.Tensor, epsilon: float = 1e-5) -> torch.Tensor:
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], *self.pair(module), epsilon)
+
+    def conv(self, module: str, x: torch.Tensor, dilation: int = 1, groups: int = 1) -> torch.Tensor:
+        """[channels, time], keeping the length."""
+        weight, bias = self.pair(module)
+        padding = weight.shape[2] // 2 * dilation
+        return torch.nn.functional.conv1d(x[None], weight, bias, 1, padding, dilation, groups)[0]
 
 
 def load_wavlm(folder: Path) -> Any:
@@ -114,3 +159,64 @@ class Kanade(Tensors):
         mean = (weights * x).sum(0)
         deviation = ((weights * x * x).sum(0) - mean * mean).clamp(1e-4, 1e4).sqrt()
         return self.norm(f"{pooling}.norm", self.linear(f"{pooling}.proj", torch.cat([mean, deviation])))
+
+
+class Hift(Tensors):
+    """A mel spectrogram is [frames, bands]."""
+
+    def __init__(self, folder: Path) -> None:
+        if (path := folder / VOCODER_FILE).exists():
+            state = torch.load(path, "cpu", weights_only=True)
+        else:
+            state = load_file(folder / "model.safetensors")
+        super().__init__(
+            {name.removeprefix("generator."): tensor for name, tensor in state.items()},
+            always_exact=lambda name: name.startswith(("f0_predictor", "m_source")),
+        )
+
+    def pitch(self, mel: torch.Tensor) -> torch.Tensor:
+        x = mel.T
+        for number in range(0, 10, 2):
+            x = functional.elu(self.conv(f"f0_predictor.condnet.{number}", x))
+        return self.linear("f0_predictor.classifier", x.T)[:, 0].abs()
+
+    def source(self, pitch: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+        """`noise` is standard normal, one for each sample. It is shared out so that the harmonics' mix gets it all."""
+        mix = self.by_name["m_source.l_linear.weight"][0]
+        cycles = (pitch.double() * _HOP / _RATE).cumsum(0)[None, None]
+        cycles = functional.interpolate(cycles, scale_factor=_HOP, mode="linear")[0].T
+        tones = torch.sin(2 * math.pi * cycles * torch.arange(1, len(mix) + 1)).float()
+        noises, is_voiced = (
+            noise[:, None] * functional.normalize(mix, dim=0),
+            pitch.repeat_interleave(_HOP) > 10,
+        )
+        signals = torch.where(is_voiced[:, None], 0.1 * tones + 0.003 * noises, 0.1 / 3 * noises)
+        return self.linear("m_source.l_linear", signals)[:, 0].tanh()
+
+    def _stack(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        for number, dilation in enumerate((1, 3, 5)):
+            branch = x
+            for side, step in ((1, dilation), (2, 1)):
+                alpha = self.by_name[f"{name}.activations{side}.{number}.alpha"][:, None]
+                snaked = branch + (alpha * branch).sin().square() / (alpha + 1e-9)
+                branch = self.conv(f"{name}.convs{side}.{number}", snaked, step)
+            x = x + branch
+        return x
+
+    def sound(self, mel: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        window = torch.hann_window(16)
+        spectrum = torch.stft(source, 16, 4, window=window, return_complex=True)
+        x, rows = self.conv("conv_pre", mel.T), torch.cat([spectrum.real, spectrum.imag])
+        for stage, stride in enumerate(_STRIDES):
+            weight, bias = self.pair(f"ups.{stage}")
+            crop, rest = (weight.shape[2] - stride) // 2, math.prod(_STRIDES[stage + 1 :])
+            x = functional.conv_transpose1d(functional.leaky_relu(x, 0.1), weight, bias, stride, crop)
+            if rest == 1:
+                x = functional.pad(x, (1, 0), "reflect")
+            read = functional.conv1d(rows, *self.pair(f"source_downs.{stage}"), rest, rest // 2)
+            x = x + self._stack(f"source_resblocks.{stage}", read)
+            first, *others = (self._stack(f"resblocks.{3 * stage + number}", x) for number in range(3))
+            x = sum(others, first) / 3
+        logarithms, angles = self.conv("conv_post", functional.leaky_relu(x, 0.01)).chunk(2)
+        spectrum = torch.polar(logarithms.exp().clamp(max=100), angles.sin())
+        return torch.istft(spectrum, 16, 4, window=window).clamp(-0.99, 0.99)

@@ -9,13 +9,14 @@ import numpy as np
 from coremill.errors import ContextFullError, CoremillError, warn
 from coremill.formats.manifest.recipes import SpeechPrompt, filled
 from coremill.formats.tensors import Array
+from coremill.pipelines.plapre.run.sound import speaker_recipe
+from coremill.pipelines.plapre.run.text import utterances
+from coremill.pipelines.plapre.run.voices import with_speaker
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.speak.text import utterances
-from coremill.tasks.speak.voices import speaker_recipe, with_speaker
 from coremill.tasks.text.generation import TextStream
 from coremill.utils import progress
 

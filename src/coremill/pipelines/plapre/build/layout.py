@@ -7,7 +7,6 @@ import numpy as np
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.linear import to_channels, to_rows
 from coremill.builder.layers.rotary import Rotary
-from coremill.builder.layers.speaker import SpeakerEncoder
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.caches import BlendedStateCache
 from coremill.builder.layouts.components import add_component
@@ -20,6 +19,7 @@ from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.models.plapre import PROJECTION_FILE, decoder_inputs
 from coremill.formats.tensors import Array
+from coremill.pipelines.plapre.build.variant import SpeakerEncoder
 
 _PACKAGE = "PlaprePico.mlpackage"  # the name that hosts look for
 

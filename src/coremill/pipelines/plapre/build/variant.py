@@ -1,15 +1,16 @@
 """What Plapre adds to a Llama checkpoint: a projection for speaker vectors, perhaps some voices, and its codec."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from coremill.builder.architectures.parts.kanade import read_sound
 from coremill.builder.checkpoint import Checkpoint, Weights
-from coremill.builder.layers.network import Network
-from coremill.builder.layers.speaker import SpeakerEncoder
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import Table
+from coremill.builder.layers.linear import Linear, to_channels
+from coremill.builder.layers.network import DeclareInput, Network
 from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import SpeakerRecipe
+from coremill.formats.manifest.recipes import SPEAKER, SpeakerRecipe
 from coremill.formats.mil.weights import Part
 from coremill.formats.models.plapre import (
     CODEC_CONFIG,
@@ -20,7 +21,19 @@ from coremill.formats.models.plapre import (
 )
 from coremill.formats.tensors.torch_file import open_torch_file
 from coremill.formats.voices import VOICES_FILE, read_voices
+from coremill.pipelines.plapre.build.kanade import read_sound
 from coremill.utils.hub import Location
+
+
+@dataclass(frozen=True)
+class SpeakerEncoder:
+    project: Linear
+    recipe: SpeakerRecipe
+    name: str = SPEAKER
+    tables: tuple[Table, ...] = ()
+
+    def __call__(self, given: DeclareInput) -> dict[str, Tensor]:
+        return {"vectors": self.project(to_channels(given(SPEAKER, (1, self.recipe.width))))}
 
 
 def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
