@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from coremill.errors import OptionError
+import numpy as np
+
+from coremill.errors import CoremillError, OptionError
+from coremill.formats.tensors import Array
 from coremill.runtime.session import StopReason
 from coremill.transcription.subtitles import UNSPACED, write_subtitles
 from coremill.utils.keywords import is_number, switch, whole, wrong
@@ -98,3 +101,11 @@ def joined(texts: Iterable[str]) -> str:
     for text in filter(None, texts):
         whole += text if not whole or (UNSPACED.match(whole[-1]) and UNSPACED.match(text)) else f" {text}"
     return whole
+
+
+def require_finite_audio(values: Array) -> None:
+    if not np.isfinite(values).all():
+        raise CoremillError(
+            "The audio's vectors are not finite, most likely from an fp16 overflow in the audio package. "
+            '`verify(audio=...)` names the op; converting with `precision="fp32"` avoids it.'
+        )

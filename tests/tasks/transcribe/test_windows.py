@@ -14,9 +14,9 @@ from transformers.models.whisper import generation_whisper, tokenization_whisper
 import coremill
 from coremill.formats.manifest.storage import read_manifest
 from coremill.formats.models.whisper import LANGUAGES
+from coremill.pipelines.whisper.run import silence, windows, word_times
+from coremill.pipelines.whisper.run.decoding import WindowDecoder, WindowRules
 from coremill.runtime.session import Session
-from coremill.tasks.transcribe import silence, windows, word_times
-from coremill.tasks.transcribe.window_decoding import WindowDecoder, WindowRules
 from coremill.transcription.transcript import TranscribeOptions
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run

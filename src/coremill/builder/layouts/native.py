@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.linear import to_rows
-from coremill.builder.layers.speech_encoder import SpeechEncoder
 from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
 from coremill.builder.layouts.caches import (
     Cache,
@@ -19,12 +18,12 @@ from coremill.builder.layouts.caches import (
 from coremill.builder.layouts.chunks import ScaledHiddenLink, choose_chunks, fill_packages, wanted_after
 from coremill.builder.layouts.components import add_component, sized_components
 from coremill.builder.layouts.contexts import PortContext
-from coremill.builder.layouts.parts.speech_encoder import add_speech_encoder
 from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.errors import OptionError
 from coremill.formats.manifest import Call, Plan, roles
 from coremill.formats.mil.weights import Part
+from coremill.pipelines.whisper.build.layers import SpeechEncoder, add_speech_encoder
 
 _HEAD_PIECE_ROWS = 16384  # G6, G7: the longest axis that every Neural Engine takes
 _SHARED_PIECE_ROWS = 64  # at least, so that a piece's scales are in the weight file too

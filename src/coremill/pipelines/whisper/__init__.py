@@ -6,6 +6,6 @@ PIPELINE = Pipeline(
     name="whisper",
     task="transcribes speech",
     bundle="coremill.bundle:Bundle",
-    architectures={"whisper": "coremill.builder.architectures.whisper:read"},
-    layouts={"whisperkit": "coremill.builder.layouts.whisperkit:LAYOUT"},
+    architectures={"whisper": "coremill.pipelines.whisper.build.architecture:read"},
+    layouts={"whisperkit": "coremill.pipelines.whisper.build.whisperkit:LAYOUT"},
 )

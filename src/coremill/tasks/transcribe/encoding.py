@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest, roles
 from coremill.formats.manifest.recipes import AUDIO, AttendedRecipe, AudioRecipe
 from coremill.formats.tensors import Array
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.whisper.run.decoding import encode_window
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens, fill_placeholders
+from coremill.transcription.transcript import require_finite_audio
 
 
 def audio_recipe(manifest: Manifest) -> AudioRecipe:
@@ -45,33 +46,8 @@ def audio_vectors(runner: Runner, samples: Array) -> Array:
     return np.concatenate(windows, dtype=np.float32)[: recipe.vectors_of_samples(len(samples))]
 
 
-def _require_finite(values: Array) -> None:
-    if not np.isfinite(values).all():
-        raise CoremillError(
-            "The audio's vectors are not finite, most likely from an fp16 overflow in the audio package. "
-            '`verify(audio=...)` names the op; converting with `precision="fp32"` avoids it.'
-        )
-
-
-def padded_inputs(recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
-    """For up to one window. An encoder takes the `features`, or makes them from the `samples`."""
-    if len(samples) > recipe.window_samples:
-        rate = recipe.features.sample_rate
-        raise CoremillError(
-            f"The audio is {len(samples) / rate:.1f} s long, and one window holds {recipe.window_samples / rate:g}."
-        )
-    padded = np.pad(samples, (0, recipe.window_samples - len(samples)))
-    return {"samples": padded, "features": log_mel(padded, recipe.mel_bands, recipe.features)}
-
-
-def encode_window(runner: Runner, recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
-    results = runner.run_encoder(AUDIO, padded_inputs(recipe, samples))
-    _require_finite(next(iter(results.values())))  # all are made from one tensor
-    return results
-
-
 def with_audio(runner: Runner, tokens: Tokens, samples: Array) -> Tokens:
     if isinstance(recipe := runner.manifest.settings.audio, AttendedRecipe):
         return replace(tokens, given=encode_window(runner, recipe, samples))
-    _require_finite(vectors := audio_vectors(runner, samples))
+    require_finite_audio(vectors := audio_vectors(runner, samples))
     return fill_placeholders(tokens, audio_recipe(runner.manifest).audio_id, vectors, "audio")

@@ -8,6 +8,7 @@ from coremill.errors import ContextFullError, OptionError, warn
 from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, AudioSource, cut_at_pause, open_recording, split_at_pauses
+from coremill.pipelines.whisper.run.windows import WindowListener
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.session import Session, check_fit
@@ -15,7 +16,6 @@ from coremill.runtime.step import Tokens
 from coremill.tasks.text.generation import TextStream
 from coremill.tasks.transcribe import prompts
 from coremill.tasks.transcribe.encoding import audio_recipe, with_audio
-from coremill.tasks.transcribe.windows import WindowListener
 from coremill.transcription.transcript import Segment, TranscribeOptions, Transcript
 from coremill.utils import progress
 

@@ -6,15 +6,34 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coremill.formats.manifest.recipes import AttendedRecipe
+from coremill.errors import CoremillError
+from coremill.formats.manifest.recipes import AUDIO, AttendedRecipe
 from coremill.formats.tensors import Array
+from coremill.media.log_mel import log_mel
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling, check_finite
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.transcription.transcript import TranscribeOptions
+from coremill.transcription.transcript import TranscribeOptions, require_finite_audio
 
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
+
+
+def padded_inputs(recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
+    """For up to one window. An encoder takes the `features`, or makes them from the `samples`."""
+    if len(samples) > recipe.window_samples:
+        rate = recipe.features.sample_rate
+        raise CoremillError(
+            f"The audio is {len(samples) / rate:.1f} s long, and one window holds {recipe.window_samples / rate:g}."
+        )
+    padded = np.pad(samples, (0, recipe.window_samples - len(samples)))
+    return {"samples": padded, "features": log_mel(padded, recipe.mel_bands, recipe.features)}
+
+
+def encode_window(runner: Runner, recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
+    results = runner.run_encoder(AUDIO, padded_inputs(recipe, samples))
+    require_finite_audio(next(iter(results.values())))  # all are made from one tensor
+    return results
 
 
 def _shares(logits: Array) -> Array:

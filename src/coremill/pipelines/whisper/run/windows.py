@@ -10,12 +10,11 @@ from coremill.errors import ContextFullError, OptionError
 from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, cut_at_pause
+from coremill.pipelines.whisper.run.decoding import Encoded, WindowDecoder, WindowReply, encode_window
+from coremill.pipelines.whisper.run.silence import Span, safer_end, sounds_in, tightened
+from coremill.pipelines.whisper.run.word_times import alignment_keys, time_words
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.transcribe.encoding import encode_window
-from coremill.tasks.transcribe.silence import Span, safer_end, sounds_in, tightened
-from coremill.tasks.transcribe.window_decoding import Encoded, WindowDecoder, WindowReply
-from coremill.tasks.transcribe.word_times import alignment_keys, time_words
 from coremill.transcription.transcript import Segment, TranscribeOptions, language_code
 
 _LEAST_CONTEXT = 16

@@ -19,9 +19,9 @@ from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import AUDIO, ENCODED, AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE
+from coremill.pipelines.whisper.run.decoding import padded_inputs
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.transcribe.encoding import padded_inputs
 
 _MOST_TOKENS = 96  # of a window's transcript: more than a prefill block
 

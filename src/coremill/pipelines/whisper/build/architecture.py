@@ -6,12 +6,10 @@ from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.attention import Attention, HeadProjection, OwnKV
 from coremill.builder.layers.context import EncoderKV, KVSpec, Table
 from coremill.builder.layers.convolution import Conv1d
-from coremill.builder.layers.cross_attention import CrossAttention, CrossBlock
 from coremill.builder.layers.decoder import Decoder
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import Mlp
 from coremill.builder.layers.network import Network
-from coremill.builder.layers.speech_encoder import SpeechEncoder
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import (
     BlockNames,
@@ -27,6 +25,7 @@ from coremill.errors import CoremillError, warn
 from coremill.formats.manifest.recipes import AttendedRecipe, Language, WindowTokens
 from coremill.formats.mil.weights import Part
 from coremill.formats.models import whisper
+from coremill.pipelines.whisper.build.layers import CrossAttention, CrossBlock, SpeechEncoder
 
 _EPSILON = 1e-5
 _NAMES = BlockNames(
