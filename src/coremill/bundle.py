@@ -36,8 +36,8 @@ if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those wh
     from coremill.media.audio import AudioSource
     from coremill.media.images import ImageSource
     from coremill.pipelines.plapre.run.synthesizer import Speech, Synthesizer, Utterance
+    from coremill.pipelines.qwen3_asr.run import Router
     from coremill.tasks.ocr.task import OcrPages, OcrResult
-    from coremill.tasks.transcribe.routing import Router
     from coremill.transcription.transcript import Transcript
 
 
@@ -160,9 +160,9 @@ class Bundle:
             tokens = vision.with_image(tokens, view, vision.image_vectors(self._runner, view))
         if audio is not None:
             from coremill.media import audio as recordings
-            from coremill.tasks.transcribe import encoding
+            from coremill.pipelines.qwen3_asr import run
 
-            tokens = encoding.with_audio(self._runner, tokens, recordings.read_samples(audio))
+            tokens = run.with_audio(self._runner, tokens, recordings.read_samples(audio))
         if speaker is not None:
             voice = choose_voice(self._runner, None, speaker)
             tokens = with_speaker(self._runner, tokens, voice)
@@ -214,7 +214,7 @@ class Bundle:
 
         In a bundle with a router, `route` names the model to use in place of its choice.
         """
-        from coremill.tasks.transcribe.transcriber import transcribe
+        from coremill.pipelines.qwen3_asr.run import transcribe
         from coremill.transcription.transcript import TranscribeOptions
 
         options = TranscribeOptions(
@@ -239,7 +239,7 @@ class Bundle:
     def _router(self) -> "Router | None":
         if (recipe := self._runner.manifest.settings.router) is None:
             return None
-        from coremill.tasks.transcribe.routing import Router
+        from coremill.pipelines.qwen3_asr.run import Router
 
         return Router(self._runner, recipe)
 

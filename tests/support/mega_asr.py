@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from coremill.checks.verification.families.mega_asr import ReferenceRouter
+from coremill.pipelines.qwen3_asr.check import ReferenceRouter
 from tests.support.checkpoints import randomize
 from tests.support.speech import clip, save_asr
 

@@ -12,8 +12,8 @@ from coremill.bundle import open_runner
 from coremill.formats.models.qwen3_asr import FEATURES
 from coremill.formats.tokenizer import load_tokenizer
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.qwen3_asr.run import audio_recipe, audio_vectors, window_inputs
 from coremill.runtime.step import Step
-from coremill.tasks.transcribe.encoding import audio_recipe, audio_vectors, window_inputs
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run

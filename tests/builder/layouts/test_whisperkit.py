@@ -10,10 +10,10 @@ from coremltools.proto.FeatureTypes_pb2 import ArrayFeatureType
 
 import coremill
 from coremill.bundle import open_runner
+from coremill.pipelines.qwen3_asr.run import with_audio
 from coremill.pipelines.whisper.run.word_times import alignment_keys
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
-from coremill.tasks.transcribe.encoding import with_audio
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, random_ids
 from tests.support.commands import assert_refused, run

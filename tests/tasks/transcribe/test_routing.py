@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import coremill
-from coremill.builder.architectures.variants import mega_asr
 from coremill.engines.interpreter.engine import Interpreter
 from coremill.formats.manifest.storage import read_manifest
+from coremill.pipelines.qwen3_asr.build import mega_asr
 from coremill.utils.files import size_on_disk
 from tests.conversion.test_dry_run import RangedHub
 from tests.support.apple import assert_apple_agrees

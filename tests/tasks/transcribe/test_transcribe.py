@@ -12,9 +12,10 @@ from transformers.models.qwen3_asr import processing_qwen3_asr
 import coremill
 from coremill.formats.manifest.storage import read_manifest
 from coremill.formats.models.qwen3_asr import PROMPT
+from coremill.pipelines.qwen3_asr import run as prompts
+from coremill.pipelines.qwen3_asr import run as transcriber
+from coremill.pipelines.qwen3_asr.run import PromptListener
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.transcribe import prompts, transcriber
-from coremill.tasks.transcribe.transcriber import PromptListener
 from tests.support.commands import assert_refused, run
 from tests.support.speech import ASR_IDS, AUDIO_ID, RATE, clip, reference_features
 

@@ -16,8 +16,8 @@ from coremill.errors import OptionError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files
 from coremill.media.audio import AudioSource
+from coremill.pipelines.qwen3_asr.run import probability_of
 from coremill.runtime.runner import Runner
-from coremill.tasks.transcribe.routing import probability_of
 from coremill.utils.files import PathLike
 
 _LIMIT = 0.005  # of a probability

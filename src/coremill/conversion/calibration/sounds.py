@@ -11,8 +11,8 @@ from coremill.formats.manifest.recipes import SPEAKER, AttendedRecipe, AudioReci
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, open_recording, split_at_pauses
 from coremill.pipelines.plapre.run.sound import digits
+from coremill.pipelines.qwen3_asr.run import window_inputs
 from coremill.pipelines.whisper.run.decoding import padded_inputs
-from coremill.tasks.transcribe.encoding import window_inputs
 
 SUFFIXES = (
     ".wav",

@@ -6,6 +6,6 @@ PIPELINE = Pipeline(
     name="qwen3_asr",
     task="transcribes speech",
     bundle="coremill.bundle:Bundle",
-    architectures={"qwen3_asr": "coremill.builder.architectures.qwen3_asr:read"},
-    variant="coremill.builder.architectures.variants.mega_asr:VARIANT",
+    architectures={"qwen3_asr": "coremill.pipelines.qwen3_asr.build.architecture:read"},
+    variant="coremill.pipelines.qwen3_asr.build.mega_asr:VARIANT",
 )

@@ -1,6 +1,6 @@
 """Qwen3-ASR: a recording's vectors, and the logits of a prompt that holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,20 +8,33 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import load_file
+from torch import nn
+from transformers import audio_utils
 
 from coremill.checks.verification.cases import Case, EncodedCase, SequenceCase, WindowedCase
-from coremill.checks.verification.families.text import Family, Inputs, MakeCase, random_frame, read_clips
+from coremill.checks.verification.families.text import (
+    Family,
+    Inputs,
+    MakeCase,
+    RoutedSource,
+    random_frame,
+    read_clips,
+)
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest, Settings
+from coremill.formats.manifest.origins import require_known
 from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
+from coremill.formats.models.mega_asr import ADAPTER_FOLDER, BASE_FOLDER, HEADS, ROUTER_FILE, ROUTES
 from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE
+from coremill.pipelines.qwen3_asr.run import audio_recipe, audio_vectors, prompt_around
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens, fill_placeholders
-from coremill.tasks.transcribe.encoding import audio_recipe, audio_vectors
-from coremill.tasks.transcribe.prompts import prompt_around
+from coremill.utils.files import PathLike
+from coremill.utils.hub import locate
 
 
 def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:
@@ -115,3 +128,81 @@ class Qwen3AsrFamily(Family):
         audio, chunk = config.audio_config, 2 * config.audio_config.n_window
         sizes = config.audio_token_id, audio.num_mel_bins, chunk, audio.n_window_infer // chunk
         return Settings(audio=AudioRecipe(*sizes, FRAMES_PER_VECTOR, FEATURES, PROMPT))
+
+
+def _sinusoids(steps: int, width: int) -> torch.Tensor:
+    angles = torch.arange(steps)[:, None] * 1e4 ** -(torch.arange(0, width, 2) / width)
+    return torch.stack([angles.sin(), angles.cos()], 2).reshape(1, steps, width)
+
+
+class ReferenceRouter(nn.Module):  # type: ignore[misc]
+    """Its parameters have the checkpoint's names. The defaults are the released sizes."""
+
+    def __init__(self, bands: int = 80, width: int = 256, inner: int = 1024, positions: int = 850) -> None:
+        super().__init__()
+
+        def halving(channels: int, rows: int) -> list[nn.Module]:
+            return [nn.Conv1d(channels, rows, 3, 2, 1), nn.BatchNorm1d(rows), nn.GELU(), nn.Identity()]
+
+        self.frontend = nn.ModuleDict(
+            {"conv": nn.Sequential(*halving(bands, width // 2), *halving(width // 2, width))}
+        )
+        self.pos_encoder = nn.Module()
+        self.pos_encoder.register_buffer("pe", _sinusoids(positions, width))
+        layer = nn.TransformerEncoderLayer(width, HEADS, inner, 0, "gelu", batch_first=True, norm_first=True)
+        self.transformer = nn.TransformerEncoder(layer, 1, nn.LayerNorm(width), enable_nested_tensor=False)
+        self.pooling = nn.ModuleDict({"query": nn.Linear(width, 1)})
+        self.classifier = nn.Sequential(
+            nn.Linear(width, width // 2), nn.GELU(), nn.Identity(), nn.Linear(width // 2, 2)
+        )
+
+    def probability(self, samples: Array) -> float:
+        """That the sound is degraded."""
+        bands = self.frontend.conv[0].in_channels
+        filters = audio_utils.mel_filter_bank(201, bands, 0, 8000, 16000, "slaney", "slaney")
+        window, padded = audio_utils.window_function(400), np.pad(samples, (0, max(0, 400 - len(samples))))
+        levels = audio_utils.spectrogram(
+            padded, window, 400, 160, power=2, mel_filters=filters, log_mel="log10"
+        )
+        with torch.no_grad():
+            x = self.eval().frontend.conv(torch.from_numpy((levels[None] + 4) / 4)).mT
+            stored, steps = self.pos_encoder.pe, x.shape[1]
+            x = self.transformer(
+                x + (stored[:, :steps] if steps <= stored.shape[1] else _sinusoids(*x.shape[1:]))
+            )
+            return float(self.classifier((self.pooling.query(x).softmax(1) * x).sum(1)).softmax(1)[0, 1])
+
+
+def _load_router(path: Path) -> Callable[[Array], float]:
+    try:
+        state: Mapping[str, torch.Tensor] = load_file(path)
+        (inner, width), bands = (
+            state["transformer.layers.0.linear1.weight"].shape,
+            state["frontend.conv.0.weight"].shape[1],
+        )
+        router = ReferenceRouter(bands, width, inner, state["pos_encoder.pe"].shape[1])
+        router.load_state_dict(state)
+    except Exception as error:  # torch raises many kinds
+        raise CoremillError(
+            f"{path} cannot be loaded as the router ({error!r}). Name the release with `against`."
+        ) from error
+    return router.probability
+
+
+class MegaAsrFamily(Family):
+    def is_bundle(self, manifest: Manifest) -> bool:
+        return manifest.source.architecture == "mega_asr"
+
+    def routed_source(self, manifest: Manifest, against: PathLike | None) -> RoutedSource:
+        require_known(None if against else manifest.source.model, "source", "against")
+        model, revision = (
+            (manifest.source.model, manifest.source.revision) if against is None else (against, None)
+        )
+        try:
+            location = locate(model, revision, [ROUTER_FILE])
+        except CoremillError as error:
+            raise CoremillError(f"The source model cannot be had. {error} Name it with `against`.") from error
+        base, adapter = location.subfolder(BASE_FOLDER), location.subfolder(ADAPTER_FOLDER)
+        named = [(None, None)] * 2 if against is None else [(base, None), (base, adapter)]
+        router = _load_router(location.folder / ROUTER_FILE)
+        return RoutedSource(location.name, router, dict(zip(ROUTES, named, strict=True)))

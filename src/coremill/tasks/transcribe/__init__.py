@@ -1,1 +1,0 @@
-"""From a sound file to its transcript."""
