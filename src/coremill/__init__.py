@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.media.sound_files import encode_sound, stream_sound
     from coremill.pipelines.plapre.run.synthesizer import Speech, Utterance
+    from coremill.pipelines.vision.run.ocr import OcrPages, OcrResult, PageStream
     from coremill.runtime.self_test import SelfTestResult
-    from coremill.tasks.ocr.task import OcrPages, OcrResult, PageStream
     from coremill.tasks.text.chat import Chat
     from coremill.tasks.text.generation import Candidate, Delta, Generation, TextStream
     from coremill.tasks.text.logprobs import Logprob
@@ -114,7 +114,7 @@ _HOMES = {
     "engines.model": "Model",
     "engines.names": "COMPUTE_UNITS ENGINE_NAMES",
     "runtime.self_test": "SelfTestResult",
-    "tasks.ocr.task": "OcrPages OcrResult PageStream",
+    "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
     "media.sound_files": "encode_sound stream_sound",
     "pipelines.plapre.run.synthesizer": "Speech Utterance",
     "tasks.text.chat": "Chat",

@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # Pillow and the sound libraries are loaded only for those wh
     from coremill.media.images import ImageSource
     from coremill.pipelines.plapre.run.synthesizer import Speech, Synthesizer, Utterance
     from coremill.pipelines.qwen3_asr.run import Router
-    from coremill.tasks.ocr.task import OcrPages, OcrResult
+    from coremill.pipelines.vision.run.ocr import OcrPages, OcrResult
     from coremill.transcription.transcript import Transcript
 
 
@@ -154,10 +154,10 @@ class Bundle:
         tokens = Tokens.of(ids)
         if image is not None:
             from coremill.media import images as image_files
-            from coremill.tasks.ocr import vision
+            from coremill.pipelines.vision.run import views
 
-            view = vision.view_of(image_files.read_page(image), vision.vision_recipe(self._runner.manifest))
-            tokens = vision.with_image(tokens, view, vision.image_vectors(self._runner, view))
+            view = views.view_of(image_files.read_page(image), views.vision_recipe(self._runner.manifest))
+            tokens = views.with_image(tokens, view, views.image_vectors(self._runner, view))
         if audio is not None:
             from coremill.media import audio as recordings
             from coremill.pipelines.qwen3_asr import run
@@ -177,7 +177,7 @@ class Bundle:
         max_tokens: int | None = None,
     ) -> "OcrResult":
         """The text of a Pillow image, or of every page of a file. `task` is page, block, layout or table."""
-        from coremill.tasks.ocr.task import OcrResult
+        from coremill.pipelines.vision.run.ocr import OcrResult
 
         pages = self.stream_ocr(image, prompt=prompt, task=task, max_tokens=max_tokens)
         return OcrResult.of([page.result() for page in pages])
@@ -190,7 +190,7 @@ class Bundle:
         max_tokens: int | None = None,
     ) -> "OcrPages":
         """As `ocr`, for any number of images: a stream of text for each page."""
-        from coremill.tasks.ocr.task import OcrPages, OcrTask
+        from coremill.pipelines.vision.run.ocr import OcrPages, OcrTask
 
         return OcrPages(OcrTask(self._runner, prompt, task, max_tokens), images)
 

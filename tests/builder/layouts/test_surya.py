@@ -8,17 +8,15 @@ import pytest
 import coremill
 from benchmarks.support.checkpoints import random_tensor, tensor_shapes
 from benchmarks.surya import surya_config
-from coremill.builder.architectures import qwen3_5
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.weights import by_plain_name
 from coremill.builder.graph import WeightStore
-from coremill.builder.layouts import surya
 from coremill.builder.layouts.bundle import BundleBuilder
-from coremill.checks.verification.families.qwen3_5 import Qwen35Family
-from coremill.checks.verification.families.vision import VisionFamily
 from coremill.compat.surya.project import sample_page
 from coremill.formats.manifest import Source
 from coremill.formats.mil import DataType, Opset
+from coremill.pipelines.vision.build import qwen3_5, surya
+from coremill.pipelines.vision.check import Qwen35Family, VisionFamily
 from coremill.utils.hub import Location
 from tests.support.apple import assert_apple_agrees_with_bundle, load_with_coremltools
 from tests.support.commands import assert_refused, run

@@ -12,13 +12,12 @@ import coremill
 from coremill.bundle import open_runner
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest.storage import read_manifest
-from coremill.formats.patch_grid import fitted_size, natural_size
 from coremill.media.images import Page
+from coremill.pipelines.vision.patch_grid import fitted_size, natural_size
+from coremill.pipelines.vision.run.views import GridView, image_vectors, view_of, vision_recipe, with_image
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.ocr.image_views import GridView
-from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 from tests.support.apple import assert_apple_agrees, assert_apple_agrees_with_bundle
 from tests.support.chats import user
 from tests.support.checkpoints import edit_tensors

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 import coremill
 from coremill.compat.surya.project import sample_page
 from coremill.formats.manifest.storage import read_manifest
-from coremill.tasks.ocr.strips import Strip, cut_strips, place_boxes, without_overlap
+from coremill.pipelines.vision.run.strips import Strip, cut_strips, place_boxes, without_overlap
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.vision import IMAGE, noise, qwen_processor

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import coremill
+from coremill.pipelines.vision.run import pictures
 from coremill.runtime import tokenizer
-from coremill.tasks.ocr import pictures
 from tests.support.chats import TOOLS, image_part, script, user
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close

@@ -3,12 +3,12 @@
 from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.network import Component, Windowed
-from coremill.builder.layers.vision import GridEncoder
 from coremill.builder.layouts.bundle import POSITION_TABLES, BundleBuilder
 from coremill.builder.layouts.ports import Ports
 from coremill.errors import CoremillError
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import window_plan
+from coremill.pipelines.vision.build.towers import GridEncoder
 
 
 def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:

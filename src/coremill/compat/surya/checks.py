@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from coremill.checks.metrics import compare
-from coremill.checks.verification.families.qwen3_5 import Qwen35Family
 from coremill.checks.verification.target import load_reference
 from coremill.checks.verification.verify import FP16_LIMIT
 from coremill.compat.surya.exports import layer_counts
@@ -19,10 +18,11 @@ from coremill.engines.base import Engine
 from coremill.formats.manifest import roles
 from coremill.formats.manifest.recipes import VISION
 from coremill.formats.tensors import Array
+from coremill.pipelines.vision.check import Qwen35Family
+from coremill.pipelines.vision.run.views import image_vectors, with_image
 from coremill.runtime.runner import Hooks, HostState, Outcome, Runner
 from coremill.runtime.session import Session, argmax
 from coremill.runtime.step import Step, Tokens, common_prefix
-from coremill.tasks.ocr.vision import image_vectors, with_image
 
 _HOST_DUTIES = [
     "tokenize the prompt and decode the reply",

@@ -15,9 +15,9 @@ from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
 from coremill.formats.models.surya import SAMPLE_INSTRUCTION, SAMPLE_LINES, SAMPLE_SIZE
 from coremill.media.images import Page
+from coremill.pipelines.vision.run.views import view_of, vision_recipe
 from coremill.runtime.runner import Runner
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.ocr.vision import view_of, vision_recipe
 
 
 def sample_page() -> Page:

@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from coremill.builder.layers.network import Component, Windowed
-from coremill.builder.layers.vision import GridEncoder
 from coremill.conversion.calibration import sounds
 from coremill.conversion.calibration.samples import built_in_text
 from coremill.errors import CoremillWarning
@@ -34,8 +33,9 @@ from coremill.formats.manifest.recipes import (
 from coremill.formats.tensors import Array
 from coremill.media.images import Page, read_pages
 from coremill.pipelines.plapre.build.mel_decoder import MelDecoder
+from coremill.pipelines.vision.build.towers import GridEncoder
+from coremill.pipelines.vision.run.views import view_of
 from coremill.runtime.tables import Tables
-from coremill.tasks.ocr.vision import view_of
 
 CallInputs = Mapping[str, Array]  # the inputs of one call
 

@@ -7,8 +7,8 @@ PIPELINE = Pipeline(
     task="reads images",
     bundle="coremill.bundle:Bundle",
     architectures={
-        "idefics3": "coremill.builder.architectures.idefics3:read",
-        "qwen3_5": "coremill.builder.architectures.qwen3_5:read",
+        "idefics3": "coremill.pipelines.vision.build.idefics3:read",
+        "qwen3_5": "coremill.pipelines.vision.build.qwen3_5:read",
     },
-    layouts={"surya": "coremill.builder.layouts.surya:LAYOUT"},
+    layouts={"surya": "coremill.pipelines.vision.build.surya:LAYOUT"},
 )

@@ -16,7 +16,7 @@ from coremill.tasks.text.dialects import BARE_CALL, Dialect
 from coremill.utils.keywords import json_value, switch, wrong
 
 if TYPE_CHECKING:  # Pillow is loaded only for those who use it
-    from coremill.tasks.ocr.pictures import Picture, Pictures
+    from coremill.pipelines.vision.run.pictures import Picture, Pictures
 
 PromptSource = str | Sequence[int] | Sequence[Message]
 _PROBE = "What does the template do with this?"
@@ -47,7 +47,7 @@ class Prompter:
 
     @cached_property
     def _pictures(self) -> "Pictures":
-        from coremill.tasks.ocr.pictures import Pictures
+        from coremill.pipelines.vision.run.pictures import Pictures
 
         return Pictures(self._runner)
 

@@ -8,7 +8,6 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import KVSpec, RecurrentState
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.rotary import Rotary
-from coremill.builder.layers.vision import GridEncoder
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.caches import ExportOnlyCache, after_history, row_keys
 from coremill.builder.layouts.contexts import PortContext
@@ -19,9 +18,10 @@ from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import filled
 from coremill.formats.mil import DataType, Opset
 from coremill.formats.models.surya import SAMPLE_INSTRUCTION, SAMPLE_SIZE
-from coremill.formats.patch_grid import natural_size, position_inputs
 from coremill.formats.tensors import Array, LazyTensor, Shape
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
+from coremill.pipelines.vision.build.towers import GridEncoder
+from coremill.pipelines.vision.patch_grid import natural_size, position_inputs
 
 _INPUT_TYPE = DataType.FP32
 _CONV = "conv_state"  # the contract keeps it as [1, channels, taps]

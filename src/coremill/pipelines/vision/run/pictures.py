@@ -12,10 +12,17 @@ from coremill.errors import ContextFullError, OptionError
 from coremill.formats.manifest.recipes import GridRecipe
 from coremill.formats.tensors import Array
 from coremill.media.images import Page, page_of
+from coremill.pipelines.vision.run.views import (
+    View,
+    framed,
+    image_vectors,
+    token_text,
+    view_of,
+    vision_recipe,
+    with_image,
+)
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.ocr.image_views import View, framed, token_text
-from coremill.tasks.ocr.vision import image_vectors, view_of, vision_recipe, with_image
 
 _KEPT_BYTES = 256 << 20
 _KEPT_PICTURES = 64

@@ -3,15 +3,8 @@
 from dataclasses import replace
 
 from coremill.builder.architectures import llama
-from coremill.builder.architectures.parts.images import (
-    head_count,
-    read_patch_projection,
-    read_pixels,
-    read_preprocessor,
-)
 from coremill.builder.checkpoint import Checkpoint, Config
 from coremill.builder.layers.network import Network
-from coremill.builder.layers.vision import TileEncoder, Tower
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import (
     BlockNames,
@@ -23,7 +16,15 @@ from coremill.builder.readers import (
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import TileRecipe
 from coremill.formats.models import idefics3
-from coremill.formats.patch_grid import patch_order
+from coremill.pipelines.vision.build.towers import (
+    TileEncoder,
+    Tower,
+    head_count,
+    read_patch_projection,
+    read_pixels,
+    read_preprocessor,
+)
+from coremill.pipelines.vision.patch_grid import patch_order
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1152,

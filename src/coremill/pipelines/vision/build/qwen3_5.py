@@ -5,17 +5,10 @@ from dataclasses import replace
 
 from tokenizers import models
 
-from coremill.builder.architectures.parts.images import (
-    head_count,
-    read_patch_projection,
-    read_pixels,
-    read_preprocessor,
-)
 from coremill.builder.architectures.qwen3_5_text import read_text_model
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import Network
-from coremill.builder.layers.vision import GridEncoder, Tower
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import (
     BlockNames,
@@ -28,6 +21,14 @@ from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import GridRecipe, OcrPrompt, OcrPrompts
 from coremill.formats.models import surya
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
+from coremill.pipelines.vision.build.towers import (
+    GridEncoder,
+    Tower,
+    head_count,
+    read_patch_projection,
+    read_pixels,
+    read_preprocessor,
+)
 
 _READ_TEXT = OcrPrompt("Transcribe all the text in this image, in reading order. Reply with the text alone.")
 
