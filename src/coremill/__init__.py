@@ -35,11 +35,11 @@ if TYPE_CHECKING:
     from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.media.sound_files import encode_sound, stream_sound
     from coremill.pipelines.plapre.run.synthesizer import Speech, Utterance
+    from coremill.pipelines.text.run.chat import Chat
+    from coremill.pipelines.text.run.generation import Candidate, Delta, Generation, TextStream
+    from coremill.pipelines.text.run.logprobs import Logprob
     from coremill.pipelines.vision.run.ocr import OcrPages, OcrResult, PageStream
     from coremill.runtime.self_test import SelfTestResult
-    from coremill.tasks.text.chat import Chat
-    from coremill.tasks.text.generation import Candidate, Delta, Generation, TextStream
-    from coremill.tasks.text.logprobs import Logprob
     from coremill.transcription.transcript import Segment, Transcript, Word
     from coremill.utils.progress import on_progress
 
@@ -117,9 +117,9 @@ _HOMES = {
     "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
     "media.sound_files": "encode_sound stream_sound",
     "pipelines.plapre.run.synthesizer": "Speech Utterance",
-    "tasks.text.chat": "Chat",
-    "tasks.text.generation": "Candidate Delta Generation TextStream",
-    "tasks.text.logprobs": "Logprob",
+    "pipelines.text.run.chat": "Chat",
+    "pipelines.text.run.generation": "Candidate Delta Generation TextStream",
+    "pipelines.text.run.logprobs": "Logprob",
     "transcription.transcript": "Segment Transcript Word",
     "utils.progress": "on_progress",
 }

@@ -15,6 +15,12 @@ from coremill.pipelines.d1a.run.decider import Decider
 from coremill.pipelines.embed.run import Embedder, Text, as_texts
 from coremill.pipelines.plapre.run.sound import SoundMaker, speaker_recipe
 from coremill.pipelines.plapre.run.voices import SpeakerSource, choose_voice, with_speaker
+from coremill.pipelines.text.run.chat import Chat
+from coremill.pipelines.text.run.generation import Generation, TextStream
+from coremill.pipelines.text.run.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
+from coremill.pipelines.text.run.prompts import PromptSource, template_variables
+from coremill.pipelines.text.run.responder import Responder
+from coremill.pipelines.text.run.settings import GREEDY, ReplyOptions, ReplySettings
 from coremill.runtime.messages import Tool
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
@@ -23,12 +29,6 @@ from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
 from coremill.runtime.turn_end import with_turn_end
-from coremill.tasks.text.chat import Chat
-from coremill.tasks.text.generation import Generation, TextStream
-from coremill.tasks.text.logprobs import MOST_ALTERNATIVES, Logprob, score_ids
-from coremill.tasks.text.prompts import PromptSource, template_variables
-from coremill.tasks.text.responder import Responder
-from coremill.tasks.text.settings import GREEDY, ReplyOptions, ReplySettings
 from coremill.utils.files import PathLike
 from coremill.utils.keywords import switch, whole, wrong
 

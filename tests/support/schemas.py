@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from coremill.tasks.text.constraints import GrammarConstraint, Grammars
+from coremill.pipelines.text.run.constraints import GrammarConstraint, Grammars
 from tests.support.vocabularies import opened
 
 END = 0

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from coremill.builder.architectures.parts.rotary import warn_of_two_bases
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.adapter import Adapter, merge_adapter
 from coremill.builder.checkpoint.quantization import Decode, find_decoding
@@ -14,6 +13,7 @@ from coremill.builder.layers.network import Network, Windowed
 from coremill.builder.options import COMPONENT_SOURCES, ConvertOptions
 from coremill.errors import CoremillError, OptionError, UnsupportedError
 from coremill.formats.tensors.names import plain_name
+from coremill.pipelines.text.build.rotary import warn_of_two_bases
 from coremill.registry import all_hooks, owners
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate

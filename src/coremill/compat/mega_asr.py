@@ -4,11 +4,11 @@ from pathlib import Path
 
 from coremill.builder.checkpoint.adapter import locate_adapter
 from coremill.builder.compress.scheme import warn_if_narrow
-from coremill.builder.layouts.embeds import DECODER_PACKAGE
 from coremill.builder.options import PLAIN, ConvertOptions
 from coremill.builder.reading import locate_checkpoint
 from coremill.conversion.job import Job
 from coremill.errors import CoremillError
+from coremill.pipelines.text.build.embeds import DECODER_PACKAGE
 
 
 def export_decoder(

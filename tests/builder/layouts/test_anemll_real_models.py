@@ -5,14 +5,13 @@ import transformers
 
 import coremill
 from benchmarks.support.checkpoints import random_tensor, tensor_shapes
-from coremill.builder.architectures import qwen3
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.weights import by_plain_name
 from coremill.builder.graph import WeightStore
-from coremill.builder.layouts import anemll
 from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.formats.manifest import Source
 from coremill.formats.mil import DataType
+from coremill.pipelines.text.build import anemll, qwen3
 from coremill.utils.hub import Location
 from tests.support.checkpoints import reference_logits
 from tests.support.commands import run

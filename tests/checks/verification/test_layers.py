@@ -7,8 +7,8 @@ import soundfile
 import torch
 
 import coremill
-from coremill.builder.layers import gated_delta
 from coremill.builder.layers.norms import RmsNorm
+from coremill.pipelines.text.build import gated_delta
 from tests.builder.architectures.test_parity import MODELS
 from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.commands import run

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import coremill
+from coremill.pipelines.text.run.constraints import GrammarConstraint, Grammars
 from coremill.runtime.sampling import Sampler, Sampling
-from coremill.tasks.text.constraints import GrammarConstraint, Grammars
 from tests.support.chats import CITY, TOOLS, script
 from tests.support.checkpoints import edit_json, random_ids, reference_logits
 from tests.support.vocabularies import opened, trained

@@ -8,8 +8,8 @@ import pytest
 from mlx_lm.tool_parsers import gemma4, json_tools, mistral, pythonic, qwen3_coder
 
 import coremill
-from coremill.tasks.text.dialects import CALL_FORMATS, THINKING_FORMATS, Dialect, FunctionCall
-from coremill.tasks.text.reading import ReplyReader
+from coremill.pipelines.text.run.dialects import CALL_FORMATS, THINKING_FORMATS, Dialect, FunctionCall
+from coremill.pipelines.text.run.reading import ReplyReader
 from tests.support.checkpoints import edit_json
 
 VECTORS = Path(__file__).parents[2] / "vectors"

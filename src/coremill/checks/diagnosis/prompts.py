@@ -14,10 +14,10 @@ from coremill.formats.tensors import Array
 from coremill.media.audio import checked_samples, read_samples
 from coremill.media.images import page_of
 from coremill.pipelines.qwen3_asr.run import listener_for
+from coremill.pipelines.text.run.prompts import Prompter
 from coremill.runtime.messages import read_messages
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.prompts import Prompter
 from coremill.transcription.transcript import TranscribeOptions
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from coremill.checks.metrics import Comparison, log_softmax, mean_kl
 from coremill.checks.verification.cases import Measured
-from coremill.checks.verification.families.gemma import GemmaFamily
 from coremill.checks.verification.families.text import SAMPLE, Inputs, MakeCase
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import CoremillError
@@ -17,6 +16,7 @@ from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.pipelines.d1a.run.decider import Decider
 from coremill.pipelines.d1a.run.encoding import Packed
 from coremill.pipelines.d1a.run.request import read_request
+from coremill.pipelines.text.check import GemmaFamily
 from coremill.runtime.runner import Runner
 from coremill.utils.files import inside, read_json_object
 

@@ -23,6 +23,7 @@ from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, AudioSource, cut_at_pause, open_recording, split_at_pauses
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.text.run.generation import TextStream
 from coremill.pipelines.whisper.run.decoding import encode_window
 from coremill.pipelines.whisper.run.windows import WindowListener
 from coremill.runtime.runner import Runner, run_window, window_of
@@ -30,7 +31,6 @@ from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Step, Tokens, fill_placeholders
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.text.generation import TextStream
 from coremill.transcription.transcript import Segment, TranscribeOptions, Transcript, require_finite_audio
 from coremill.utils import progress
 

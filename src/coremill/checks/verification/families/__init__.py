@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from coremill.checks.verification.families.gemma import GemmaFamily
 from coremill.checks.verification.families.text import Family
 from coremill.formats.manifest import Manifest
 from coremill.pipelines.d1a.check import D1AFamily
 from coremill.pipelines.embed.check import EmbeddingFamily
 from coremill.pipelines.plapre.check import PlapreFamily
 from coremill.pipelines.qwen3_asr.check import MegaAsrFamily, Qwen3AsrFamily
+from coremill.pipelines.text.check import GemmaFamily
 from coremill.pipelines.vision.check import Idefics3Family, Qwen35Family
 from coremill.pipelines.whisper.check import WhisperFamily
 from coremill.utils.files import read_json_object

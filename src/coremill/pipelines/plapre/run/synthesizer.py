@@ -12,12 +12,12 @@ from coremill.formats.tensors import Array
 from coremill.pipelines.plapre.run.sound import speaker_recipe
 from coremill.pipelines.plapre.run.text import utterances
 from coremill.pipelines.plapre.run.voices import with_speaker
+from coremill.pipelines.text.run.generation import TextStream
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.tasks.text.generation import TextStream
 from coremill.utils import progress
 
 Decode = Callable[[Sequence[int], Array], Array]  # from indices and a voice to samples

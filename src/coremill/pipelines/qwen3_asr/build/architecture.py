@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from coremill.builder.architectures import qwen3
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
@@ -27,6 +26,7 @@ from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
 from coremill.formats.mil.weights import Part
 from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
 from coremill.formats.tensors import LazyTensor
+from coremill.pipelines.text.build import qwen3
 
 _EPSILON = 1e-5
 _KERNEL = (3, 3)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from coremill.builder.architectures import llama
 from coremill.builder.checkpoint import Checkpoint, Config
 from coremill.builder.layers.network import Network
 from coremill.builder.options import ConvertOptions
@@ -16,6 +15,7 @@ from coremill.builder.readers import (
 from coremill.errors import CoremillError
 from coremill.formats.manifest.recipes import TileRecipe
 from coremill.formats.models import idefics3
+from coremill.pipelines.text.build import llama
 from coremill.pipelines.vision.build.towers import (
     TileEncoder,
     Tower,

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tokenizers import models
 
-from coremill.builder.architectures.qwen3_5_text import read_text_model
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import Network
@@ -21,6 +20,7 @@ from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import GridRecipe, OcrPrompt, OcrPrompts
 from coremill.formats.models import surya
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
+from coremill.pipelines.text.build.qwen3_5_text import read_text_model
 from coremill.pipelines.vision.build.towers import (
     GridEncoder,
     Tower,

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from coremill.errors import ContextFullError, CoremillError, OptionError, warn
 from coremill.formats.manifest.recipes import OcrPrompt
 from coremill.media.images import ImageSource, Page, read_pages
+from coremill.pipelines.text.run.generation import Generation, TextStream
 from coremill.pipelines.vision.run.strips import Strip, cut_strips, place_boxes, without_overlap
 from coremill.pipelines.vision.run.views import image_vectors, view_of, vision_recipe, with_image
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.tasks.text.generation import Generation, TextStream
 from coremill.utils.keywords import whole
 
 

@@ -1,1 +1,0 @@
-"""Readers for the pieces that several architectures spell alike."""

@@ -1,0 +1,55 @@
+"""One stateful package that takes an embedding and gives 16 pieces of logits, as Mega-ASR's decoder does."""
+
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.heads import VocabularyHead
+from coremill.builder.layers.linear import to_rows
+from coremill.builder.layouts.bundle import BundleBuilder, Layout
+from coremill.builder.layouts.caches import whole_model_cache
+from coremill.builder.layouts.chunks import even_ranges
+from coremill.builder.layouts.components import add_component, sized_components
+from coremill.builder.layouts.contexts import IndexedContext
+from coremill.builder.layouts.ports import Ports
+from coremill.builder.options import ConvertOptions
+from coremill.errors import UnsupportedError
+from coremill.formats.contracts import index_inputs, inputs_embeds, update_mask
+from coremill.formats.manifest import Plan, roles
+from coremill.formats.mil import DataType
+
+DECODER_PACKAGE = "decoder.mlpackage"
+_PIECES = 16
+
+
+def output_numbered_logits(ports: Ports, head: VocabularyHead, x: Tensor, count: int) -> None:
+    """`x` has had its final norm. The pieces are fp16, and the first ones take the rows left over."""
+    if head.rows < count:
+        raise UnsupportedError(
+            f'A head of {head.rows} rows cannot make {count} pieces. Use `layout="native"`.'
+        )
+    forms = x.graph.forms
+    x = forms.before_conv(x)
+    for number, piece in enumerate(even_ranges(head.rows, count), 1):
+        logits = to_rows(forms.after_conv(head(x, piece.start, piece.stop)))
+        ports.output(f"logits{number}", roles.Logits(piece.start), logits, DataType.FP16)
+
+
+class _SlotContext(IndexedContext):
+    def positions(self) -> Tensor:
+        """The contract has the cache slot pick the angle too."""
+        return self.slot()
+
+
+def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    decoder, context, ports = bundle.decoder, bundle.context, bundle.function("main", tokens=1)
+    ports.declare([inputs_embeds(decoder.hidden_size), *index_inputs(1, context)])
+    ports.declare([update_mask(1, context)])  # never read
+    ports.seal("embeds")
+    ctx = _SlotContext(bundle, ports, whole_model_cache(bundle, ports, "embeds"))
+    x = decoder.run(ctx.embeddings(), ctx, decoder.layers)
+    with ports.graph.scope("head"):
+        output_numbered_logits(ports, bundle.head, decoder.norm(x), _PIECES)
+    bundle.plans["decode"] = Plan(1, tuple(bundle.add_package(DECODER_PACKAGE, ports)))
+    for component in sized_components(bundle, None):
+        add_component(bundle, component)
+
+
+LAYOUT = Layout(lay_out, defaults=ConvertOptions(context=512, precision="fp32"), forces=("G3", "G9", "S2"))

@@ -1,0 +1,125 @@
+"""What Gemma 3 and Gemma 4 spell alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from coremill.builder.checkpoint import Config, Weights
+from coremill.builder.graph import Tensor
+from coremill.builder.layers.context import LayerContext, Need, Table
+from coremill.builder.layers.decoder import Decoder, Layer, Mixer
+from coremill.builder.layers.linear import Linear
+from coremill.builder.layers.mlp import Activation
+from coremill.builder.layers.network import Network
+from coremill.builder.readers import language_model, read_activation, read_embedding
+from coremill.formats.tensors import LazyTensor
+from coremill.pipelines.text.build.dense import read_gated_mlp
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# Multimodal checkpoints leave out whatever equals these.
+DEFAULTS = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass(frozen=True)
+class SandwichBlock:
+    before_mixer: Layer
+    mixer: Mixer
+    after_mixer: Layer
+    before_mlp: Layer
+    mlp: Layer
+    after_mlp: Layer
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return self.mixer.needs
+
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = self.after_mixer(self.mixer(self.before_mixer(x), ctx)) + x
+        return self.after_mlp(self.mlp(self.before_mlp(x))) + x
+
+
+@dataclass(frozen=True)
+class PerLayerInput:
+    """Gemma 4's per-layer input: a projection of the token's embedding, plus its row of a second table.
+
+    The projection and the table cover all layers, and `share` is this layer's columns. Each layer computes
+    only those, so a chunk needs the host's rows and nothing from the chunk before it.
+    """
+
+    table: Table
+    project: Linear
+    norm: Layer
+    share: range
+
+    def __call__(self, ctx: LayerContext) -> Tensor:
+        first, last, embeddings = self.share.start, self.share.stop, ctx.embeddings()
+        projected = self.project.rows(first, last)(embeddings) * embeddings.shape[1] ** -0.5
+        return (self.norm(projected) + ctx.rows(self.table).slice(1, first, last)) * 2**-0.5
+
+
+@dataclass(frozen=True)
+class PerLayerBranch:
+    gate: Linear
+    activation: Activation
+    input: PerLayerInput
+    output: Linear
+    norm: Layer
+
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        given = self.input(ctx)  # first, as a layout may have no port for it
+        return self.norm(self.output(self.activation(self.gate(x)) * given))
+
+
+@dataclass(frozen=True)
+class Gemma4Block:
+    core: SandwichBlock
+    per_layer: PerLayerBranch | None
+    scalar: LazyTensor
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return self.core.needs
+
+    def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
+        x = self.core(x, ctx)
+        if self.per_layer:
+            x = self.per_layer(x, ctx) + x
+        return x * x.graph.weight(self.scalar, *[1] * len(x.shape))
+
+
+def read_layer_types(config: Config, period: int) -> list[str]:
+    return config.layer_types((FULL, SLIDING), lambda layer: SLIDING if (layer + 1) % period else FULL)
+
+
+def read_window(config: Config, layer_type: str) -> int | None:
+    return config.size("sliding_window") if layer_type == SLIDING else None
+
+
+def read_gemma_activation(config: Config) -> Activation:
+    return read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
+
+
+def read_sandwich_block(
+    config: Config, weights: Weights, attention: Mixer, norm: Callable[[Weights], Layer]
+) -> SandwichBlock:
+    return SandwichBlock(
+        norm(weights / "input_layernorm"),
+        attention,
+        norm(weights / "post_attention_layernorm"),
+        norm(weights / "pre_feedforward_layernorm"),
+        replace(read_gated_mlp(config, weights / "mlp"), activation=read_gemma_activation(config)),
+        norm(weights / "post_feedforward_layernorm"),
+    )
+
+
+def assemble_model(config: Config, weights: Weights, blocks: list[Mixer], norm: Layer) -> Network:
+    embedding = read_embedding(config, weights, scale=config.size("hidden_size") ** 0.5)
+    cap = config.number("final_logit_softcapping") if config.has("final_logit_softcapping") else None
+    return language_model(config, weights, Decoder(embedding, tuple(blocks), norm), cap)

@@ -1,0 +1,31 @@
+"""Qwen3: Llama with a norm on each query and key head."""
+
+from dataclasses import replace
+
+from coremill.builder.checkpoint import Checkpoint, Config, Weights
+from coremill.builder.layers.attention import Attention
+from coremill.builder.layers.network import Network
+from coremill.builder.readers import read_rms_norm
+from coremill.pipelines.text.build.dense import (
+    late_layer_windows,
+    read_attention,
+    read_dense_model,
+    with_head_norms,
+)
+
+
+def read_text_model(config: Config, weights: Weights) -> Network:
+    config = config.with_defaults(head_dim=128)
+    windows, bias = late_layer_windows(config), config.flag("attention_bias")
+
+    def attention(weights: Weights, layer: int) -> Attention:
+        plain = read_attention(config, weights, layer, bias, output_bias=bias)
+        head_dim, epsilon = plain.kv.head_dim, config.number("rms_norm_eps", 1e-6)
+        norms = (read_rms_norm(weights / name, head_dim, epsilon) for name in ("q_norm", "k_norm"))
+        return replace(with_head_norms(plain, *norms), window=windows[layer])
+
+    return read_dense_model(config, weights, attention)
+
+
+def read(checkpoint: Checkpoint) -> Network:
+    return read_text_model(checkpoint.config, checkpoint.weights)

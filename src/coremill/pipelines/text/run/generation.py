@@ -1,0 +1,182 @@
+"""Continue a prompt, a token at a time."""
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from coremill.formats.tensors import Array
+from coremill.pipelines.text.run.logprobs import Logprob, logprob_of
+from coremill.pipelines.text.run.reading import ReplyReader, ToolCall
+from coremill.runtime.detokenizer import Detokenizer
+from coremill.runtime.sampling import Sampler
+from coremill.runtime.session import Session, StopReason
+from coremill.runtime.step import Tokens
+from coremill.utils.keywords import id_set, whole
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`tokens` ends with the end token when there was one, as transformers' does; `text` leaves it out.
+
+    `cached_tokens` of the `prompt_tokens` were already in the cache. `logprobs` has one entry for each token.
+    """
+
+    text: str
+    tokens: list[int]
+    stop_reason: StopReason
+    engine: str
+    prompt_tokens: int
+    prompt_seconds: float = field(compare=False)
+    decode_seconds: float = field(compare=False)
+    cached_tokens: int = field(default=0, compare=False)
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to add to a conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: v for key, v in extras.items() if v}
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What one token adds to a reply, which may be nothing yet. The last has a `stop_reason`."""
+
+    text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+    logprob: Logprob | None
+    stop_reason: StopReason | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: int
+    text: str
+    score: float
+
+
+class TextStream:
+    """Iterate over it for the text as it comes. `result()` runs what is left, and gives the whole."""
+
+    def __init__(
+        self,
+        session: Session,
+        prompt: Tokens,
+        sampler: Sampler | None = None,
+        max_tokens: int | None = None,
+        end_ids: Collection[int] | None = None,
+        *,
+        continues: bool = False,
+        reader: ReplyReader | None = None,
+        logprobs: int | None = None,
+        on_end: Callable[[Generation], None] | None = None,
+    ) -> None:
+        runner, self._max_tokens = session.runner, whole("max_tokens", max_tokens, 1)
+        self._tokenizer, self._engine, self._prompt_tokens = runner.tokenizer, runner.engine.name, len(prompt)
+        self._sampler, self._reader = sampler or Sampler(runner.tokenizer.has_token), reader or ReplyReader()
+        self._end_ids = id_set("end_ids", runner.manifest.text.end_ids if end_ids is None else end_ids)
+        self._alternatives, self._on_end = logprobs, on_end
+        self._tokens: list[int] = []
+        self._deltas: list[Delta] = []
+        self._result: Generation | None = None
+        self._decode_seconds = 0.0
+        started = time.perf_counter()
+        self._first_logits = session.start(prompt)
+        self._prompt_seconds, self._cached_tokens = time.perf_counter() - started, session.cached
+        shown = [id for mark in self._reader.marks if (id := self._tokenizer.find(mark)) is not None]
+        self._detokenizer = Detokenizer(self._tokenizer, prompt.ids.tolist() if continues else (), shown)
+        self._running: tuple[Session, Iterator[tuple[int, Array]]] | None = (
+            session,
+            session.generate(self._first_logits, self._sampler),
+        )
+
+    def _add(self, text: str, logprob: Logprob | None, reason: StopReason | None) -> None:
+        text += self._detokenizer.finish() if reason else ""
+        found = self._reader.read(text, is_last=bool(reason), is_cut=reason != "eos")
+        if self._reader.stopped:
+            reason = "stop"
+        elif reason == "eos" and (found.tool_calls or any(delta.tool_calls for delta in self._deltas)):
+            reason = "tool_calls"
+        self._deltas.append(Delta(found.text, found.reasoning, found.tool_calls, logprob, reason))
+        if reason:
+            self._end(reason)
+
+    def _end(self, reason: StopReason) -> None:
+        deltas, running, self._running = self._deltas, self._running, None
+        self._result = Generation(
+            "".join(delta.text for delta in deltas),
+            self._tokens,
+            reason,
+            self._engine,
+            self._prompt_tokens,
+            self._prompt_seconds,
+            self._decode_seconds,
+            self._cached_tokens,
+            "".join(delta.reasoning for delta in deltas) or None,
+            [call for delta in deltas for call in delta.tool_calls],
+            None if self._alternatives is None else [delta.logprob for delta in deltas if delta.logprob],
+        )
+        if running:
+            running[0].release()
+        if self._on_end:
+            self._on_end(self._result)
+
+    def _step(self, session: Session, steps: Iterator[tuple[int, Array]]) -> None:
+        started, count = time.perf_counter(), self._alternatives
+        token, logits = next(steps)
+        if self._tokens:
+            self._decode_seconds += time.perf_counter() - started
+        self._tokens.append(token)
+        reason: StopReason | None = None
+        if token in self._end_ids:
+            reason = "eos"
+        elif len(self._tokens) == self._max_tokens:
+            reason = "max_tokens"
+        elif not session.room:
+            reason = "context"
+        logprob = None if count is None else logprob_of(self._tokenizer, logits, token, count)
+        self._add("" if reason == "eos" else self._detokenizer.add(token), logprob, reason)
+
+    def deltas(self) -> Iterator[Delta]:
+        """One for each token that is left, with thinking, tool calls and logprobs as well as text."""
+        while self._running:
+            try:
+                self._step(*self._running)
+            except BaseException:
+                self._running = None  # its cache may hold half a step, so it is not released for reuse
+                self.cancel()
+                raise
+            yield self._deltas[-1]
+
+    def cancel(self) -> None:
+        """End the reply here. `result()` then gives what there is."""
+        if not self._result:
+            self._add("", None, "cancelled")
+
+    @property
+    def first_logits(self) -> Array:
+        """The scores from which the first token is chosen."""
+        return self._first_logits
+
+    def candidate(self, id: int) -> Candidate:
+        """For the first token."""
+        return Candidate(id, self._tokenizer.text_of(id), float(self._first_logits[id]))
+
+    def best_candidates(self, count: int) -> list[Candidate]:
+        return [self.candidate(int(id)) for id in self._sampler.best(self._first_logits, count)]
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        return next(delta.text for delta in self.deltas() if delta.text)
+
+    def result(self) -> Generation:
+        for _ in self.deltas():
+            pass
+        assert self._result
+        return self._result

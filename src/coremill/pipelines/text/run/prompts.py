@@ -1,0 +1,135 @@
+"""From what a caller gives to the decoder's tokens."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from coremill.errors import CoremillError
+from coremill.pipelines.text.run.conversation import Turn, describe_tools, fit_to_template
+from coremill.pipelines.text.run.dialects import BARE_CALL, Dialect
+from coremill.runtime.chat_template import Message
+from coremill.runtime.marks import Verbatim
+from coremill.runtime.messages import Tool, opening, read_messages, text_part, tool_schemas
+from coremill.runtime.runner import Runner
+from coremill.runtime.step import Tokens
+from coremill.utils.keywords import json_value, switch, wrong
+
+if TYPE_CHECKING:  # Pillow is loaded only for those who use it
+    from coremill.pipelines.vision.run.pictures import Picture, Pictures
+
+PromptSource = str | Sequence[int] | Sequence[Message]
+_PROBE = "What does the template do with this?"
+_PROBE_TOOL = "probe_tool"
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    ids: list[int]
+    rendered: str | None = None  # None where the reply continues a text, and answers no message
+    pictures: Sequence["Picture"] = field(default_factory=list)
+
+
+def template_variables(
+    tools: Sequence[Tool] | None, template_vars: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    variables = {} if template_vars is None else template_vars
+    if not isinstance(variables, Mapping) or {"messages", "tools"} & variables.keys():
+        raise wrong("template_vars", "a dict without messages or tools", variables)
+    given = {"tools": tools} if tools is not None and tool_schemas(tools) else {}
+    return {**json_value("template_vars", variables), **given}
+
+
+class Prompter:
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._template = runner, runner.manifest.text.chat_template or ""
+        self.dialect = Dialect.of(self._template)
+
+    @cached_property
+    def _pictures(self) -> "Pictures":
+        from coremill.pipelines.vision.run.pictures import Pictures
+
+        return Pictures(self._runner)
+
+    def _shows(self, content: Any, expected: str) -> bool:
+        try:
+            text = self._runner.tokenizer.render([{"role": "user", "content": content}])
+        except CoremillError:
+            return False
+        return expected in text and str(content) not in text.replace(expected, "")
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates read content only as a list of parts."""
+        return not self._shows(_PROBE, _PROBE) and self._shows([{"type": "text", "text": _PROBE}], _PROBE)
+
+    @cached_property
+    def _places_images(self) -> bool:
+        return self._shows([{"type": "image"}], self._pictures.placeholder)
+
+    def _content(self, parts: list[dict[str, Any]]) -> Any:
+        if all(part["type"] == "text" for part in parts):
+            return (
+                (parts or [text_part("")]) if self._needs_parts else "".join(part["text"] for part in parts)
+            )
+        if self._places_images:
+            return [part if part["type"] == "text" else {"type": "image"} for part in parts]
+        guard, image = self._runner.tokenizer.guard, self._pictures.inline
+        return Verbatim("".join(guard(part["text"]) if part["type"] == "text" else image for part in parts))
+
+    def _render(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+        messages = [turn | {"content": self._content(turn["content"])} for turn in turns]
+        return self._runner.tokenizer.render(messages, variables, self.dialect.marks)
+
+    def shows_tools(self, variables: Mapping[str, Any]) -> bool:
+        """Whether the chat template tells the model about its tools."""
+        function = {
+            "name": _PROBE_TOOL,
+            "description": "",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        tools = [{"type": "function", "function": function}]
+        turn = {"role": "user", "content": [text_part(_PROBE)]}
+        return _PROBE_TOOL in self._render([turn], {**variables, "tools": tools})
+
+    def _of_messages(self, given: Sequence[Message], variables: Mapping[str, Any]) -> EncodedPrompt:
+        tokenizer, turns = self._runner.tokenizer, read_messages(given)
+        for turn in turns:
+            if turn["role"] == "developer" and "developer" not in self._template:
+                turn["role"] = "system"
+        if "tools" in variables and not self.shows_tools(variables):
+            turns = describe_tools(turns, variables["tools"])
+        turns = fit_to_template(
+            turns, self.dialect.calls or BARE_CALL, partial(self._render, variables=variables)
+        )
+        images = [part for turn in turns for part in turn["content"] if part["type"] == "image"]
+        text = self._render(turns, variables)
+        pictures = self._pictures.read(images) if images else []
+        expanded = self._pictures.expand(text, pictures) if images else text
+        return EncodedPrompt(tokenizer.encode_rendered(expanded), text, pictures)
+
+    def read(
+        self,
+        source: PromptSource,
+        raw: bool = False,
+        system: str | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> EncodedPrompt:
+        """`source` is a user's message, a list of messages, a text to continue (`raw`), or ids."""
+        tokenizer, raw = self._runner.tokenizer, switch("raw", raw)
+        if isinstance(source, Mapping) or not hasattr(source, "__iter__"):
+            raise wrong("prompt", "text, a list of messages or a list of ids", source)
+        items: list[Any] = [{"role": "user", "content": source}] if isinstance(source, str) else list(source)
+        if not raw and any(isinstance(item, Mapping) for item in items):
+            return self._of_messages([*opening(system), *items], variables or {})
+        if system is not None or variables:
+            part = "A system message is" if system is not None else "Tools and template variables are"
+            raise CoremillError(f"{part} part of the chat template, which a raw prompt does not use.")
+        if not isinstance(source, str):
+            return EncodedPrompt(Tokens.of(items).ids.tolist())
+        tokenizer.refuse_huge(source)
+        return EncodedPrompt(tokenizer.encode_raw(source))
+
+    def tokens(self, prompt: EncodedPrompt) -> Tokens:
+        tokens = Tokens.of(prompt.ids)
+        return self._pictures.place(tokens, prompt.pictures) if prompt.pictures else tokens
