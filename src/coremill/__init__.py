@@ -30,16 +30,23 @@ if TYPE_CHECKING:
     from coremill.conversion.convert import convert
     from coremill.conversion.publishing.publish import Publication, publish
     from coremill.conversion.summary import Summary
+    from coremill.conversion.upgrade import upgrade
     from coremill.engines.base import State
     from coremill.engines.model import Model
     from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.media.sound_files import encode_sound, stream_sound
+    from coremill.pipelines.d1a.run import Decider
+    from coremill.pipelines.embed.run import Embedder
+    from coremill.pipelines.plapre.run import Synthesizer
     from coremill.pipelines.plapre.run.synthesizer import Speech, Utterance
+    from coremill.pipelines.text.run import TextModel
     from coremill.pipelines.text.run.chat import Chat
     from coremill.pipelines.text.run.generation import Candidate, Delta, Generation, TextStream
     from coremill.pipelines.text.run.logprobs import Logprob
+    from coremill.pipelines.vision.run import VisionModel
     from coremill.pipelines.vision.run.ocr import OcrPages, OcrResult, PageStream
     from coremill.runtime.self_test import SelfTestResult
+    from coremill.transcription import Transcriber
     from coremill.transcription.transcript import Segment, Transcript, Word
     from coremill.utils.progress import on_progress
 
@@ -55,7 +62,9 @@ __all__ = [
     "ConvertOptions",
     "CoremillError",
     "CoremillWarning",
+    "Decider",
     "Delta",
+    "Embedder",
     "Evaluation",
     "Finding",
     "Generation",
@@ -77,10 +86,14 @@ __all__ = [
     "Stage",
     "State",
     "Summary",
+    "Synthesizer",
+    "TextModel",
     "TextStream",
+    "Transcriber",
     "Transcript",
     "UnsupportedError",
     "Utterance",
+    "VisionModel",
     "Word",
     "WrongTaskError",
     "__version__",
@@ -93,6 +106,7 @@ __all__ = [
     "on_progress",
     "publish",
     "stream_sound",
+    "upgrade",
     "verify",
 ]
 
@@ -122,6 +136,13 @@ _HOMES = {
     "pipelines.text.run.logprobs": "Logprob",
     "transcription.transcript": "Segment Transcript Word",
     "utils.progress": "on_progress",
+    "conversion.upgrade": "upgrade",
+    "pipelines.text.run": "TextModel",
+    "pipelines.vision.run": "VisionModel",
+    "pipelines.plapre.run": "Synthesizer",
+    "pipelines.embed.run": "Embedder",
+    "pipelines.d1a.run": "Decider",
+    "transcription": "Transcriber",
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from coremill.errors import UnsupportedError
 
+BASE_PIPELINE = "text"  # that of a bundle with no recipe
 _PACKAGE = "coremill.pipelines"
 
 
@@ -17,7 +18,7 @@ _PACKAGE = "coremill.pipelines"
 class Pipeline:
     """All that the core knows of one pipeline. Its package holds one as `PIPELINE`.
 
-    A hook is written as `".module:name"`, relative to the package, and is imported on first use. So running a
+    A hook is written as `"module:name"`, relative to the package, and is imported on first use. So running a
     bundle loads no builder, and only `verify` loads torch.
 
     Attributes:
@@ -26,10 +27,11 @@ class Pipeline:
         bundle: The hook for its subclass of `Bundle`.
         methods: The methods that it adds to `Bundle`, each with what a bundle that lacks it "cannot" do.
         recipe: The hook for the type of its manifest's `recipe`.
-        migrate: The hook that makes its recipe from the `settings` of formats 1 and 2, or returns None.
+        migrate: The hook that takes the JSON of a manifest in format 1 or 2, and updates what concerns it.
         describe: The hook that stores in any manifest what hosts would otherwise work out from the bundle's files.
         architectures: By `model_type`, the hook that reads a `Checkpoint` into a `Network`.
         variant: The hook for its `Variant`, which adds to another architecture.
+        adapter_scales: The hook that reads its own kind of LoRA adapter, and returns None for any other.
         layouts: By name, the hook for each `Layout`.
         samples: The hook for its `Samples`, on which it is calibrated.
         families: The hook for the `Family` objects with which `verify` checks it.
@@ -46,6 +48,7 @@ class Pipeline:
     describe: str | None = None
     architectures: Mapping[str, str] = field(default_factory=dict)
     variant: str | None = None
+    adapter_scales: str | None = None
     layouts: Mapping[str, str] = field(default_factory=dict)
     samples: str | None = None
     families: str | None = None
@@ -54,11 +57,7 @@ class Pipeline:
 
     def load(self, hook: str | None) -> Any:
         """Import what a hook names. Returns None for a hook that is not set."""
-        return (
-            pkgutil.resolve_name(f"{_PACKAGE}.{self.name}{hook}" if hook[0] == "." else hook)
-            if hook
-            else None
-        )
+        return pkgutil.resolve_name(f"{_PACKAGE}.{self.name}.{hook}") if hook else None
 
 
 @cache

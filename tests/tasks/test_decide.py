@@ -10,8 +10,7 @@ import pytest
 
 import coremill
 from coremill.bundle import open_runner
-from coremill.pipelines.d1a.run.answers import answer
-from coremill.pipelines.d1a.run.decider import Decider
+from coremill.pipelines.d1a.run import Decider, answer
 from coremill.pipelines.d1a.run.request import Choice, Score, read_request, render
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.commands import assert_refused, run

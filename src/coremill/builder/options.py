@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from typing import Any, Generic, Literal, TypeVar
 from coremill.errors import OptionError
 from coremill.registry import owners
 from coremill.utils.files import PathLike, user_path
+from coremill.utils.keywords import check_bool, check_type, option_error
 
 WIDTHS = (1, 2, 3, 4, 6, 8)  # the palette widths that Core ML has
 PLAIN = 16  # as a width: leave the weight alone
@@ -54,40 +54,32 @@ class Option(Generic[Value]):
     def __set__(self, options: ConvertOptions, value: Value) -> None:
         raise AttributeError(f"{self.name} cannot be changed. Make new options.")
 
-    def _refusal(self, wanted: str, value: object) -> OptionError:
-        return OptionError(f"`{self.name}` must be {wanted}, not {value!r}.", self.name)
-
-    def _number(self, value: Any) -> float:
-        low, high = self.bounds
-        is_whole = self.kind is int
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral if is_whole else numbers.Real):
-            raise self._refusal("a whole number" if is_whole else "a number", value)
-        if not self.choices and not low <= float(value) <= high:
-            raise self._refusal(f"{'a whole number ' * is_whole}from {low} to {high}", value)
-        return int(value) if isinstance(value, numbers.Integral) else float(value)
-
     def _files(self, value: Any) -> tuple[Path, ...] | None:
         if isinstance(value, int) and value in (0, 1):
             return () if value else None
         named = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         if not all(isinstance(each, str | os.PathLike) for each in named):
-            raise self._refusal("True, a file or a list of files", value)
+            raise option_error(self.name, "True, a file or a list of files", value)
         return tuple(user_path(each) for each in named if each) or None
 
     def checked(self, value: Any) -> Any:
         """The value as one of Python's own types."""
-        if getattr(value, "shape", None) == ():  # one of numpy's scalars
-            value = value.item()
-        if self.kind is bool:
-            if not (isinstance(value, int) and value in (0, 1)):
-                raise self._refusal("True or False", value)
-            return bool(value)
         if self.kind is tuple:
             return self._files(value)
-        if self.kind in (int, float):
-            value = self._number(value)
-        elif not (isinstance(value, str) or (self.kind is Path and isinstance(value, os.PathLike))):
-            raise self._refusal("text" if self.kind is str else "a folder or a hub id", value)
+        if self.kind is bool:
+            return check_bool(self.name, value)
+        if self.kind is Path:
+            if not isinstance(value, str | os.PathLike):
+                raise option_error(self.name, "a folder or a hub id", value)
+            return value
+        if self.kind is str:
+            value = check_type(self.name, value, str, "text")
+        else:
+            low, high = self.bounds
+            wanted = "a whole number" if self.kind is int else "a number"
+            value = check_type(self.name, value, int if self.kind is int else int | float, wanted)
+            if not self.choices and not low <= value <= high:
+                raise option_error(self.name, f"{wanted} from {low} to {high}", value)
         if self.choices and value not in self.choices:
             listed = ", ".join(map(str, self.choices))
             raise OptionError(f"`{self.name}` is {value!r}. Choose from: {listed}.", self.name)
@@ -107,7 +99,7 @@ class Lengths(Option[int]):
             return super().checked(value)
         lengths = sorted({Option.checked(self, length) for length in value})
         if len(lengths) > _MOST_LENGTHS:
-            raise self._refusal(f"at most {_MOST_LENGTHS} lengths", value)
+            raise option_error(self.name, f"at most {_MOST_LENGTHS} lengths", value)
         return tuple(lengths) if len(lengths) > 1 else lengths[0]
 
 

@@ -13,7 +13,6 @@ from coremill.builder.layers.network import Network, Windowed
 from coremill.builder.options import COMPONENT_SOURCES, ConvertOptions
 from coremill.errors import CoremillError, OptionError, UnsupportedError
 from coremill.formats.tensors.names import plain_name
-from coremill.pipelines.text.build.rotary import warn_of_two_bases
 from coremill.registry import all_hooks, owners
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
@@ -154,7 +153,6 @@ def open_checkpoint(
 
 def read_network(checkpoint: Checkpoint) -> Network:
     """Every tensor must be used, or be ignored by name."""
-    warn_of_two_bases(checkpoint.config.text_section())
     fitting, prepared = _matching_variants(checkpoint.config), checkpoint
     for variant in fitting:
         prepared = variant.prepare(prepared)

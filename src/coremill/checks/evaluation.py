@@ -15,11 +15,13 @@ from coremill.errors import CoremillError, OptionError, WrongTaskError
 from coremill.formats.manifest.origins import require_known, with_local_source
 from coremill.formats.opening import is_bundle, open_bundle
 from coremill.formats.tensors import Array
+from coremill.registry import find_pipeline
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.utils import progress
 from coremill.utils.files import PathLike, size_on_disk
+from coremill.utils.keywords import check_int
 
 _BLOCK = 256  # tokens whose logits are held at once
 _STRETCH = re.compile(r".{1,200000}\S{0,20000}", re.DOTALL)  # tokenized at once, and ends with a word
@@ -48,16 +50,10 @@ def sample_text() -> str:
 
 
 def _require_text_model(runner: Runner) -> None:
-    settings = runner.manifest.settings
-    tasks = {
-        "transcribes speech": settings.audio or settings.router,
-        "speaks": settings.speaker,
-        "embeds texts": settings.embed,
-        "answers closed questions": settings.decide,
-    }
-    for task in (task for task, recipe in tasks.items() if recipe):
+    pipeline = find_pipeline(runner.manifest.pipeline)
+    if not pipeline.predicts_text:
         raise WrongTaskError(
-            f"`eval()` scores how well a model predicts text, and {runner.folder} {task}. "
+            f"`eval()` scores how well a model predicts text, and {runner.folder} {pipeline.task}. "
             "`verify()` measures its loss against the source."
         )
 
@@ -167,10 +163,7 @@ def evaluate(
         raise OptionError("There is no bundle to evaluate. Give at least one.", "path")
     if not isinstance(text, str | None):
         raise OptionError(f"`text` must be the text itself, not {type(text).__name__}.", "text")
-    if max_tokens is not None and not (isinstance(max_tokens, int | np.integer) and max_tokens >= 2):
-        raise OptionError(
-            f"`max_tokens` must be a whole number of 2 or more, not {max_tokens!r}.", "max_tokens"
-        )
+    max_tokens = check_int("max_tokens", max_tokens, 2)
     chosen, text = select_engine(engine, compute_units), sample_text() if text is None else text
     compared = [against] if against is not None and is_bundle(against) else []
     runners = [Runner(*open_bundle(each), chosen) for each in (*paths, *compared)]

@@ -113,7 +113,7 @@ def _chosen_widths(bundle: BundleBuilder, compressor: Compressor) -> Iterator[st
         ]
         yield f"Weights, to fit {most:g} MB: {', '.join(chosen) or 'none needs compressing'}."
     if bundle.shared_tables:
-        yield "The embeddings are read from the head's weights, which takes a host of format 2."
+        yield "The embeddings are read from the head's weights."
 
 
 def remarks(bundle: BundleBuilder, compressor: Compressor) -> list[str]:

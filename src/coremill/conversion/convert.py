@@ -38,8 +38,6 @@ from coremill.utils.files import PathLike, user_path
 from coremill.utils.hub import Location
 from coremill.utils.snapshot import Snapshot
 
-Samples = bool | PathLike | Sequence[PathLike] | None
-
 _SOURCE_FILE = re.compile(
     r"^(?!optimizer|scheduler).*(\.(safetensors|bin|pt|jinja)|\.yaml|(config|index|tokenizer)\.json)$"
 )
@@ -135,14 +133,6 @@ def _convert_release(location: Location, release: Release, given: ConvertOptions
 def convert(
     model: PathLike,
     output: PathLike,
-    *,
-    layout: str | None = None,
-    calibrate: Samples = False,
-    adapter: PathLike | None = None,
-    revision: str | None = None,
-    compile: bool = False,
-    force: bool = False,
-    dry_run: bool = False,
     **options: Any,
 ) -> Summary:
     """Turn a hub id or a checkpoint folder into a bundle.
@@ -150,8 +140,7 @@ def convert(
     The keywords are those of `ConvertOptions`, such as `context`, `cache`, `precision`, `lut` and `fit_range`.
     None stands for an option's default. `calibrate` is True for the built-in samples, or names files.
     """
-    sources = {"layout": layout or None, "calibrate": calibrate, "adapter": adapter, "revision": revision}
-    given = ConvertOptions(**sources, compile=compile, force=force, dry_run=dry_run, **options)
+    given = ConvertOptions(**options)
     for name, path in (("model", model), ("output", output)):
         if not isinstance(path, str | os.PathLike):
             raise OptionError(f"The {name} must be a path or text, not {path!r}.", name)

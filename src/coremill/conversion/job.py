@@ -27,14 +27,14 @@ from coremill.engines.select import portable_interpreter
 from coremill.errors import OptionError, UnsupportedError, warn
 from coremill.formats.coreml.writer import replace_package
 from coremill.formats.manifest import Manifest, Source
-from coremill.formats.manifest.schema import ComponentSource
-from coremill.formats.manifest.storage import write_manifest
+from coremill.formats.manifest.schema import FORMAT_VERSION, ComponentSource
+from coremill.formats.manifest.storage import described, write_manifest
 from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.tokenizer import describe_text
+from coremill.registry import BASE_PIPELINE
 from coremill.runtime.runner import Runner
 from coremill.runtime.self_test import record
-from coremill.runtime.turn_end import with_turn_end
 from coremill.utils.hub import Location
 from coremill.version import VERSION
 
@@ -70,7 +70,11 @@ class Job:
 
         name = given.over(self._network.preferences).layout
         self._layout = find_layout(name)
-        if self._network.decoder and self._network.decoder.both_ways and "pooling" not in self._layout.takes:
+        if (
+            self._network.decoder
+            and self._network.decoder.bidirectional
+            and "pooling" not in self._layout.takes
+        ):
             raise UnsupportedError(
                 f"{location.name} attends in both directions, so it only embeds texts. Leave out `layout`."
             )
@@ -105,7 +109,8 @@ class Job:
             for key, each in self._sources.items()
         }
         self._manifest = Manifest(
-            format_version=1,
+            format_version=FORMAT_VERSION,
+            pipeline=BASE_PIPELINE,
             created_by=f"coremill {VERSION}",
             layout=name,
             source=Source(
@@ -120,7 +125,7 @@ class Job:
             packages=(),
             options={key: value for key, value in used.items() if value is not None},
         )
-        self._manifest = with_turn_end(self._folder, self._manifest)
+        self._manifest = described(self._folder, self._manifest)
         self._widths: dict[str, int] = {}
         if options.max_size is not None:
             self._fit_size()
@@ -177,9 +182,9 @@ class Job:
             )
         quantised = quantise_tables(bundle, options)
         listed = {"plans": bundle.plans, "tables": table_entries(bundle), "packages": tuple(bundle.packages)}
-        manifest = replace(self._manifest, settings=bundle.settings, **listed)
+        manifest = replace(self._manifest, settings=bundle.settings, **listed).with_recipe(bundle.recipe)
         others = {name: source.folder for name, source in self._sources.items()}
-        return LaidOut(bundle, manifest, compressor, quantised, others)
+        return LaidOut(bundle, manifest, compressor, quantised, others, self._layout.is_foreign)
 
     def _warn_of_idle_options(self, laid_out: LaidOut) -> None:
         if self._options.calibrate is None and self._options.max_size is not None:

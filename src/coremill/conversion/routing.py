@@ -18,6 +18,7 @@ from coremill.conversion.summary import Summary
 from coremill.errors import OptionError
 from coremill.formats.coreml.writer import package_size, write_package
 from coremill.formats.manifest import Manifest, Source, TextSettings
+from coremill.formats.manifest.schema import FORMAT_VERSION
 from coremill.formats.manifest.storage import read_manifest, write_manifest
 from coremill.formats.mil import DataType
 from coremill.utils.hub import Location
@@ -33,7 +34,10 @@ class RouterJob:
                 f"{location.name} has its own adapter. Leave out `adapter`, or convert its base model's folder.",
                 "adapter",
             )
-        self._location, self._given, self._count = location, given, len(release.routes)
+        self._location = location
+        self._given = given
+        self._routes = tuple(release.routes)
+        self._recipe = release.router.recipe
         source = Source(
             location.name, release.architecture, location.revision, license=declared_license(location.folder)
         )
@@ -44,7 +48,7 @@ class RouterJob:
     def options_of(self, route: str) -> ConvertOptions:
         """The routes share `max_size` evenly, and their packages' names differ if there is a `prefix`."""
         given, own = self._given, sum(map(package_size, self._bundle.programs.values())) + _OTHER_BYTES
-        share = given.max_size and max(0, given.max_size - own / MEGABYTE) / self._count
+        share = given.max_size and max(0, given.max_size - own / MEGABYTE) / len(self._routes)
         return ConvertOptions(
             compile=False, max_size=share, prefix=given.prefix and f"{given.prefix}_{route}"
         ).over(given)
@@ -57,7 +61,8 @@ class RouterJob:
         copy_legal_files(self._location.folder, folder)
         shaping = {key: value for key in ("max_size", "prefix") if (value := self._given.given.get(key))}
         manifest = Manifest(
-            format_version=2,
+            format_version=FORMAT_VERSION,
+            pipeline=self._recipe.pipeline,
             created_by=f"coremill {VERSION}",
             layout=inner.layout,
             source=bundle.source,
@@ -68,7 +73,8 @@ class RouterJob:
             plans=bundle.plans,
             tables={},
             packages=tuple(bundle.packages),
-            settings=bundle.settings,
+            recipe=self._recipe,
+            routes=self._routes,
             options=inner.options | shaping,
         )
         manifest = write_manifest(manifest, folder)

@@ -111,6 +111,7 @@ class LaidOut:
     compressor: Compressor
     quantised_tables: tuple[str, ...]
     component_sources: Mapping[str, Path]  # by name, the folders of those that are not from the checkpoint
+    is_foreign: bool  # whether the layout is another tool's
 
     def weight_sizes(self) -> dict[str, int]:
         """The bytes of weights in each package and table file."""
@@ -161,8 +162,7 @@ def _restate_quantization(path: Path, tables: Iterable[Table]) -> None:
 def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
     """The files that hold no weights, but for the manifest."""
     bundle, manifest = laid_out.bundle, laid_out.manifest
-    is_tight = laid_out.compressor.scheme.options.max_size is not None and manifest.text.tokenizer
-    older = () if is_tight else _OLDER_TOKENIZER_FILES
+    older = _OLDER_TOKENIZER_FILES if laid_out.is_foreign else ()  # that tool's hosts may read them
     _copy_companions(source, folder, manifest, (*older, *bundle.network.companions))
     for name in bundle.network.companions:
         if name.endswith("config.json"):

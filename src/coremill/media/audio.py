@@ -43,6 +43,24 @@ _PAUSE = RATE // 10
 _SHORTEST = RATE // 2
 _SEARCHED = 5 * RATE
 
+SUFFIXES = (
+    ".wav",
+    ".flac",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".mp3",
+    ".aif",
+    ".aiff",
+    ".m4a",
+    ".aac",
+    ".wma",
+    ".webm",
+    ".mp4",
+    ".mov",
+    ".caf",
+)
+
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:

@@ -9,7 +9,7 @@ import soundfile
 
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
-from coremill.utils.keywords import wrong
+from coremill.utils.keywords import option_error
 
 # libsndfile's encoding, byte order and container.
 _FORMATS = {
@@ -25,7 +25,7 @@ _UNKNOWN = 0xFFFFFFFF
 def encode_sound(samples: Array, sample_rate: int, format: str = "wav") -> bytes:
     """`format` is wav, flac, mp3, opus, or pcm for bare little-endian samples of 16 bits."""
     if format not in _FORMATS:
-        raise wrong("format", f"one of {', '.join(_FORMATS)}", format)
+        raise option_error("format", f"one of {', '.join(_FORMATS)}", format)
     try:
         soundfile.write(file := io.BytesIO(), np.clip(samples, -1, 1), sample_rate, *_FORMATS[format])
     except soundfile.LibsndfileError as error:
@@ -36,7 +36,7 @@ def encode_sound(samples: Array, sample_rate: int, format: str = "wav") -> bytes
 def stream_sound(clips: Iterable[Array | None], sample_rate: int, format: str = "wav") -> Iterator[bytes]:
     """A piece of wav or pcm for each clip with sound. The WAV leaves its length open, as players expect of a pipe."""
     if format not in ("wav", "pcm"):
-        raise wrong("format", "wav or pcm", format)
+        raise option_error("format", "wav or pcm", format)
     fields = (
         b"RIFF",
         _UNKNOWN,

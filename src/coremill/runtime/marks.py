@@ -23,7 +23,7 @@ def unguarded(text: str) -> str:
     return text.replace(_BREAK, "").replace(_ITSELF, _ESCAPE)
 
 
-class Marks:
+class SpecialTokens:
     """Some of `backend`'s added tokens. They are tokens where a template wrote them, and text elsewhere."""
 
     def __init__(self, backend: tokenizers.Tokenizer, ids: Mapping[str, int]) -> None:

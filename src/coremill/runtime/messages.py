@@ -8,7 +8,7 @@ from typing import Any
 
 from coremill.errors import OptionError
 from coremill.runtime.chat_template import Message
-from coremill.utils.keywords import json_value, wrong
+from coremill.utils.keywords import json_value, option_error
 
 Tool = Mapping[str, Any]
 
@@ -34,13 +34,13 @@ def join_texts(parts: Iterable[dict[str, Any]], separator: str = "") -> list[dic
 
 def opening(system: str | None) -> list[Message]:
     if not isinstance(system, str | None):
-        raise wrong("system", "text", system)
+        raise option_error("system", "text", system)
     return [] if system is None else [{"role": "system", "content": system}]
 
 
 def _typed(field: str, value: Any, kind: Any, wanted: str) -> Any:
     if not isinstance(value, kind):
-        raise wrong(field, wanted, value)
+        raise option_error(field, wanted, value)
     return value
 
 
@@ -51,11 +51,11 @@ def _part(field: str, part: Any) -> dict[str, Any]:
     if kind == "image" and "image" in part:
         return {"type": "image", "field": f"{field}.image", "image": part["image"]}
     if kind != "image_url":
-        raise wrong(f"{field}.type", '"text" or "image_url"', kind)
+        raise option_error(f"{field}.type", '"text" or "image_url"', kind)
     url, field = part.get("image_url"), f"{field}.image_url.url"
     url = url.get("url") if isinstance(url, Mapping) else url
     if not (isinstance(url, str) and re.match(r"data:[^,]*;base64,", url, re.IGNORECASE)):
-        raise wrong(field, "the image itself, as data:image/png;base64,... (nothing is fetched)", url)
+        raise option_error(field, "the image itself, as data:image/png;base64,... (nothing is fetched)", url)
     return {"type": "image", "field": field, "base64": url.partition(",")[2]}
 
 
@@ -74,7 +74,7 @@ def _tool_call(field: str, call: Any) -> dict[str, Any]:
     try:
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
     except (ValueError, RecursionError):
-        raise wrong(f"{field}.arguments", "a JSON object", arguments) from None
+        raise option_error(f"{field}.arguments", "a JSON object", arguments) from None
     _typed(f"{field}.arguments", arguments, Mapping, "a JSON object")
     return {**call, "function": {"name": name, "arguments": arguments}}
 
@@ -83,7 +83,7 @@ def _message(field: str, given: Any) -> dict[str, Any]:
     _typed(field, given, Mapping, "an object with a role and content")
     message = {key: value for key, value in given.items() if value is not None and key != "content"}
     if (role := message.get("role")) not in _ROLES:
-        raise wrong(f"{field}.role", f"one of {', '.join(_ROLES)}", role)
+        raise option_error(f"{field}.role", f"one of {', '.join(_ROLES)}", role)
     calls = _typed(f"{field}.tool_calls", message.pop("tool_calls", []), list | tuple, "a list")
     if calls:
         message["tool_calls"] = [_tool_call(f"{field}.tool_calls[{n}]", c) for n, c in enumerate(calls)]
@@ -104,7 +104,7 @@ def _message(field: str, given: Any) -> dict[str, Any]:
 def read_messages(messages: Any) -> list[dict[str, Any]]:
     """Each one's content becomes a list of text and image parts."""
     if not (isinstance(messages, list | tuple) and messages):
-        raise wrong("messages", "a list of at least one message", messages)
+        raise option_error("messages", "a list of at least one message", messages)
     if len(messages) > MAX_MESSAGES:
         raise OptionError(
             f"There are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}.", "messages"
@@ -118,10 +118,10 @@ def tool_schemas(tools: Any) -> dict[str, dict[str, Any]]:
     for index, tool in enumerate(_typed("tools", json_value("tools", tools), list, "a list")):
         field = f"tools[{index}]"
         if _typed(field, tool, dict, "an object").get("type", "function") != "function":
-            raise wrong(f"{field}.type", '"function"', tool["type"])
+            raise option_error(f"{field}.type", '"function"', tool["type"])
         function = _typed(field := f"{field}.function", tool.get("function"), dict, "an object")
         if not (isinstance(name := function.get("name"), str) and re.fullmatch(r"[\w.-]+", name)):
-            raise wrong(f"{field}.name", "made of letters, digits, _, . and -", name)
+            raise option_error(f"{field}.name", "made of letters, digits, _, . and -", name)
         _typed(f"{field}.description", function.get("description"), str | None, "text")
         if name in schemas:
             raise OptionError(f"Two tools are named {name}. Rename one.", f"{field}.name")

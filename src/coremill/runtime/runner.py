@@ -17,8 +17,8 @@ from coremill.formats.manifest.recipes import (
     window_plan,
 )
 from coremill.formats.mil import DataType
+from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
-from coremill.formats.voices import VOICES_FILE
 from coremill.runtime.feeders import feed
 from coremill.runtime.ladder import LoadedFunctions, resized, take_over
 from coremill.runtime.step import Step
@@ -96,7 +96,8 @@ class Runner:
         ]
         files = [file for name in names for file in files_of(self.folder / name)]
         self._weights = Snapshot((file for file in files if file.suffix in _WEIGHT_SUFFIXES), *_CHANGED)
-        others = (self.folder / name for name in (manifest.text.tokenizer, VOICES_FILE) if name)
+        listed = [name for name in manifest.files if name.endswith(".json") and "/" not in name]
+        others = (self.folder / name for name in (manifest.text.tokenizer, *listed) if name)
         self._files = Snapshot(
             [*(file for file in files if file.name != "Manifest.json"), *others], *_CHANGED
         )
@@ -123,6 +124,11 @@ class Runner:
                     tokenizer = Tokenizer(self.folder, self.manifest)
                 self._loaded.tokenizer = tokenizer
             return self._loaded.tokenizer
+
+    def open_route(self, route: str) -> "Runner":
+        """Open one of the bundles that this one holds, on the same engine."""
+        with self.reading():
+            return Runner(*open_bundle(self.folder / route), self.engine)
 
     def with_hooks(self, hooks: Hooks) -> "Runner":
         """A runner that shares this one's loaded functions and tables, and reports to `hooks`."""
@@ -208,6 +214,5 @@ def window_of(rows: Array, start: int, size: int) -> Array:
 
 
 def run_window(runner: Runner, name: str, size: int, inputs: Mapping[str, Array], result: str) -> Array:
-    if (plan := window_plan(name, size)) not in runner.manifest.plans:
-        raise CoremillError(f"The manifest's recipe needs the plan {plan}, which it lacks. Convert again.")
+    runner.manifest.plan(plan := window_plan(name, size))
     return np.asarray(runner.run(plan, Step.of_inputs(inputs)).result(result)[0], np.float32)

@@ -1,23 +1,23 @@
 """Choose the next token."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Annotated, Protocol, Self
 
+import msgspec
 import numpy as np
 
 from coremill.errors import CoremillError, warn
 from coremill.formats.tensors import Array
-from coremill.utils.keywords import is_number, is_whole, whole, wrong
+from coremill.utils.keywords import check_float, check_int, check_type, is_integer, is_number, option_error
 
-_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
-    "temperature": ("of 0 or more", lambda value: value >= 0),
-    "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
-    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
-    "repetition_penalty": ("from 0.01 to 100", lambda value: 0.01 <= value <= 100),
-    "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
-    "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
+_RANGES = {
+    "temperature": (0, None),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
 }
 _MOST_BIAS = 1e9
 
@@ -37,11 +37,13 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = None
 
     def __post_init__(self) -> None:
-        for name, (span, holds) in _RANGES.items():
-            if (value := getattr(self, name)) is not None and not (is_number(value) and holds(value)):
-                raise wrong(name, f"a number {span}", value)
-        object.__setattr__(self, "top_k", whole("top_k", self.top_k, 1))
-        object.__setattr__(self, "seed", whole("seed", self.seed, 0))
+        for name, bounds in _RANGES.items():
+            check_float(name, getattr(self, name), *bounds)
+        check_type(
+            "top_p", self.top_p, Annotated[float, msgspec.Meta(gt=0, le=1)], "a number above 0 and at most 1"
+        )
+        object.__setattr__(self, "top_k", check_int("top_k", self.top_k, 1))
+        object.__setattr__(self, "seed", check_int("seed", self.seed, 0))
 
     def warn_of_idle(self) -> Self:
         idle = {"top_k": (None, 1), "top_p": (None, 1), "min_p": (None, 0)}
@@ -53,12 +55,12 @@ class Sampling:
 
 def _bias_row(biases: Mapping[int, float], rows: int) -> Array:
     if not isinstance(biases, Mapping):
-        raise wrong("logit_bias", "a dict from token ids to numbers", biases)
+        raise option_error("logit_bias", "a dict from token ids to numbers", biases)
     row = np.zeros(rows)
     for key, bias in biases.items():
         id = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 12 else key  # as JSON has it
-        if not (is_whole(id) and 0 <= id < rows and (is_number(bias) or bias == -np.inf)):
-            raise wrong("logit_bias", f"a dict from ids below {rows} to numbers", {key: bias})
+        if not (is_integer(id) and 0 <= id < rows and (is_number(bias) or bias == -np.inf)):
+            raise option_error("logit_bias", f"a dict from ids below {rows} to numbers", {key: bias})
         row[int(id)] = min(max(bias, -_MOST_BIAS), _MOST_BIAS)
     return row
 

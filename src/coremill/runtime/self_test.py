@@ -7,7 +7,6 @@ import numpy as np
 
 from coremill.errors import CoremillError
 from coremill.formats.manifest import roles
-from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.manifest.schema import SelfTest
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
@@ -61,14 +60,12 @@ def _probe(runner: Runner) -> Probe:
 
 def probe_tokens(runner: Runner, ids: Sequence[int]) -> Tokens:
     """A decoder that attends over an encoder gets that encoder's results for inputs of zero."""
-    if not runner.manifest.attends_to_encoder:
+    if (plan := runner.manifest.encoder_plan) is None:
         return Tokens.of(ids)
     zeros = {
-        p.role.key: np.zeros(p.shape)
-        for p in runner.manifest.inputs(AUDIO)
-        if isinstance(p.role, roles.Given)
+        p.role.key: np.zeros(p.shape) for p in runner.manifest.inputs(plan) if isinstance(p.role, roles.Given)
     }
-    return replace(Tokens.of(ids), given=runner.run_encoder(AUDIO, zeros))
+    return replace(Tokens.of(ids), given=runner.run_encoder(plan, zeros))
 
 
 def record(runner: Runner, probe: Probe | None = None) -> SelfTest:

@@ -16,7 +16,7 @@ from coremill.formats.manifest.recipes import filled
 from coremill.formats.tensors import Array
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, load_tokenizer
 from coremill.runtime.chat_template import Message, render_chat
-from coremill.runtime.marks import BYTE_TOKEN, Marks, unguarded
+from coremill.runtime.marks import BYTE_TOKEN, SpecialTokens, unguarded
 
 _TAG = r"<[^<>\s]+>"
 _SLICE = 1 << 15  # characters. Tokenizing takes over a hundred bytes for each
@@ -46,24 +46,34 @@ class Tokenizer:
                 f"{folder} has no tokenizer, as its checkpoint had no tokenizer.json. {NO_TOKENIZER_CURE}"
             )
         self._backend = load_tokenizer(folder / self._settings.tokenizer)
-        self._added = self._backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        added = self._backend.get_added_tokens_decoder()
+        self.added: dict[int, str] = {id: token.content for id, token in added.items()}
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
 
-    @cached_property
-    def _marks(self) -> Marks:
-        """The special tokens, and the added ones that end a reply or that the template writes."""
+    def find_template_ids(self) -> tuple[int, ...]:
+        """Return the added tokens that the chat template writes, but that the tokenizer does not call special."""
         written = " ".join([self._settings.chat_template or "", *self._settings.special_tokens.values()])
         for roles in (["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"]):
-            with suppress(CoremillError):  # a template may build its marks from parts
-                written += self._render([{"role": role, "content": "a"} for role in roles], {})
+            with suppress(CoremillError):  # a template may build its tokens from parts
+                written += self.render_unguarded([{"role": role, "content": "a"} for role in roles], {})
+        plain = sorted(item for item in self.added.items() if item[0] not in self.special_ids)
+        return tuple(
+            id for id, text in plain if text in written and len(text) > 1 and re.search(r"[^\w\s]", text)
+        )
 
-        def is_mark(id: int, text: str) -> bool:
-            if id in self.special_ids or id in self._settings.end_ids:
-                return not re.fullmatch(BYTE_TOKEN, text)
-            return text in written and len(text) > 1 and bool(re.search(r"[^\w\s]", text))
-
-        texts = {token.content: id for id, token in self._added.items()}
-        return Marks(self._backend, {text: id for text, id in texts.items() if is_mark(id, text)})
+    @cached_property
+    def _marks(self) -> SpecialTokens:
+        """The tokens that a user's text must not spell: special ones, end tokens, and the template's own."""
+        stored = self._settings.template_ids
+        ids = {
+            *self.special_ids,
+            *self._settings.end_ids,
+            *(self.find_template_ids() if stored is None else stored),
+        }
+        texts = {
+            text: id for id, text in self.added.items() if id in ids and not re.fullmatch(BYTE_TOKEN, text)
+        }
+        return SpecialTokens(self._backend, texts)
 
     @cached_property
     def has_token(self) -> Array:
@@ -134,7 +144,8 @@ class Tokenizer:
         """A user's text, marked so that `encode_rendered` finds no special token in it."""
         return str(self._marks.guard(text))
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render_unguarded(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """Render the chat template on messages that are trusted, or already guarded."""
         if self._settings.chat_template is None:
             raise CoremillError(
                 "This model has no chat template (chat_template.jinja), as is usual for a base model. "
@@ -159,7 +170,7 @@ class Tokenizer:
             | {"role": message["role"]}
             for message in messages
         ]
-        return self._render(guarded, self._marks.guard(variables or {}))
+        return self.render_unguarded(guarded, self._marks.guard(variables or {}))
 
     def encode_rendered(self, text: str) -> list[int]:
         self.refuse_huge(text)

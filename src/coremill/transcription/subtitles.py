@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coremill.utils.keywords import wrong
+from coremill.utils.keywords import option_error
 
 if TYPE_CHECKING:
     from coremill.transcription.transcript import Segment
@@ -121,7 +121,7 @@ _FORMATS: dict[str, tuple[str, str, Callable[[str], str]]] = {
 
 def write_subtitles(segments: Sequence[Segment], format: str) -> str:
     if format not in tuple(_FORMATS):
-        raise wrong("format", '"srt" or "vtt"', format)
+        raise option_error("format", '"srt" or "vtt"', format)
     heading, mark, as_text = _FORMATS[format]
     return heading + "".join(
         "\n".join(

@@ -9,7 +9,7 @@ from coremill.errors import CoremillError, OptionError
 from coremill.formats.tensors import Array
 from coremill.runtime.session import StopReason
 from coremill.transcription.subtitles import UNSPACED, write_subtitles
-from coremill.utils.keywords import is_number, switch, whole, wrong
+from coremill.utils.keywords import check_bool, check_float, check_int, option_error
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class TranscribeOptions:
     temperature: float = 0.0
     fallback: bool = True
     carry_text: bool = False
+    route: str | None = None
     track: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("language", "context_text"):
             if not isinstance(getattr(self, name), str | None):
-                raise wrong(name, "text", getattr(self, name))
+                raise option_error(name, "text", getattr(self, name))
         for name in ("translate", "timestamps", "word_times", "fallback", "carry_text"):
-            switch(name, getattr(self, name))
-        if not (is_number(self.temperature) and 0 <= self.temperature <= 1):
-            raise wrong("temperature", "a number from 0 to 1", self.temperature)
-        object.__setattr__(self, "track", whole("track", self.track, 1))
-        object.__setattr__(self, "max_tokens", whole("max_tokens", self.max_tokens, 1))
+            check_bool(name, getattr(self, name))
+        object.__setattr__(self, "temperature", check_float("temperature", self.temperature, 0, 1) or 0.0)
+        object.__setattr__(self, "track", check_int("track", self.track, 1))
+        object.__setattr__(self, "max_tokens", check_int("max_tokens", self.max_tokens, 1))
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import transformers
 
 import coremill
 from coremill.bundle import open_runner
-from coremill.formats.models.qwen3_asr import FEATURES
 from coremill.formats.tokenizer import load_tokenizer
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.qwen3_asr.recipe import FEATURES
 from coremill.pipelines.qwen3_asr.run import audio_recipe, audio_vectors, window_inputs
 from coremill.runtime.step import Step
 from tests.support.apple import assert_apple_agrees_with_bundle

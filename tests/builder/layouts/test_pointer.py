@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import coremill
 from coremill.bundle import open_runner
 from coremill.pipelines.d1a.check import _sample
-from coremill.pipelines.d1a.run.decider import Decider
+from coremill.pipelines.d1a.run import Decider
 from tests.support.apple import assert_apple_agrees_with_bundle, load_with_coremltools
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run

@@ -14,7 +14,7 @@ from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest.storage import read_manifest
 from coremill.media.images import Page
 from coremill.pipelines.vision.patch_grid import fitted_size, natural_size
-from coremill.pipelines.vision.run.views import GridView, image_vectors, view_of, vision_recipe, with_image
+from coremill.pipelines.vision.run.views import GridView, image_vectors, view_of, with_image
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def test_every_position_matches_transformers(tiny_qwen, qwen_bundle, shape):
     ids, expected = qwen_case(tiny_qwen[1], picture, before=9, after=12)
     for engine in ("portable", "fp16", "ane-sim"):
         runner = open_runner(qwen_bundle, engine)
-        view = view_of(Page(shape, picture), vision_recipe(runner.manifest))
+        view = view_of(Page(shape, picture), runner.manifest.recipe)
         tokens = with_image(Tokens.of(ids), view, image_vectors(runner, view))
         assert_close(Session(runner).score(tokens, len(ids) - 8), expected)
     assert_close(coremill.load(qwen_bundle).logits(ids, 3, image=picture), expected[3:])
@@ -52,7 +52,7 @@ def test_attention_over_thousands_of_patches_keeps_its_small_weights(tiny_qwen, 
     with torch.no_grad():
         expected = tiny_qwen[1].get_image_features(**qwen_processor()(picture, return_tensors="pt"))
     runner = open_runner(tmp_path / "bundle", "ane-sim")
-    ours = image_vectors(runner, view_of(Page("noise", picture), vision_recipe(runner.manifest)))
+    ours = image_vectors(runner, view_of(Page("noise", picture), runner.manifest.recipe))
     assert_close(ours, expected.pooler_output[0].numpy(), limit=0.003)
 
 
@@ -80,13 +80,13 @@ def test_a_larger_image_is_scaled_down_whole_with_a_warning(tiny_qwen, qwen_bund
 
 def test_sizes_and_pixels_are_the_preprocessors(qwen_bundle):
     runner, processor = open_runner(qwen_bundle), qwen_processor()
-    settings = vision_recipe(runner.manifest)
+    settings = runner.manifest.recipe
     for height, width in np.random.default_rng(0).integers(30, 5500, size=(300, 2)).tolist():
         natural = natural_size((height, width), settings)
         assert natural[0] * natural[1] == 256 * processor.get_number_of_image_patches(height, width)
     assert fitted_size((20, 30000), settings) == (32, 24 * 32)
     picture = noise(131, 75)
-    (given,) = view_of(Page("noise", picture), vision_recipe(runner.manifest)).inputs(runner.tables)
+    (given,) = view_of(Page("noise", picture), runner.manifest.recipe).inputs(runner.tables)
     expected = processor(picture)["pixel_values"]
     np.testing.assert_allclose(given["pixels"][: len(expected)], expected, atol=1e-6)
 
@@ -125,7 +125,7 @@ def test_the_tower_is_read_as_mlx_saves_it_and_may_be_absent(tiny_qwen, qwen_bun
 def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_path):
     coremill.convert(tiny_qwen[0], tmp_path / "bundle")
     manifest = read_manifest(tmp_path / "bundle")
-    assert (manifest.context, vision_recipe(manifest).patches) == (4096, 4096)
+    assert (manifest.context, manifest.recipe.patches) == (4096, 4096)
     convert = ("convert", tiny_qwen[0], "-o", tmp_path / "other")
     assert_refused(run(*convert, "--patches", 30), "multiple of 4")
     assert_refused(run(*convert, "--patches", 512, "--context", 100), "raise --context")
@@ -159,7 +159,7 @@ def test_palettes_reach_the_tower(tiny_qwen, qwen_bundle, tmp_path):
     (function,) = read_program(tmp_path / "bundle" / "vision.mlpackage").functions.values()
     assert any(op.type == "constexpr_lut_to_dense" for op in function.operations)
     plain, packed = (open_runner(path) for path in (qwen_bundle, tmp_path / "bundle"))
-    view = view_of(Page("noise", noise(96, 64)), vision_recipe(plain.manifest))
+    view = view_of(Page("noise", noise(96, 64)), plain.manifest.recipe)
     assert_close(image_vectors(packed, view), image_vectors(plain, view))
 
 
@@ -184,7 +184,7 @@ def test_idefics_tiles_prompt_and_logits_match_transformers(tmp_path, preprocess
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Read."}]}
     for picture in (noise(95, 41), noise(23, 70), noise(20, 20)):
         inputs = processor(images=picture, text=processor.apply_chat_template([message]), return_tensors="pt")
-        view = view_of(Page("noise", picture), vision_recipe(runner.manifest))
+        view = view_of(Page("noise", picture), runner.manifest.recipe)
         ids = view.prompt_ids(Tokenizer(runner.folder, runner.manifest), "Read.")
         assert ids == inputs["input_ids"][0].tolist()
         with torch.no_grad():

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import coremill
-from coremill.formats.models.plapre import PROMPT
+from coremill.pipelines.plapre.recipe import PROMPT
 from coremill.pipelines.plapre.run.text import utterances
 from tests.support.commands import assert_refused, run
 from tests.support.speech import CODES, spoken_embeddings, voice

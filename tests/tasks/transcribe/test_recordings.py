@@ -10,9 +10,9 @@ import soundfile
 import soxr
 
 import coremill
-from coremill.formats.models.qwen3_asr import FEATURES
 from coremill.media.audio import open_recording, read_samples, split_at_pauses
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.qwen3_asr.recipe import FEATURES
 from tests.support.speech import RATE, clip
 
 FORMS = [

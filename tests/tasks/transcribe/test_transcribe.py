@@ -11,10 +11,10 @@ from transformers.models.qwen3_asr import processing_qwen3_asr
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
-from coremill.formats.models.qwen3_asr import PROMPT
 from coremill.pipelines.qwen3_asr import run as prompts
 from coremill.pipelines.qwen3_asr import run as transcriber
-from coremill.pipelines.qwen3_asr.run import PromptListener
+from coremill.pipelines.qwen3_asr.recipe import PROMPT
+from coremill.pipelines.qwen3_asr.run import Qwen3AsrSegmenter
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.commands import assert_refused, run
 from tests.support.speech import ASR_IDS, AUDIO_ID, RATE, clip, reference_features
@@ -137,7 +137,7 @@ def test_a_piece_whose_text_has_no_room_is_heard_again_in_halves(asr_bundle, mon
         reason = "context" if len(samples) > 12 * RATE else "eos"
         return coremill.Segment(start / RATE, (start + len(samples)) / RATE, "a", None, [], reason)
 
-    monkeypatch.setattr(PromptListener, "_segment", segment)
+    monkeypatch.setattr(Qwen3AsrSegmenter, "_segment", segment)
     transcript = coremill.load(asr_bundle).transcribe(clip(16))
     assert transcript.stop_reason == "eos" and len(transcript.segments) == 2
     assert transcript.segments[0].end == transcript.segments[1].start and transcript.segments[1].end == 16

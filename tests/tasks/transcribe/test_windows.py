@@ -13,7 +13,7 @@ from transformers.models.whisper import generation_whisper, tokenization_whisper
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
-from coremill.formats.models.whisper import LANGUAGES
+from coremill.pipelines.whisper.recipe import LANGUAGES
 from coremill.pipelines.whisper.run import silence, windows, word_times
 from coremill.pipelines.whisper.run.decoding import WindowDecoder, WindowRules
 from coremill.runtime.session import Session
@@ -181,7 +181,7 @@ def test_digital_silence_gives_no_text(whisper_bundle, tmp_path):
 def test_a_long_recording_is_read_as_it_is_needed(whisper_bundle, script):
     runner, read = coremill.load(whisper_bundle)._runner, count()
     options = TranscribeOptions()
-    listener = windows.WindowListener(runner, runner.manifest.settings.audio, options)
+    listener = windows.WhisperSegmenter(runner, runner.manifest.settings.audio, options)
     script.replies = [spelled(0, " a", 2)] * 3
     segments = listener.segments((clip(1) for _ in read), lambda sample: None)
     assert [next(segments).start for _ in range(3)] == [0, 2, 4] and next(read) <= 8

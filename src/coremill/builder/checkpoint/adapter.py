@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from coremill.builder.checkpoint import mega_asr, mlx_adapter
+from coremill.builder.checkpoint import mlx_adapter
 from coremill.builder.checkpoint.adapter_scales import AdapterScales
 from coremill.builder.checkpoint.config import Config
 from coremill.builder.checkpoint.text_files import TEXT_FILES
@@ -19,6 +19,7 @@ from coremill.errors import CoremillError
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.formats.tensors.torch_file import open_torch_file
+from coremill.registry import all_hooks
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
 
@@ -57,7 +58,7 @@ class Adapter:
 
 
 def locate_adapter(adapter: PathLike, revision: str | None = None) -> Adapter:
-    location = locate(adapter, revision, [_CONFIG_FILE, mega_asr.BLOCKS_FILE, *_WEIGHT_FILES, *TEXT_FILES])
+    location = locate(adapter, revision, ["*.json", *_WEIGHT_FILES, *TEXT_FILES], ["*/*"])
     if not (location.folder / _CONFIG_FILE).exists():
         raise CoremillError(
             f"{location.name} has no {_CONFIG_FILE}. Give the folder that PEFT or mlx-lm saved."
@@ -165,7 +166,9 @@ class _Merge:
             elif pairs[factor["module"]].setdefault(factor["side"], key) != key:
                 raise CoremillError(f"{self._file.source} holds several adapters ({key}). Save one alone.")
         config = self._adapter.config
-        scales = mega_asr.scales_for(config, pairs) or AdapterScales(config)
+        scales = next(
+            filter(None, (read(config, pairs) for read in all_hooks("adapter_scales"))), AdapterScales(config)
+        )
         for module, keys in pairs.items():
             self._add_pair(module, keys, scales)
         readable = Weights(self._tensors, self._base.source)

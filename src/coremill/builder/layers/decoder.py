@@ -65,12 +65,12 @@ class PreNormBlock:
 
 @dataclass(frozen=True)
 class Decoder:
-    """The stack of blocks that tokens go through. With `both_ways` it is a text encoder, which has no cache."""
+    """The stack of blocks that tokens go through. With `bidirectional` it is a text encoder, which has no cache."""
 
     embedding: Table
     blocks: tuple[Mixer, ...]
     norm: Layer
-    both_ways: bool = False
+    bidirectional: bool = False
     positions: int | None = None  # how many it has, if they are learned
     rotation: ResidualRotation | None = None  # of the residual between the layers
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.graph.forms import Forms
 from coremill.builder.layers.context import Table
@@ -18,6 +16,7 @@ from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest import Call, PackageEntry, Plan, Settings, Source
+from coremill.formats.manifest.recipes import Recipe
 from coremill.formats.mil import Constant, Opset, Program
 from coremill.formats.mil.program import About
 from coremill.formats.mil.weights import CompressedWeight
@@ -61,6 +60,7 @@ class BundleBuilder:
     # Tables that lie in the packages: for each run of rows, its package and its weight there.
     shared_tables: dict[Table, list[tuple[str, Constant | CompressedWeight]]] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
+    recipe: Recipe | None = None
     files: dict[str, bytes] = field(default_factory=dict)  # anything else that the contract asks for
     _rotaries: dict[Rotary, tuple[str, str]] = field(default_factory=dict)
 
@@ -75,9 +75,6 @@ class BundleBuilder:
         if (head := self.network.find(VocabularyHead)) is None:
             raise UnsupportedError(f"{self.source.model} generates no tokens. Leave out `layout`.")
         return head
-
-    def add_settings(self, **settings: object) -> None:
-        self.settings = msgspec.structs.replace(self.settings, **settings)
 
     def function(self, name: str, tokens: int, opset: Opset = Opset.IOS18) -> Ports:
         return Ports(Graph(name, self.store, opset, self.forms), tokens)
@@ -121,6 +118,7 @@ class Layout:
     takes: tuple[str, ...] = ()
     defaults: ConvertOptions = field(default_factory=ConvertOptions)
     forces: tuple[str, ...] = ()
+    is_foreign: bool = True  # whether the contract is another tool's
 
 
 def find_layout(name: str) -> Layout:

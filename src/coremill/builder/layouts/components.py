@@ -1,14 +1,16 @@
 """Each component as a package of its own."""
 
+from typing import Protocol, runtime_checkable
+
 from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.network import Component, Windowed
 from coremill.builder.layouts.bundle import POSITION_TABLES, BundleBuilder
 from coremill.builder.layouts.ports import Ports
+from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import window_plan
-from coremill.pipelines.vision.build.towers import GridEncoder
 
 
 def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:
@@ -26,7 +28,6 @@ def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:
     calls = bundle.add_package(f"{name}.mlpackage", *map(function, sizes), made_from=component.sources)
     for size, call in zip(sizes, calls, strict=True):
         bundle.plans[window_plan(name, size)] = Plan(size, (call,))
-    bundle.add_settings(**{name: component.recipe})
 
 
 def add_component(bundle: BundleBuilder, component: Component) -> None:
@@ -38,40 +39,27 @@ def add_component(bundle: BundleBuilder, component: Component) -> None:
     for key, value in outputs.items():
         ports.output(key, roles.Result(key), to_rows(value))
     bundle.plans[name] = Plan(1, tuple(bundle.add_package(f"{name}.mlpackage", ports)))
-    if component.recipe:
-        bundle.add_settings(**{name: component.recipe})
+    bundle.recipe = component.recipe
     for table in component.tables:
         bundle.add_table(table, POSITION_TABLES)
 
 
-_MOST_PATCHES = 16384  # G6: the longest axis that every Neural Engine takes
+@runtime_checkable
+class SelfPlacing(Protocol):
+    """A component that chooses its own size or packages."""
+
+    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
+        """Add its packages, plans and recipe to `bundle`."""
 
 
-def sized_components(bundle: BundleBuilder, patches: int | None) -> list[Component]:
-    """By default, a picture leaves at least a quarter of the context for text."""
-    components = bundle.network.components
-    if patches is not None and not any(isinstance(encoder, GridEncoder) for encoder in components):
+def add_components(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    """Add each of the network's components to the bundle."""
+    for component in bundle.network.components:
+        if isinstance(component, SelfPlacing):
+            component.add_to(bundle, options)
+        else:
+            add_component(bundle, component)
+    if options.patches is not None and not hasattr(bundle.recipe, "patches"):
         raise CoremillError(
             "`patches` is for a tower that reads whole images, and this model has none. Leave it out."
         )
-
-    def sized(encoder: GridEncoder) -> GridEncoder:
-        recipe = encoder.recipe
-        square = recipe.merge**2
-        if patches is None:
-            useful = min(recipe.patches, recipe.max_pixels // recipe.patch**2)
-            return encoder.with_recipe(
-                patches=square * max(1, min(useful // square, bundle.context * 3 // 4))
-            )
-        if patches % square or patches > _MOST_PATCHES:
-            raise CoremillError(
-                f"`patches` is {patches}. Give a multiple of {square}, up to {_MOST_PATCHES}."
-            )
-        if patches // square >= bundle.context:
-            raise CoremillError(
-                f"{patches} patches make {patches // square} tokens, which fill a context of {bundle.context}. "
-                "Lower `patches`, or raise `context`."
-            )
-        return encoder.with_recipe(patches=patches)
-
-    return [sized(encoder) if isinstance(encoder, GridEncoder) else encoder for encoder in components]

@@ -79,7 +79,7 @@ class PortContext:
         context, tokens, span = self.bundle.context, self.ports.tokens, self.cache.span
         if window is not None and window >= context:
             window = None
-        if self.bundle.decoder.both_ways:
+        if self.bundle.decoder.bidirectional:
             span = "both_ways"
         history = window if window and window in self.ring_windows else context
         keys = {"cache": context, "cache+block": history + tokens}.get(span, tokens)

@@ -8,17 +8,15 @@ import msgspec
 import numpy as np
 from PIL import Image
 
+from coremill.bundle import DecoderBundle, bundle_on
 from coremill.checks.diagnosis.recording import Prompt
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
 from coremill.media.audio import checked_samples, read_samples
 from coremill.media.images import page_of
-from coremill.pipelines.qwen3_asr.run import listener_for
-from coremill.pipelines.text.run.prompts import Prompter
 from coremill.runtime.messages import read_messages
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.transcription.transcript import TranscribeOptions
 
 
 def _with_images(messages: Any, image: Callable[[dict[str, Any]], object]) -> list[dict[str, Any]]:
@@ -58,9 +56,10 @@ def prompt_tokens(runner: Runner, prompt: Prompt, load: Callable[[str], Array]) 
             raise CoremillError(f"{name} must be [height, width, 3], with whole numbers from 0 to 255.")
         return Image.fromarray(pixels.astype(np.uint8))
 
+    bundle = bundle_on(runner)
+    assert isinstance(bundle, DecoderBundle)
     if prompt.audio is not None:
         samples = checked_samples(load(prompt.audio).reshape(-1), prompt.audio)
-        return listener_for(runner, TranscribeOptions(prompt.language)).prompt(samples)
-    prompter = Prompter(runner)
+        return bundle.audio_prompt(samples, prompt.language)
     source: Any = prompt.text if prompt.messages is None else _with_images(prompt.messages, picture)
-    return prompter.tokens(prompter.read(source, prompt.raw, prompt.system))
+    return bundle.text_prompt(source, prompt.raw, prompt.system)

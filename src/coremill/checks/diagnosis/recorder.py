@@ -9,6 +9,7 @@ import numpy as np
 
 from coremill.checks.diagnosis.prompts import prompt_tokens, stored
 from coremill.checks.diagnosis.recording import (
+    FORMAT_VERSION,
     INDEX_NAME,
     Index,
     Prompt,
@@ -79,7 +80,7 @@ def record(runner: Runner, prompt: Prompt, target: Path, max_tokens: int, force:
             if token in runner.manifest.text.end_ids:
                 break
         index = Index(
-            format_version=prompt.needed_version,
+            format_version=FORMAT_VERSION,
             engine=runner.engine.name,
             prompt=prompt,
             prompt_ids=tokens.ids.tolist(),

@@ -28,10 +28,6 @@ class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
         if sum(each is not None for each in (self.text, self.messages, self.audio)) != 1:
             raise ValueError("a prompt has one of text, messages and audio")
 
-    @property
-    def needed_version(self) -> int:
-        return 2 if self.text is None else 1
-
 
 class RecordedCall(msgspec.Struct, frozen=True):
     package: str

@@ -20,6 +20,7 @@ from coremill.engines.names import COMPUTE_UNITS
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import damaged_files
 from coremill.formats.opening import find_bundle
+from coremill.registry import find_pipeline
 from coremill.utils import progress
 from coremill.utils.files import PathLike
 from coremill.version import VERSION
@@ -64,7 +65,7 @@ def _describe_system(obstacle: str | None) -> dict[str, str]:
 def _describe_bundle(manifest: Manifest, damaged: list[str]) -> dict[str, str]:
     source, count = manifest.source, len(manifest.files)
     hashes = f"{len(damaged)} of {count} files are damaged" if damaged else f"all {count} files match"
-    if manifest.settings.embed:
+    if find_pipeline(manifest.pipeline).probe:
         test = "the portable engine's vectors, one for each length"
     elif "decode" not in manifest.plans:
         test = "none, as it generates no tokens. It is only loaded; `verify()` compares its numbers"
@@ -108,7 +109,7 @@ def _check(title: str, path: PathLike, names: tuple[str, ...], timeout: float) -
     with tempfile.TemporaryDirectory() as scratch:
         for name in progress.track(f"Trying: {title}", (worker.REFERENCE, *names)):
             checkup.trials.append(_run_trial(folder, name, Path(scratch), timeout))
-            is_compared = "decode" in manifest.plans or manifest.settings.embed
+            is_compared = "decode" in manifest.plans or find_pipeline(manifest.pipeline).probe
             if is_compared and not Path(scratch, worker.PROBES_FILE).exists():
                 break  # there is nothing to compare with
     yield checkup

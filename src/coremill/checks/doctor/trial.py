@@ -7,6 +7,7 @@ import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +23,10 @@ from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
 from coremill.formats.manifest.schema import SelfTest
 from coremill.formats.opening import open_bundle
-from coremill.pipelines.embed.run import Embedder, EncodedText
+from coremill.formats.tensors import Array
+from coremill.registry import find_pipeline
 from coremill.runtime.runner import Runner
-from coremill.runtime.self_test import PROBE_TEXT, probe_tokens, record, replay
+from coremill.runtime.self_test import probe_tokens, record, replay
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 
@@ -100,8 +102,9 @@ class _Run:
         runner = self._load()
         if "decode" in runner.manifest.plans:
             self._time(runner, self._compare(runner))
-        if runner.manifest.settings.embed:
-            self._compare_vectors(Embedder(runner))
+        pipeline = find_pipeline(runner.manifest.pipeline)
+        if pipeline.probe:
+            self._compare_vectors(pipeline.load(pipeline.probe)(runner))
         if self._is_core_ml:
             self.save(PLACING)
             placement = Counter[str]()
@@ -151,17 +154,14 @@ class _Run:
                 self.trial.fault = _explain(runner, probes)
         return probes.whole
 
-    def _compare_vectors(self, embedder: Embedder) -> None:
-        """A text for each plan, with padding. The error is a share of the length of the reference's vector."""
+    def _compare_vectors(self, probes: Iterable[tuple[str, int, Callable[[], Array]]]) -> None:
+        """Run each plan's probe. The error is a share of the length of the reference's vector."""
         self.save("embedding")
-        whole = embedder.encode(PROBE_TEXT * (1 + embedder.limit // 40), truncate=True)
-        trailing = list(embedder.recipe.trailing_ids)
-        counts = [max(length - len(trailing) - 1, 1) for length in embedder.lengths.values()]
-        texts = [EncodedText(whole[:count] + trailing) for count in counts]
-        vectors = np.stack([embedder.pooled(text) for text in texts])
+        plans, lengths, runs = zip(*probes, strict=True)
+        vectors = np.stack([run() for run in runs])
         started = time.perf_counter()
-        embedder.pooled(texts[-1])
-        self.trial.prefill_rate = len(texts[-1].ids) / (time.perf_counter() - started)
+        runs[-1]()
+        self.trial.prefill_rate = lengths[-1] / (time.perf_counter() - started)
         file = self._scratch / PROBES_FILE
         if self.trial.name == REFERENCE and np.isfinite(vectors).all():
             file.write_bytes(msgspec.json.encode(vectors.tolist()))
@@ -173,7 +173,7 @@ class _Run:
         expected = np.array(msgspec.json.decode(file.read_bytes()))
         errors = {
             name: worst_row_error(ours, truth)
-            for name, ours, truth in zip(embedder.lengths, vectors, expected, strict=True)
+            for name, ours, truth in zip(plans, vectors, expected, strict=True)
         }
         self.trial.error = max(errors.values())
         if wrong := [name for name, error in errors.items() if error > _VECTOR_TOLERANCE]:

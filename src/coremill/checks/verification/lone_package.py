@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from coremill.checks.verification.families import FAMILIES, family_of_source
-from coremill.checks.verification.families.text import LoneContract
+from coremill.checks.verification.family import LoneContract, all_families, family_of_source
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.contracts import DeclaredFunction, index_inputs, inputs_embeds, update_mask
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest import Call, Manifest, PackageEntry, Plan, Source, TableEntry
-from coremill.formats.manifest.schema import EMBEDDINGS
+from coremill.formats.manifest.schema import EMBEDDINGS, FORMAT_VERSION
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.safetensors_file import stored_as, write_safetensors
 from coremill.formats.tokenizer import describe_text
+from coremill.registry import BASE_PIPELINE
 
 
 def _embeddings(reference: Reference) -> dict[str, tuple[str, Array]]:
@@ -26,7 +26,7 @@ def _embeddings(reference: Reference) -> dict[str, tuple[str, Array]]:
 
 def _contract(declared: DeclaredFunction) -> LoneContract:
     """Told by the names of the ports."""
-    if contract := next(filter(None, (family.lone_contract(declared) for family in FAMILIES)), None):
+    if contract := next(filter(None, (family.lone_contract(declared) for family in all_families())), None):
         return contract
     if not declared.has_input("inputs_embeds"):
         raise UnsupportedError(
@@ -68,7 +68,8 @@ class LonePackage:
         function, vocabulary = self._declared.function, sum(port.shape[-1] for port in self._entry.outputs)
         softmaxes = (op.outputs[0].type.dtype for op in function.operations if op.type == "softmax")
         return Manifest(
-            format_version=1,
+            format_version=FORMAT_VERSION,
+            pipeline=BASE_PIPELINE,
             created_by="",
             layout=self._contract.layout,
             source=Source(reference.location.name, reference.model.config.model_type),
@@ -79,6 +80,6 @@ class LonePackage:
             plans={"decode": Plan(1, (Call(str(self._path), function.name),))},
             tables=self._save_tables(reference),
             packages=(PackageEntry(str(self._path), (self._entry,)),),
-            settings=family_of_source(reference.location.folder).lone_settings(reference)
-            or self._contract.settings,
+        ).with_recipe(
+            family_of_source(reference.location.folder).lone_recipe(reference) or self._contract.recipe
         )

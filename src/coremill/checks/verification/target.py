@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from coremill.checks.verification.families import family_of_bundle, family_of_source
+from coremill.checks.verification.family import family_of_bundle, family_of_source
 from coremill.checks.verification.lone_package import LonePackage
 from coremill.checks.verification.reference.adapter_weights import merge_adapter
 from coremill.checks.verification.reference.model import Reference, load_model, locate_source

@@ -13,12 +13,10 @@ from coremill.checks.verification.decompression import (
     install_stored_weights,
     round_as_stored,
 )
-from coremill.checks.verification.families import family_of_bundle
-from coremill.checks.verification.families.text import Inputs
+from coremill.checks.verification.family import Inputs, family_of_bundle
 from coremill.checks.verification.layers import first_departing_layer, trace_layers
 from coremill.checks.verification.matching import UnmatchedError, compressed_weights, install_matched_weights
 from coremill.checks.verification.reference.model import Reference
-from coremill.checks.verification.routed import verify_routed
 from coremill.checks.verification.target import open_target, require_same_vocabulary, with_sources
 from coremill.checks.verification.watching import Watcher
 from coremill.engines.select import select_engine
@@ -150,6 +148,10 @@ def verify(
     folder, manifest, load_source = open_target(path, against, adapter)
     manifest = with_sources(manifest, sources or {})
     if manifest.routes:
+        if adapter is not None:
+            raise OptionError(
+                "This bundle's source has its own adapter. Name the release with `against`.", "adapter"
+            )
         each = partial(
             verify,
             engine=engine,
@@ -159,7 +161,9 @@ def verify(
             audio=audio,
             max_kl=max_kl,
         )
-        return verify_routed(folder, manifest, chosen, audio, against, adapter, each)
+        return family_of_bundle(manifest).verify_routes(
+            Runner(folder, manifest, chosen), audio, against, each
+        )
     engines = [chosen] if chosen.name == "portable" else [select_engine("portable"), chosen]
     runners = [Runner(folder, manifest, each) for each in engines]
     family, inputs = family_of_bundle(manifest), Inputs(text, image, audio)

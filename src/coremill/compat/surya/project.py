@@ -13,9 +13,9 @@ from coremill.conversion.job import Job
 from coremill.engines.base import Engine
 from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
-from coremill.formats.models.surya import SAMPLE_INSTRUCTION, SAMPLE_LINES, SAMPLE_SIZE
 from coremill.media.images import Page
-from coremill.pipelines.vision.run.views import view_of, vision_recipe
+from coremill.pipelines.vision.recipe import SAMPLE_INSTRUCTION, SAMPLE_LINES, SAMPLE_SIZE
+from coremill.pipelines.vision.run.views import view_of
 from coremill.runtime.runner import Runner
 from coremill.runtime.tokenizer import Tokenizer
 
@@ -47,7 +47,7 @@ class Project:
         shortest = ConvertOptions(layout="surya", prompt_length=1)
         manifest = Job(self.location, self._config, shortest).outline().manifest
         self.tokenizer, self.page = Tokenizer(self.location.folder, manifest), sample_page()
-        self.view = view_of(self.page, vision_recipe(manifest))
+        self.view = view_of(self.page, manifest.recipe)
         self.ids = self.view.prompt_ids(self.tokenizer, SAMPLE_INSTRUCTION)
 
     def require_room(self, steps: int) -> None:

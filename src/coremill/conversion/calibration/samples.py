@@ -1,15 +1,15 @@
 """What a model is run on while it is converted."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
-from coremill.errors import CoremillError, warn
+from coremill.builder.layers.network import Component
+from coremill.errors import CoremillError, UnsupportedError, warn
 from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.recipes import ENCODED, AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.runtime.step import Step, Tokens
 from coremill.runtime.tokenizer import Tokenizer
@@ -17,15 +17,15 @@ from coremill.utils.files import read_text
 from coremill.utils.units import format_bytes
 
 WINDOW = 256  # tokens
-_EMBEDDING_WINDOW = 128
+CallInputs = Mapping[str, Array]  # the inputs of one call
+MOST_CALLS = 8  # of a component, as every call's activations are held at once
 MOST_WINDOWS = 128
+Frame = tuple[int, list[list[int]], list[int]]  # a window's width, its possible openings, and its ending
 MAX_TEXT_BYTES = 100_000_000
 _STRETCH = 4096  # characters, which hold a window in any language
 _RANDOM_SHARE = 0.2
 _FEWEST_TOKENS = 16
 _ENOUGH_TOKENS = 2048
-_MOST_HEARD = 16  # windows, each of which also projects the encoder's whole output
-_SEGMENT = 24  # tokens
 
 
 def most_windows(hidden_size: int) -> int:
@@ -62,7 +62,9 @@ def _openings(tokenizer: Tokenizer, manifest: Manifest) -> list[list[int]]:
     return openings
 
 
-def text_steps(folder: Path, manifest: Manifest, text: str | None, most: int) -> list[Step]:
+def text_steps(
+    folder: Path, manifest: Manifest, text: str | None, most: int, frame: Callable[[Tokenizer], Frame]
+) -> list[Step]:
     """Windows over `text`, or over the built-in one. Without a tokenizer, that becomes seeded random ids."""
     if manifest.text.tokenizer is None and text is None:
         drawn = np.random.default_rng(0).integers(manifest.vocabulary, size=(8, WINDOW))
@@ -77,10 +79,8 @@ def text_steps(folder: Path, manifest: Manifest, text: str | None, most: int) ->
         warn(
             f"The calibration text has only {len(ids)} tokens; {_ENOUGH_TOKENS} or more give a better model."
         )
-    width, openings, ending = min(WINDOW, len(ids)), _openings(tokenizer, manifest), list[int]()
-    if recipe := manifest.settings.embed:  # its texts are short, and its added tokens stand out
-        width = min(width, _EMBEDDING_WINDOW, manifest.context)
-        openings, ending = [list(recipe.leading_ids)], list(recipe.trailing_ids)
+    width, openings, ending = frame(tokenizer)
+    width = min(width, len(ids))
     count = min(-(-len(ids) // width), most)  # a longer text is sampled evenly from end to end
     steps = []
     for number, start in enumerate(np.linspace(0, len(ids) - width, count).astype(int)):
@@ -104,20 +104,36 @@ def with_random_tokens(steps: list[Step], vocabulary: int, most: int) -> list[St
     return steps + copies
 
 
-def with_sound(
-    steps: Sequence[Step], recipe: AttendedRecipe, encoded: Sequence[Array], context: int
-) -> list[Step]:
-    """Some of `steps`, as transcripts that attend over the encoder's outputs in turn. Every other one has times."""
-    width, heard = min(steps[0].width, context), []
-    language = recipe.language or ("en" if "en" in recipe.languages else min(recipe.languages))
-    places = np.linspace(0, len(steps) - 1, min(_MOST_HEARD, max(len(steps), len(encoded)))).astype(int)
-    for number, place in enumerate(places):
-        has_times, ids = bool(number % 2), steps[place].tokens.ids.copy()
-        if has_times:
-            times = recipe.tokens.first_time + np.arange(len(ids)) * recipe.vectors // len(ids)
-            ids[::_SEGMENT] = times[::_SEGMENT]
-            ids[1::_SEGMENT] = times[:-1:_SEGMENT]
-        opening = recipe.opening(language, False, has_times)
-        tokens = Tokens.of([*opening, *ids[1:].tolist(), recipe.tokens.end][:width])
-        heard.append(Step(replace(tokens, given={ENCODED: encoded[number % len(encoded)]}), width))
-    return heard
+class Samples:
+    """What a model is calibrated on. These are windows of text, and a pipeline's subclass feeds its components.
+
+    Attributes:
+        steps: The windows for fitting palettes.
+        range_steps: The few of them on which ranges are measured.
+    """
+
+    medium: str | None = None  # "image" or "audio": the files that it takes beside text
+    first_place = 4  # of a component's vectors in a window. A first token behaves unlike any other
+
+    def __init__(self, folder: Path, manifest: Manifest, texts: Sequence[Path], most: int) -> None:
+        self.manifest = manifest
+        steps = text_steps(folder, manifest, read_samples(texts) if texts else None, most, self.frame)
+        self.range_steps = steps[:2]
+        self.steps = steps if texts else with_random_tokens(steps, manifest.vocabulary, most)
+
+    def frame(self, tokenizer: Tokenizer) -> Frame:
+        """Return the width of a window, the ways in which one starts, and its ending."""
+        return WINDOW, _openings(tokenizer, self.manifest), []
+
+    def calls(self, component: Component, files: Sequence[Path]) -> tuple[Component, list[CallInputs]] | None:
+        """Return a component, perhaps at another size, with inputs for it. None leaves it unmeasured."""
+        raise UnsupportedError(f"There are no samples on which to measure this model's {component.name}.")
+
+    def add_results(self, component: Component, results: Sequence[Array]) -> None:
+        """Add a window for each of a component's results. A quarter of it stays text, as the reply would be."""
+        shown = []
+        for step, vectors in zip(cycle(self.steps), results, strict=False):
+            rows = vectors[0, :, 0].T[: step.width * 3 // 4 - self.first_place]
+            shown.append(Step(step.tokens.with_vectors(self.first_place, rows), step.valid))
+        self.steps = self.steps + shown
+        self.range_steps = [self.range_steps[0], *shown[:2]]

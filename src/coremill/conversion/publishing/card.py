@@ -8,6 +8,7 @@ import yaml
 from coremill.builder.options import ConvertOptions
 from coremill.checks.evaluation import Evaluation
 from coremill.formats.manifest import Manifest
+from coremill.registry import find_pipeline
 from coremill.utils.hub import is_hub_id
 
 _NOT_RUN = (
@@ -66,7 +67,7 @@ def _usage(manifest: Manifest, repo: str, subfolder: str | None) -> str:
     )
     swift = f'import CoreMill\n\nlet bundle = try await ModelBundle.load(HubRepository("{repo}"'
     swift += f', subfolder: "{subfolder}"' * bool(subfolder) + "))"
-    if "decode" in manifest.plans and manifest.text.chat_template and not manifest.settings.audio:
+    if find_pipeline(manifest.pipeline).predicts_text and manifest.text.chat_template:
         python += '\nprint(bundle.generate("Hello").text)'
         swift += '\nprint(try await bundle.generate("Hello").text)'
     return f"```python\n{python}\n```\n\n```swift\n{swift}\n```"

@@ -23,9 +23,16 @@ from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files, weight_files
 from coremill.formats.manifest.origins import LOCAL, require_known, with_local_source, without_paths
-from coremill.formats.manifest.schema import FileEntry
-from coremill.formats.manifest.storage import MANIFEST_NAME, describe_file, encode_manifest, read_manifest
+from coremill.formats.manifest.schema import FORMAT_VERSION, FileEntry
+from coremill.formats.manifest.storage import (
+    MANIFEST_NAME,
+    describe_file,
+    described,
+    encode_manifest,
+    read_manifest,
+)
 from coremill.formats.opening import open_bundle
+from coremill.registry import find_pipeline
 from coremill.utils.files import PathLike, read_json
 from coremill.utils.hub import checked_subfolder, is_hub_id, upload
 
@@ -77,6 +84,8 @@ def _shared(
     """Return the files to upload, and the manifest that is among them. `model` names a local source."""
     contents = _contents(folder, manifest)
     source = without_paths(manifest.source)
+    if manifest.format_version < FORMAT_VERSION:
+        manifest = replace(described(folder, manifest), format_version=FORMAT_VERSION)
     shared = replace(
         manifest,
         source=replace(source, model=model or source.model),
@@ -102,8 +111,11 @@ def _refuse_paths(contents: dict[str, Path | bytes], folder: Path, manifest: Man
 
 
 def _measured(path: PathLike, manifest: Manifest, text: str | None) -> Evaluation | None:
-    settings = manifest.settings
-    if "decode" not in manifest.plans or not manifest.text.tokenizer or settings.audio or settings.speaker:
+    if not (
+        find_pipeline(manifest.pipeline).predicts_text
+        and "decode" in manifest.plans
+        and manifest.text.tokenizer
+    ):
         return None
     try:
         require_known(manifest.source.model, "source", "source")

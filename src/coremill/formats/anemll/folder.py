@@ -9,7 +9,9 @@ from coremill.errors import CoremillError, warn
 from coremill.formats.anemll.contract import read_contract
 from coremill.formats.anemll.meta import META_NAME, Meta, Stems
 from coremill.formats.manifest import Manifest, Source, TextSettings
+from coremill.formats.manifest.schema import FORMAT_VERSION
 from coremill.formats.tokenizer import TOKENIZER_NAME, describe_text
+from coremill.registry import BASE_PIPELINE
 from coremill.utils.archives import with_models_unpacked
 from coremill.utils.files import inside
 from coremill.utils.hub import Location
@@ -57,7 +59,8 @@ def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
                 f"{META_NAME} says {key} is {stated}, but the packages are made for {declared}, which is used."
             )
     return folder, Manifest(
-        format_version=1,
+        format_version=FORMAT_VERSION,
+        pipeline=BASE_PIPELINE,
         created_by="unknown",
         layout="anemll",
         source=Source("", meta.architecture or "unknown", license=meta.license),

@@ -2,28 +2,17 @@
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from coremill.errors import CoremillError, WrongTaskError
-from coremill.formats.manifest.recipes import (
-    AttendedRecipe,
-    AudioRecipe,
-    CodecRecipe,
-    DecideRecipe,
-    EmbedRecipe,
-    PitchRecipe,
-    RouterRecipe,
-    SpeakerRecipe,
-    VisionRecipe,
-    VocoderRecipe,
-    VoiceRecipe,
-)
-from coremill.formats.manifest.roles import Memory, NewRows, Role
+from coremill.formats.manifest.recipes import Folder, Recipe
+from coremill.formats.manifest.roles import Given, Memory, NewRows, Result, Role
+from coremill.registry import BASE_PIPELINE
 
-FORMAT_VERSION = 2  # the highest that is read. A bundle states the lowest that it needs
+FORMAT_VERSION = 3
 MAX_CONTEXT = 1 << 18
 EMBEDDINGS = "embeddings"  # the table behind the `embeddings` role
 
@@ -158,6 +147,9 @@ class TextSettings(Record, frozen=True):
     start_id: int | None = None
     end_ids: tuple[int, ...] = ()
     sampling: SamplingDefaults = SamplingDefaults()
+    call_format: str | None = None  # how the model writes tool calls
+    thinking_format: str | None = None
+    template_ids: tuple[Index, ...] | None = None  # added tokens that a user's text must not spell
 
 
 class CompressedEntry(Record, frozen=True):
@@ -181,18 +173,8 @@ class CompressionSettings(Record, frozen=True):
 
 
 class Settings(Record, frozen=True):
-    """A recipe for each task that the bundle does, and what `verify` needs to compare its values."""
+    """What `verify` needs in order to compare the bundle's values with the source's."""
 
-    vision: VisionRecipe | None = None
-    audio: AudioRecipe | AttendedRecipe | None = None
-    router: RouterRecipe | None = None
-    speaker: SpeakerRecipe | None = None
-    codec: CodecRecipe | None = None
-    pitch: PitchRecipe | None = None
-    vocoder: VocoderRecipe | None = None
-    voice: VoiceRecipe | None = None
-    decide: DecideRecipe | None = None
-    embed: EmbedRecipe | None = None
     compression: CompressionSettings | None = None
     layer_output_scales: tuple[float, ...] = ()
     memory_scales: dict[str, float] = {}
@@ -221,9 +203,12 @@ class SelfTest(Record, frozen=True):
             raise ValueError("top_ids and top_logits need a row for each id from start on, all of one length")
 
 
-class Manifest(Record, frozen=True):
+class Manifest(Record, frozen=True, kw_only=True):
+    """The contents of `coremill.json`. One that was read keeps the `format_version` that it was stored in."""
+
     format_version: int
     created_by: str
+    pipeline: str
     layout: str
     source: Source
     precision: Literal["fp16", "fp32"]
@@ -233,6 +218,8 @@ class Manifest(Record, frozen=True):
     plans: dict[str, Plan]
     tables: dict[str, TableEntry]
     packages: tuple[PackageEntry, ...]
+    recipe: Any = None  # of the pipeline's own type
+    routes: tuple[Folder, ...] = ()  # the folders of the bundles that this one holds
     settings: Settings = msgspec.field(default_factory=Settings)
     options: dict[str, bool | int | float | str] = {}  # those of `convert` that shaped the bundle
     files: dict[str, FileEntry] = {}  # all that was written but the manifest, by path
@@ -242,8 +229,18 @@ class Manifest(Record, frozen=True):
         test = self.self_test
         if test and max(max(row) for row in (test.ids, *test.top_ids)) >= self.vocabulary:
             raise ValueError("self_test has an id outside the vocabulary")
-        if self.settings.embed and not self.plans.keys() >= set(self.settings.embed.plans):
-            raise ValueError("settings.embed names a plan that is not in plans")
+
+    def with_recipe(self, recipe: Recipe | None) -> "Manifest":
+        """Return the manifest with `recipe`, and with the pipeline that this belongs to."""
+        return replace(self, pipeline=recipe.pipeline if recipe else BASE_PIPELINE, recipe=recipe)
+
+    def plan(self, name: str) -> Plan:
+        """Return a plan that the recipe names."""
+        if name not in self.plans:
+            raise CoremillError(
+                f"The manifest's recipe needs the plan {name}, which it lacks. Convert again."
+            )
+        return self.plans[name]
 
     def function(self, call: Call) -> FunctionEntry:
         for package in self.packages:
@@ -270,9 +267,12 @@ class Manifest(Record, frozen=True):
         return self.plans[plan].context or self.context
 
     @property
-    def attends_to_encoder(self) -> bool:
-        """The decoder cannot run on tokens alone."""
-        return isinstance(self.settings.audio, AttendedRecipe)
+    def encoder_plan(self) -> str | None:
+        """The plan whose results the decoder attends over, if it cannot run on tokens alone."""
+        inputs = self.inputs("decode") if "decode" in self.plans else ()
+        wanted = {Result(port.role.key) for port in inputs if isinstance(port.role, Given)}
+        plans = (name for name in self.plans if any(port.role in wanted for port in self.outputs(name)))
+        return next(plans, None) if wanted else None
 
     def plans_of(self, phase: str) -> list[str]:
         """The plan of that name, after any that stand in for it on a context ladder. Shortest first."""
@@ -289,11 +289,6 @@ class Manifest(Record, frozen=True):
         """The slots of each KV cache that is shorter than the context, and so keeps only the latest rows."""
         caches = self.plans["decode"].caches if "decode" in self.plans else {}
         return {key: slots for key, slots in caches.items() if slots < self.context_of("decode")}
-
-    @property
-    def routes(self) -> tuple[str, ...]:
-        """The folders of the bundles that this one holds."""
-        return self.settings.router.routes if self.settings.router else ()
 
     def cannot(self, purpose: str) -> WrongTaskError:
         if self.routes:
@@ -319,12 +314,3 @@ class Manifest(Record, frozen=True):
             return replace(plan, context=self.context_of(name), caches=caches) if caches else plan
 
         return replace(self, plans={name: stated(name, plan) for name, plan in self.plans.items()})
-
-    @property
-    def needed_version(self) -> int:
-        """A host of format 1 needs a causal decoder, caches of `context` slots, and tables in files."""
-        if self.attends_to_encoder:
-            return 2
-        lengths = {n for plan in self.plans.values() for n in (plan.context, *plan.caches.values()) if n}
-        is_plain = self.vocabulary and not self.settings.embed and all(t.file for t in self.tables.values())
-        return 1 if lengths <= {self.context} and is_plain else 2

@@ -2,14 +2,15 @@
 
 import hashlib
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.formats.manifest.migration import with_whole_recipes
 from coremill.formats.manifest.origins import without_paths
 from coremill.formats.manifest.schema import FORMAT_VERSION, FileEntry, Manifest
+from coremill.registry import BASE_PIPELINE, all_hooks, find_pipeline
 from coremill.utils.files import inside, read_json_object
 from coremill.utils.threads import in_parallel
 
@@ -23,7 +24,9 @@ def describe_file(path: Path) -> FileEntry:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n"
+    """Return the manifest's file, in the current format and with no local path."""
+    public = replace(manifest, format_version=FORMAT_VERSION, source=without_paths(manifest.source))
+    return msgspec.json.format(msgspec.json.encode(public), indent=1) + b"\n"
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> Manifest:
@@ -31,13 +34,33 @@ def write_manifest(manifest: Manifest, folder: Path) -> Manifest:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST_NAME)
     names = (path.relative_to(folder).as_posix() for path in paths)
     files = dict(zip(names, in_parallel(describe_file, paths), strict=True))
-    whole = manifest.with_cache_lengths()
-    whole = replace(whole, format_version=whole.needed_version, files=files)
-    (folder / MANIFEST_NAME).write_bytes(encode_manifest(replace(whole, source=without_paths(whole.source))))
+    whole = replace(manifest.with_cache_lengths(), files=files)
+    (folder / MANIFEST_NAME).write_bytes(encode_manifest(whole))
     return whole
 
 
+def described(folder: Path, manifest: Manifest) -> Manifest:
+    """Return the manifest with all that the pipelines work out from the files in `folder`."""
+    for describe in all_hooks("describe"):
+        manifest = describe(folder, manifest)
+    return manifest
+
+
+def _decode(values: dict[str, Any]) -> Manifest:
+    if values.get("format_version") != FORMAT_VERSION:
+        values = values | {"pipeline": BASE_PIPELINE}
+        for migrate in all_hooks("migrate"):
+            values = migrate(values)
+    manifest = msgspec.convert(values, Manifest)
+    pipeline = find_pipeline(manifest.pipeline)
+    holder = msgspec.defstruct(
+        "Holder", [("recipe", pipeline.load(pipeline.recipe))]
+    )  # so errors name the key
+    return replace(manifest, **msgspec.structs.asdict(msgspec.convert({"recipe": manifest.recipe}, holder)))
+
+
 def read_manifest(folder: Path) -> Manifest:
+    """Read a manifest of any format up to the current one, and check that its files are there."""
     path = folder / MANIFEST_NAME
     values = read_json_object(path)
     version = values.get("format_version")
@@ -47,8 +70,8 @@ def read_manifest(folder: Path) -> Manifest:
             "Upgrade coremill."
         )
     try:
-        manifest = msgspec.convert(with_whole_recipes(values), Manifest)
-    except msgspec.ValidationError as error:
+        manifest = _decode(values)
+    except (msgspec.ValidationError, AttributeError, TypeError) as error:
         raise CoremillError(f"{path} is damaged: {error}. Convert the model again.") from None
     files = [*(p.path for p in manifest.packages), *manifest.table_files]
     for name in filter(None, [*files, manifest.text.tokenizer]):

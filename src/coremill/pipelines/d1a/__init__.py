@@ -5,7 +5,13 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="d1a",
     task="answers closed questions",
-    bundle="coremill.bundle:Bundle",
-    variant="coremill.pipelines.d1a.build:VARIANT",
-    layouts={"pointer": "coremill.pipelines.d1a.build:LAYOUT"},
+    bundle="run:Decider",
+    methods={
+        "decide": "answer closed questions",
+    },
+    recipe="recipe:DecideRecipe",
+    migrate="recipe:migrate",
+    variant="build:VARIANT",
+    layouts={"pointer": "build:LAYOUT"},
+    families="check:FAMILIES",
 )

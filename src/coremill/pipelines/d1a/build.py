@@ -23,12 +23,12 @@ from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest import Plan, roles
-from coremill.formats.manifest.recipes import DecideRecipe
 from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import Shape
 from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer, named_tokens
+from coremill.pipelines.d1a.recipe import DEFAULT_MODEL, DecideRecipe
 from coremill.utils.files import inside
 from coremill.utils.hub import Location
 
@@ -129,7 +129,7 @@ def _with_pointer_head(network: Network, checkpoint: Checkpoint) -> Network:
         **_read_ids(checkpoint.folder, export),
         temperature=export.number("temperature"),
         use_case_temperatures={name.strip(): by_use_case.number(name) for name in by_use_case.values},
-        default_model="d1a-latest",
+        default_model=DEFAULT_MODEL,
     )
     preferences = ConvertOptions(layout="pointer").over(network.preferences)
     return replace(
@@ -210,7 +210,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         ports = _in_contract_order(bundle, partial(_build_chunk, bundle, layers, head))
         calls += bundle.add_package(core_package(number, len(runs)), ports)
     bundle.plans["decide"] = Plan(bundle.context, tuple(calls))
-    bundle.add_settings(decide=head.recipe)
+    bundle.recipe = head.recipe
 
 
 LAYOUT = Layout(

@@ -7,13 +7,12 @@ import numpy as np
 
 from coremill.checks.metrics import Comparison, log_softmax, mean_kl
 from coremill.checks.verification.cases import Measured
-from coremill.checks.verification.families.text import SAMPLE, Inputs, MakeCase
+from coremill.checks.verification.family import SAMPLE, Inputs, MakeCase
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import CoremillError
-from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
 from coremill.formats.tensors.safetensors_file import open_safetensors
-from coremill.pipelines.d1a.run.decider import Decider
+from coremill.pipelines.d1a.run import Decider
 from coremill.pipelines.d1a.run.encoding import Packed
 from coremill.pipelines.d1a.run.request import read_request
 from coremill.pipelines.text.check import GemmaFamily
@@ -103,9 +102,9 @@ class D1AFamily(GemmaFamily):
     def is_source(self, folder: Path, model_type: str) -> bool:
         return (folder / _EXPORT_FILE).exists()
 
-    def is_bundle(self, manifest: Manifest) -> bool:
-        return manifest.settings.decide is not None
-
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         packed = _sample(Decider(runner), runner.manifest.context, inputs.text)
         return lambda reference: _QuestionsCase(packed, _expected(reference, packed))
+
+
+FAMILIES = (D1AFamily(),)

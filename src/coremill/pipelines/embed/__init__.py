@@ -5,12 +5,21 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="embed",
     task="embeds texts",
-    bundle="coremill.bundle:Bundle",
-    architectures={
-        "bert": "coremill.pipelines.embed.build.bert:read",
-        "roberta": "coremill.pipelines.embed.build.roberta:read",
-        "xlm_roberta": "coremill.pipelines.embed.build.xlm_roberta:read",
+    bundle="run:Embedder",
+    methods={
+        "embed": "embed texts",
+        "stream_embeddings": "embed texts",
     },
-    variant="coremill.pipelines.embed.build.sentence_transformers:VARIANT",
-    layouts={"embedding": "coremill.pipelines.embed.build.layout:LAYOUT"},
+    recipe="recipe:EmbedRecipe",
+    migrate="recipe:migrate",
+    architectures={
+        "bert": "build.bert:read",
+        "roberta": "build.bert:read_roberta",
+        "xlm_roberta": "build.bert:read_roberta",
+    },
+    variant="build.sentence_transformers:VARIANT",
+    layouts={"embedding": "build.layout:LAYOUT"},
+    samples="build:EmbedSamples",
+    families="check:FAMILIES",
+    probe="run:probe_vectors",
 )

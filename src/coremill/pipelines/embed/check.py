@@ -14,13 +14,12 @@ from tokenizers import normalizers
 from coremill.checks.metrics import compare_vectors
 from coremill.checks.report.results import PromptCheck
 from coremill.checks.verification.cases import Measured, SequenceCase
-from coremill.checks.verification.families.text import SAMPLE, Family, Inputs, MakeCase
+from coremill.checks.verification.family import SAMPLE, Family, Inputs, MakeCase
 from coremill.checks.verification.prompt import load_source_tokenizer
 from coremill.checks.verification.reference.model import Expected, Reference, quiet
 from coremill.errors import CoremillError
-from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
-from coremill.pipelines.embed.run import Embedder, EncodedText
+from coremill.pipelines.embed.run import EncodedText, TextEncoder
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens, common_prefix
 from coremill.utils.files import PathLike, inside, read_json, read_json_object
@@ -36,7 +35,7 @@ _SHORT_TEXTS = [
 Step = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _texts(embedder: Embedder, given: str | None) -> list[EncodedText]:
+def _texts(embedder: TextEncoder, given: str | None) -> list[EncodedText]:
     """The caller's lines. Or else some scripts, a text that fills each length, and one that is mostly padding."""
     prompt = embedder.choose_prompt(None, None)
     if given is not None:
@@ -95,7 +94,7 @@ class _TextsCase:
     expected: Array
 
     def measure(self, runner: Runner, limit: float | None) -> Measured:
-        embedder = Embedder(runner)
+        embedder = TextEncoder(runner)
         ours = np.stack([embedder.pooled(text) for text in self.texts])
         if embedder.recipe.normalize:
             with np.errstate(invalid="ignore"):
@@ -103,7 +102,7 @@ class _TextsCase:
         return Measured([compare_vectors("vectors", ours, self.expected, limit)], self.sequences)
 
 
-def _case(reference: Reference, embedder: Embedder, texts: list[EncodedText]) -> _TextsCase:
+def _case(reference: Reference, embedder: TextEncoder, texts: list[EncodedText]) -> _TextsCase:
     try:
         pooling, steps = _modules(reference, embedder.recipe.pooling)
     except (AttributeError, KeyError, OSError, TypeError) as error:
@@ -130,15 +129,12 @@ def _case(reference: Reference, embedder: Embedder, texts: list[EncodedText]) ->
 class EmbeddingFamily(Family):
     has_logits = False
 
-    def is_bundle(self, manifest: Manifest) -> bool:
-        return manifest.settings.embed is not None
-
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
-        texts = _texts(embedder := Embedder(runner), inputs.text)
+        texts = _texts(embedder := TextEncoder(runner), inputs.text)
         return lambda reference: _case(reference, embedder, texts)
 
     def check_prompt(self, runner: Runner, reference: Reference, adapter: PathLike | None) -> PromptCheck:
-        embedder = Embedder(runner)
+        embedder = TextEncoder(runner)
         texts = [*_SHORT_TEXTS, SAMPLE * (1 + embedder.limit // 100)]
         try:
             with quiet():
@@ -164,3 +160,6 @@ class EmbeddingFamily(Family):
         return PromptCheck(
             True, f"The ids of {len(texts)} texts, one of them cut, are those that transformers makes."
         )
+
+
+FAMILIES = (EmbeddingFamily(),)

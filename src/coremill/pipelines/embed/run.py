@@ -1,18 +1,21 @@
 """Embed texts. Each runs alone, so no text can change another's vector, and a long one runs in windows."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from coremill import Bundle
 from coremill.errors import ContextFullError, CoremillError, OptionError
-from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR
 from coremill.formats.tensors import Array
+from coremill.pipelines.embed.recipe import POOL_WEIGHTS, VECTOR, EmbedRecipe
 from coremill.runtime.runner import Runner
+from coremill.runtime.self_test import PROBE_TEXT
 from coremill.runtime.step import Step, Tokens, common_prefix
 from coremill.utils import progress
-from coremill.utils.keywords import is_whole, switch, whole, wrong
+from coremill.utils.keywords import check_bool, check_int, is_integer, option_error
 
 Text = str | Sequence[int]  # or the ids that `encode` gave for it
 
@@ -31,26 +34,26 @@ def as_texts(texts: Any) -> list[Text]:
     if isinstance(texts, str):
         return [texts]
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping | set | frozenset):
-        raise wrong("texts", "a text or a list of texts", texts)
+        raise option_error("texts", "a text or a list of texts", texts)
     listed = list(texts)
     for index, text in enumerate(listed):
         is_list = isinstance(text, list | tuple) or getattr(text, "ndim", 0) == 1
         if is_list and len(text) > MAX_CHARACTERS:
             raise ContextFullError(f"There are {len(text):,} ids, and the limit is {MAX_CHARACTERS:,}.")
-        if not (isinstance(text, str) or (is_list and all(map(is_whole, text)))):
+        if not (isinstance(text, str) or (is_list and all(map(is_integer, text)))):
             raise OptionError(f"`texts` must hold texts, and item {index} is {text!r:.60}.", "texts")
     return listed
 
 
-class Embedder:
-    """Threads can share it."""
+class TextEncoder:
+    """Cuts texts into windows and pools them. Thread-safe."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, manifest = runner, runner.manifest
-        if manifest.settings.embed is None:
-            raise manifest.cannot("embed texts")
-        self.recipe, self._tokenizer = manifest.settings.embed, runner.tokenizer
-        self.lengths = {name: manifest.plans[name].tokens for name in self.recipe.plans}
+        manifest = runner.manifest
+        self._runner = runner
+        self.recipe: EmbedRecipe = manifest.recipe
+        self._tokenizer = runner.tokenizer
+        self.lengths = {name: manifest.plan(name).tokens for name in self.recipe.plans}
         self.limit = max(self.lengths.values())
         self._room = self.limit - len(self.recipe.leading_ids) - len(self.recipe.trailing_ids)
 
@@ -58,7 +61,7 @@ class Embedder:
         recipe = self.recipe
         for keyword, value in (("prompt", prompt), ("prompt_name", name)):
             if not isinstance(value, str | None):
-                raise wrong(keyword, "text", value)
+                raise option_error(keyword, "text", value)
         if prompt is not None and name is not None:
             raise OptionError("Give `prompt` or `prompt_name`, not both.", "prompt_name")
         if prompt is not None:
@@ -134,12 +137,12 @@ class Embedder:
         return result.reshape(-1).astype(np.float32)
 
     def width(self, dimensions: int | None) -> int:
-        return whole("dimensions", dimensions, 1, self.recipe.width) or self.recipe.width
+        return check_int("dimensions", dimensions, 1, self.recipe.width) or self.recipe.width
 
     def vectors(
         self, texts: Sequence[Text], prompt: str, width: int, normalize: bool | None, truncate: bool
     ) -> Iterator[Array]:
-        scales = self.recipe.normalize if normalize is None else switch("normalize", normalize)
+        scales = self.recipe.normalize if normalize is None else check_bool("normalize", normalize)
         for number, text in enumerate(progress.track("Embedding", texts), 1):
             try:
                 windows = self.windows(text, prompt, truncate)
@@ -154,3 +157,77 @@ class Embedder:
                     "find the op, or convert again with `fit_range=True`."
                 )
             yield vector / max(float(np.linalg.norm(vector)), _SMALLEST_NORM) if scales else vector
+
+
+class Embedder(Bundle):
+    """A bundle that embeds texts."""
+
+    def __init__(self, runner: Runner, prefix_caches: int = 1) -> None:
+        super().__init__(runner, prefix_caches)
+        self._embedder = TextEncoder(runner)
+
+    def encode(
+        self, prompt: str, *, prompt_name: str | None = None, truncate: bool = False, **chat: Any
+    ) -> list[int]:
+        """Return the token ids that `embed` would feed for the text `prompt`. A chat's keywords are refused."""
+        if not isinstance(prompt, str) or any(value for name, value in chat.items() if name != "raw"):
+            raise option_error("prompt", "a plain text, as this bundle embeds", prompt)
+        return self._embedder.encode(prompt, self._embedder.choose_prompt(None, prompt_name), truncate)
+
+    def stream_embeddings(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
+    ) -> Iterator[Array]:
+        """Yield the rows of `embed`, one at a time."""
+        embedder = self._embedder
+        start, width = embedder.choose_prompt(prompt, prompt_name), embedder.width(dimensions)
+        return embedder.vectors(as_texts(texts), start, width, normalize, check_bool("truncate", truncate))
+
+    def embed(
+        self,
+        texts: str | Iterable[Text],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate: bool = False,
+    ) -> Array:
+        """Return float32 [texts, width], pooled and normalised as the model says.
+
+        Args:
+            texts: One text, or several. Each may also be the ids that `encode` gave for it.
+            prompt: A text to put before each.
+            prompt_name: In place of `prompt`, one of the model's own.
+            dimensions: How many of each vector's first numbers to keep.
+            normalize: Whether to scale each vector to length 1. By default, as the model says.
+            truncate: Whether to read only a long text's start. By default all of it is read, in windows.
+        """
+        vectors = np.empty((len(listed := as_texts(texts)), self._embedder.width(dimensions)), np.float32)
+        rows = self.stream_embeddings(
+            listed,
+            prompt=prompt,
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            normalize=normalize,
+            truncate=truncate,
+        )
+        for index, row in enumerate(rows):
+            vectors[index] = row
+        return vectors
+
+
+def probe_vectors(runner: Runner) -> Iterator[tuple[str, int, Callable[[], Array]]]:
+    """Yield, for `doctor`, each plan with the length of a padded text and a function that embeds that."""
+    encoder = TextEncoder(runner)
+    ids = encoder.encode(PROBE_TEXT * (1 + encoder.limit // 40), truncate=True)
+    trailing = list(encoder.recipe.trailing_ids)
+    for plan, length in encoder.lengths.items():
+        text = EncodedText(ids[: max(length - len(trailing) - 1, 1)] + trailing)
+        yield plan, len(text.ids), partial(encoder.pooled, text)

@@ -5,7 +5,17 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="plapre",
     task="speaks",
-    bundle="coremill.bundle:Bundle",
-    variant="coremill.pipelines.plapre.build.variant:VARIANT",
-    layouts={"plapre": "coremill.pipelines.plapre.build.layout:LAYOUT"},
+    bundle="run:Synthesizer",
+    methods={
+        "speak": "speak",
+        "stream_speech": "speak",
+        "synthesize": "speak",
+        "encode_voice": "speak",
+    },
+    recipe="recipe:PlapreRecipe",
+    migrate="recipe:migrate",
+    variant="build.variant:VARIANT",
+    layouts={"plapre": "build.layout:LAYOUT"},
+    samples="build.samples:PlapreSamples",
+    families="check:FAMILIES",
 )

@@ -5,7 +5,15 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="qwen3_asr",
     task="transcribes speech",
-    bundle="coremill.bundle:Bundle",
-    architectures={"qwen3_asr": "coremill.pipelines.qwen3_asr.build.architecture:read"},
-    variant="coremill.pipelines.qwen3_asr.build.mega_asr:VARIANT",
+    bundle="run:make_bundle",
+    methods={
+        "transcribe": "hear audio",
+    },
+    recipe="recipe:AnyRecipe",
+    migrate="recipe:migrate",
+    architectures={"qwen3_asr": "build.architecture:read"},
+    variant="build.mega_asr:VARIANT",
+    adapter_scales="build.adapter:scales_for",
+    samples="build.samples:Qwen3AsrSamples",
+    families="check:FAMILIES",
 )

@@ -1,6 +1,8 @@
 """Qwen3-ASR: a recording's vectors, and the logits of a prompt that holds them."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,29 +14,43 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import audio_utils
 
+from coremill.checks.metrics import Comparison
+from coremill.checks.report.results import Report, Stage
 from coremill.checks.verification.cases import Case, EncodedCase, SequenceCase, WindowedCase
-from coremill.checks.verification.families.text import (
+from coremill.checks.verification.family import (
     Family,
     Inputs,
     MakeCase,
-    RoutedSource,
     random_frame,
     read_clips,
+    sample_sound,
 )
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import ContextFullError, CoremillError
-from coremill.formats.manifest import Manifest, Settings
+from coremill.formats.manifest import Manifest
+from coremill.formats.manifest.integrity import check_files
 from coremill.formats.manifest.origins import require_known
-from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
-from coremill.formats.models.mega_asr import ADAPTER_FOLDER, BASE_FOLDER, HEADS, ROUTER_FILE, ROUTES
-from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
+from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.tensors import Array
-from coremill.media.audio import RATE
-from coremill.pipelines.qwen3_asr.run import audio_recipe, audio_vectors, prompt_around
+from coremill.media.audio import RATE, AudioSource
+from coremill.pipelines.qwen3_asr.recipe import (
+    ADAPTER_FOLDER,
+    BASE_FOLDER,
+    FEATURES,
+    FRAMES_PER_VECTOR,
+    PROMPT,
+    ROUTER_FILE,
+    ROUTER_HEADS,
+    Qwen3AsrRecipe,
+    RouterRecipe,
+)
+from coremill.pipelines.qwen3_asr.run import audio_vectors, probability_of, prompt_around
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens, fill_placeholders
 from coremill.utils.files import PathLike
-from coremill.utils.hub import locate
+from coremill.utils.hub import Location, locate
+
+_ROUTER_LIMIT = 0.005  # of a probability
 
 
 def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +91,7 @@ class Qwen3AsrFamily(Family):
         return model_type == "qwen3_asr"
 
     def is_bundle(self, manifest: Manifest) -> bool:
-        return isinstance(manifest.settings.audio, AudioRecipe)
+        return isinstance(manifest.recipe, Qwen3AsrRecipe)
 
     def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
         return _without_thinker(config) if "thinker_config" in config else config
@@ -87,7 +103,7 @@ class Qwen3AsrFamily(Family):
         """A recording that is longer than the context is checked in segments."""
         if inputs.audio is None:
             return super().case(runner, inputs)
-        manifest, recipe = runner.manifest, audio_recipe(runner.manifest)
+        manifest, recipe = runner.manifest, runner.manifest.recipe
         if manifest.text.tokenizer is None and inputs.text is None:
             before, after = random_frame(manifest, recipe.audio_id)
         else:
@@ -121,13 +137,13 @@ class Qwen3AsrFamily(Family):
         if AUDIO not in manifest.plans and inputs.audio is not None:
             yield "This package has no audio encoder, so it was given transformers' vectors."
 
-    def lone_settings(self, reference: Reference) -> Settings | None:
+    def lone_recipe(self, reference: Reference) -> Qwen3AsrRecipe | None:
         config = reference.model.config
         if config.model_type != "qwen3_asr":  # its decoder, saved alone
             return None
         audio, chunk = config.audio_config, 2 * config.audio_config.n_window
         sizes = config.audio_token_id, audio.num_mel_bins, chunk, audio.n_window_infer // chunk
-        return Settings(audio=AudioRecipe(*sizes, FRAMES_PER_VECTOR, FEATURES, PROMPT))
+        return Qwen3AsrRecipe(*sizes, FRAMES_PER_VECTOR, FEATURES, PROMPT)
 
 
 def _sinusoids(steps: int, width: int) -> torch.Tensor:
@@ -149,7 +165,9 @@ class ReferenceRouter(nn.Module):  # type: ignore[misc]
         )
         self.pos_encoder = nn.Module()
         self.pos_encoder.register_buffer("pe", _sinusoids(positions, width))
-        layer = nn.TransformerEncoderLayer(width, HEADS, inner, 0, "gelu", batch_first=True, norm_first=True)
+        layer = nn.TransformerEncoderLayer(
+            width, ROUTER_HEADS, inner, 0, "gelu", batch_first=True, norm_first=True
+        )
         self.transformer = nn.TransformerEncoder(layer, 1, nn.LayerNorm(width), enable_nested_tensor=False)
         self.pooling = nn.ModuleDict({"query": nn.Linear(width, 1)})
         self.classifier = nn.Sequential(
@@ -189,20 +207,66 @@ def _load_router(path: Path) -> Callable[[Array], float]:
     return router.probability
 
 
-class MegaAsrFamily(Family):
-    def is_bundle(self, manifest: Manifest) -> bool:
-        return manifest.source.architecture == "mega_asr"
+def _locate_release(manifest: Manifest, against: PathLike | None) -> Location:
+    source = manifest.source
+    require_known(None if against else source.model, "source", "against")
+    try:
+        return locate(against or source.model, None if against else source.revision, [ROUTER_FILE])
+    except CoremillError as error:
+        raise CoremillError(f"The source model cannot be had. {error} Name it with `against`.") from error
 
-    def routed_source(self, manifest: Manifest, against: PathLike | None) -> RoutedSource:
-        require_known(None if against else manifest.source.model, "source", "against")
-        model, revision = (
-            (manifest.source.model, manifest.source.revision) if against is None else (against, None)
+
+class MegaAsrFamily(Family):
+    """Compares the router, and verifies each of its models as a bundle of its own."""
+
+    def verify_routes(
+        self,
+        runner: Runner,
+        audio: AudioSource | None,
+        against: PathLike | None,
+        verify: Callable[..., Report],
+    ) -> Report:
+        """Return the report of the first model that fails, or else of the last, with the router's figures."""
+        folder, manifest = runner.folder, runner.manifest
+        recipe: RouterRecipe = manifest.recipe
+        sounds = [sample_sound(size * recipe.features.hop * 2 // 3) for size in recipe.windows]
+        clips = sounds if audio is None else read_clips(audio, recipe.piece_samples)
+        location = _locate_release(manifest, against)
+        expected = _load_router(location.folder / ROUTER_FILE)
+        gaps = [probability_of(runner, recipe, clip) - expected(clip) for clip in clips]
+        errors = np.nan_to_num(np.abs(gaps), nan=np.inf)
+        router = Comparison(
+            "router's probability",
+            float(errors.max()),
+            float(errors.mean()),
+            errors.tolist(),
+            _ROUTER_LIMIT,
+            is_apart=True,
         )
-        try:
-            location = locate(model, revision, [ROUTER_FILE])
-        except CoremillError as error:
-            raise CoremillError(f"The source model cannot be had. {error} Name it with `against`.") from error
-        base, adapter = location.subfolder(BASE_FOLDER), location.subfolder(ADAPTER_FOLDER)
-        named = [(None, None)] * 2 if against is None else [(base, None), (base, adapter)]
-        router = _load_router(location.folder / ROUTER_FILE)
-        return RoutedSource(location.name, router, dict(zip(ROUTES, named, strict=True)))
+        base = (
+            location.subfolder(BASE_FOLDER) if against else None
+        )  # else each route's manifest names its source
+        adapters = None, location.subfolder(ADAPTER_FOLDER) if against else None
+        reports = {
+            route: verify(folder / route, against=base, adapter=lora)
+            for route, lora in zip(manifest.routes, adapters, strict=True)
+        }
+        shown = next((route for route, report in reports.items() if not report.passed), manifest.routes[-1])
+        report, (damaged, _) = reports[shown], check_files(folder, manifest)
+
+        def with_router(stage: Stage) -> Stage:
+            is_judged = stage.engine == runner.engine.name and not stage.measures_loss
+            return replace(stage, comparisons=[*stage.comparisons, router]) if is_judged else stage
+
+        verdicts = ", and ".join(f"{route} {each.verdict}" for route, each in reports.items())
+        return replace(
+            report,
+            bundle=os.fspath(folder),
+            reference=location.name,
+            stages=list(map(with_router, report.stages)),
+            notes=[f"Each model was verified: {verdicts}. The figures are those of {shown}.", *report.notes],
+            damaged_files=damaged,
+        )
+
+
+FAMILIES = (Qwen3AsrFamily(), MegaAsrFamily())

@@ -1,38 +1,41 @@
-"""Transcribe a recording of any length, a segment at a time."""
+"""Transcribe with Qwen3-ASR, whose prompt holds the sound, and choose between Mega-ASR's two models."""
 
-import math
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
-from coremill.errors import ContextFullError, CoremillError, OptionError, warn, without_warnings
-from coremill.formats.manifest import Manifest, roles
-from coremill.formats.manifest.recipes import (
-    AUDIO,
-    ROUTER,
-    AttendedRecipe,
-    AudioRecipe,
-    RouterRecipe,
-    TranscriptPrompt,
-)
-from coremill.formats.opening import open_bundle
+from coremill.errors import ContextFullError, CoremillError, OptionError, without_warnings
+from coremill.formats.manifest import roles
+from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.tensors import Array
-from coremill.media.audio import RATE, AudioSource, cut_at_pause, open_recording, split_at_pauses
+from coremill.media.audio import (
+    RATE,
+    AudioSource,
+    cut_at_pause,
+    open_recording,
+    read_samples,
+    split_at_pauses,
+)
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.qwen3_asr.recipe import ROUTER, Qwen3AsrRecipe, RouterRecipe, TranscriptPrompt
+from coremill.pipelines.text.run import TextModel
 from coremill.pipelines.text.run.generation import TextStream
-from coremill.pipelines.whisper.run.decoding import encode_window
-from coremill.pipelines.whisper.run.windows import WindowListener
 from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Step, Tokens, fill_placeholders
 from coremill.runtime.tokenizer import Tokenizer
-from coremill.transcription.transcript import Segment, TranscribeOptions, Transcript, require_finite_audio
-from coremill.utils import progress
+from coremill.transcription import Transcriber
+from coremill.transcription.transcript import (
+    Segment,
+    TranscribeOptions,
+    Transcript,
+    language_code,
+    require_finite_audio,
+)
 
 _STUCK_CHARACTER = re.compile(r"(.)\1{20,}", re.DOTALL)
 _STUCK_PATTERN = re.compile(r"(.{1,20}?)\1{19,}", re.DOTALL)
@@ -42,13 +45,7 @@ _SHORTEST_HALVED = 10 * RATE
 _HEADING_TOKENS = 4  # language, its name, the marker, and the end
 
 
-def audio_recipe(manifest: Manifest) -> AudioRecipe:
-    if not isinstance(manifest.settings.audio, AudioRecipe):
-        raise manifest.cannot("hear audio")
-    return manifest.settings.audio
-
-
-def window_inputs(recipe: AudioRecipe, samples: Array) -> Iterator[dict[str, Array]]:
+def window_inputs(recipe: Qwen3AsrRecipe, samples: Array) -> Iterator[dict[str, Array]]:
     """The encoder's inputs for each window. The mask hides the steps that come from padding."""
     features, width = log_mel(samples, recipe.mel_bands, recipe.features), recipe.window_frames
     steps = np.arange(recipe.vectors_of_frames(width))
@@ -65,19 +62,12 @@ def window_inputs(recipe: AudioRecipe, samples: Array) -> Iterator[dict[str, Arr
 
 def audio_vectors(runner: Runner, samples: Array) -> Array:
     """float32 [vectors, the decoder's width]"""
-    recipe = audio_recipe(runner.manifest)
+    recipe = runner.manifest.recipe
     windows = [
         runner.run(AUDIO, Step.of_inputs(given)).result("vectors")[0]
         for given in window_inputs(recipe, samples)
     ]
     return np.concatenate(windows, dtype=np.float32)[: recipe.vectors_of_samples(len(samples))]
-
-
-def with_audio(runner: Runner, tokens: Tokens, samples: Array) -> Tokens:
-    if isinstance(recipe := runner.manifest.settings.audio, AttendedRecipe):
-        return replace(tokens, given=encode_window(runner, recipe, samples))
-    require_finite_audio(vectors := audio_vectors(runner, samples))
-    return fill_placeholders(tokens, audio_recipe(runner.manifest).audio_id, vectors, "audio")
 
 
 def prompt_around(
@@ -105,18 +95,26 @@ def without_loops(text: str) -> str:
     return _STUCK_PATTERN.sub(r"\1", _STUCK_CHARACTER.sub(r"\1", text))
 
 
-class PromptListener:
+def _with_audio_vectors(runner: Runner, tokens: Tokens, samples: Array) -> Tokens:
+    vectors = audio_vectors(runner, samples)
+    require_finite_audio(vectors)
+    return fill_placeholders(tokens, runner.manifest.recipe.audio_id, vectors, "audio")
+
+
+class Qwen3AsrSegmenter:
     """For a model that has the sound in its prompt. It writes no times, so a segment runs from cut to cut."""
 
     def __init__(self, runner: Runner, options: TranscribeOptions) -> None:
         manifest = runner.manifest
-        self._runner, self._recipe, self._options = runner, audio_recipe(manifest), options
+        self._runner = runner
+        self._recipe: Qwen3AsrRecipe = manifest.recipe
+        self._options = options
         for name, purpose in (("translate", "translate"), ("word_times", "time its words")):
             if getattr(options, name):
                 raise OptionError(f"This model cannot {purpose}. Whisper can: it takes `{name}`.", name)
         tokenizer, prompt, asked = runner.tokenizer, self._recipe.prompt, options.language
         names = prompt.languages
-        self._language = None if asked is None else names[prompts.language_code(names, asked)]
+        self._language = None if asked is None else names[language_code(names, asked)]
         self._before, self._after = prompt_around(
             prompt, tokenizer, options.context_text or "", self._language
         )
@@ -135,7 +133,7 @@ class PromptListener:
     def prompt(self, samples: Array) -> Tokens:
         placeholders = [self._recipe.audio_id] * self._recipe.vectors_of_samples(len(samples))
         check_fit(len(ids := [*self._before, *placeholders, *self._after]), self._runner.manifest.context)
-        return with_audio(self._runner, Tokens.of(ids), samples)
+        return _with_audio_vectors(self._runner, Tokens.of(ids), samples)
 
     def _segment(self, samples: Array, start: int) -> Segment:
         runner, options, prompt = self._runner, self._options, self.prompt(samples)
@@ -165,55 +163,6 @@ class PromptListener:
             done += len(samples)
 
 
-def _warn_of_cuts(name: str, cut: Sequence[Segment], count: int) -> None:
-    cure = (
-        "Convert again with a larger `context`" if cut[0].stop_reason == "context" else "Raise `max_tokens`"
-    )
-    warn(
-        f"{name}: the text of {len(cut)} of {count} segments was cut short, first that "
-        f"from {cut[0].start:.1f} to {cut[0].end:.1f} s. {cure}, or give shorter clips."
-    )
-
-
-def listener_for(runner: Runner, options: TranscribeOptions) -> PromptListener | WindowListener:
-    if isinstance(recipe := runner.manifest.settings.audio, AttendedRecipe):
-        return WindowListener(runner, recipe, options)
-    return PromptListener(runner, options)
-
-
-def transcribe(runner: Runner, audio: AudioSource, options: TranscribeOptions) -> Transcript:
-    listener, length = listener_for(runner, options), 0
-    with open_recording(audio, options.track) as recording:
-        activity, total = f"Transcribing {recording.name}", math.ceil(recording.seconds) + 1
-
-        def counted() -> Iterator[Array]:
-            nonlocal length
-            for block in recording.blocks:
-                length += len(block)
-                yield block
-
-        def reached(sample: int) -> None:
-            progress.report(activity, min(sample // RATE, total - 1), total)
-
-        try:
-            segments = tuple(listener.segments(counted(), reached))
-        finally:
-            progress.report(activity, total, total)
-    if cut := [segment for segment in segments if segment.stop_reason != "eos"]:
-        _warn_of_cuts(recording.name, cut, len(segments))
-    spoken = Counter[str | None]({None: 0})
-    for segment in filter(lambda each: each.language, segments):
-        spoken[segment.language] += 1 + round((segment.end - segment.start) * RATE)
-    return Transcript(
-        prompts.joined(segment.text for segment in segments),
-        spoken.most_common(1)[0][0],
-        cut[0].stop_reason if cut else "eos",
-        runner.engine.name,
-        segments,
-        length / RATE,
-    )
-
-
 def _pieces(blocks: Iterator[Array], length: int) -> Iterator[Array]:
     waiting = np.empty(0, np.float32)
     for block in blocks:
@@ -232,37 +181,56 @@ def probability_of(runner: Runner, recipe: RouterRecipe, samples: Array) -> floa
     return float(run_window(runner, ROUTER, size, inputs, "probabilities")[1])
 
 
-class Router:
-    """Only the model that was chosen last stays open."""
+class Qwen3AsrModel(Transcriber, TextModel):
+    """A Qwen3-ASR bundle."""
 
-    def __init__(self, runner: Runner, recipe: RouterRecipe) -> None:
-        self._runner, self._recipe = runner, recipe
-        self.open = lru_cache(maxsize=1)(self._open)
+    def audio_prompt(self, samples: Array, language: str | None) -> Tokens:
+        """Return the decoder's input for one segment of sound."""
+        return self._segmenter(TranscribeOptions(language)).prompt(samples)
 
-    def _open(self, route: str) -> Runner:
-        with self._runner.reading():
-            return Runner(*open_bundle(self._runner.folder / route), self._runner.engine)
+    def _segmenter(self, options: TranscribeOptions) -> Qwen3AsrSegmenter:
+        return Qwen3AsrSegmenter(self._runner, options)
 
-    def probability(self, audio: AudioSource, track: int | None = None) -> float:
-        """Of the second route: the mean of the pieces', weighted by their lengths."""
-        runner, recipe = self._runner, self._recipe
-        with (
-            without_warnings(),
-            open_recording(audio, track) as recording,
-        ):  # transcribing reads it again, and warns
-            pieces = _pieces(recording.blocks, recipe.piece_samples)
-            found, lengths = zip(*((probability_of(runner, recipe, p), len(p)) for p in pieces), strict=True)
+    def _with_audio(self, tokens: Tokens, audio: AudioSource) -> Tokens:
+        return _with_audio_vectors(self._runner, tokens, read_samples(audio))
+
+
+class MegaAsrModel(Transcriber):
+    """A Mega-ASR bundle, whose router picks one of two models for each recording. Only the last stays open."""
+
+    def __init__(self, runner: Runner, prefix_caches: int = 1) -> None:
+        super().__init__(runner, prefix_caches)
+        self._recipe: RouterRecipe = runner.manifest.recipe
+        self._open = lru_cache(maxsize=1)(runner.open_route)
+        if len(runner.manifest.routes) != 2:
+            raise CoremillError(
+                f"The manifest of {self.folder} must name two routes. Convert the model again."
+            )
+
+    def _probability(self, audio: AudioSource, track: int | None) -> float:
+        """Return the probability of the second route: the mean over the pieces, weighted by their lengths."""
+        with without_warnings(), open_recording(audio, track) as recording:  # transcribing gives the warnings
+            pieces = _pieces(recording.blocks, self._recipe.piece_samples)
+            scored = [(probability_of(self._runner, self._recipe, piece), len(piece)) for piece in pieces]
+        found, lengths = zip(*scored, strict=True)
         if not np.isfinite(found).all():
             raise CoremillError(f"The router's result for {recording.name} is not finite. Choose a `route`.")
         return float(np.average(found, weights=lengths))
 
-    def transcribe(self, audio: AudioSource, options: TranscribeOptions, route: str | None) -> Transcript:
-        routes, probability = self._recipe.routes, None
+    def _transcribe(self, audio: AudioSource, options: TranscribeOptions) -> Transcript:
+        routes = self._runner.manifest.routes
+        route = options.route
+        probability = None
         if route is None:
-            probability = self.probability(audio, options.track)
+            probability = self._probability(audio, options.track)
             route = routes[probability >= self._recipe.threshold]
         elif route not in routes:
             raise OptionError(f"`route` is {route!r}. Choose from: {', '.join(routes)}.", "route")
-        return replace(
-            transcribe(self.open(route), audio, options), route=route, route_probability=probability
-        )
+        transcript = Qwen3AsrModel(self._open(route))._transcribe(audio, replace(options, route=None))
+        return replace(transcript, route=route, route_probability=probability)
+
+
+def make_bundle(runner: Runner, prefix_caches: int) -> Transcriber:
+    """Return the bundle for one model, or for a router with its models."""
+    is_routed = isinstance(runner.manifest.recipe, RouterRecipe)
+    return (MegaAsrModel if is_routed else Qwen3AsrModel)(runner, prefix_caches)

@@ -5,10 +5,16 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="vision",
     task="reads images",
-    bundle="coremill.bundle:Bundle",
-    architectures={
-        "idefics3": "coremill.pipelines.vision.build.idefics3:read",
-        "qwen3_5": "coremill.pipelines.vision.build.qwen3_5:read",
+    bundle="run:VisionModel",
+    methods={
+        "ocr": "read images",
+        "stream_ocr": "read images",
     },
-    layouts={"surya": "coremill.pipelines.vision.build.surya:LAYOUT"},
+    recipe="recipe:VisionRecipe",
+    migrate="recipe:migrate",
+    architectures={"idefics3": "build.idefics3:read", "qwen3_5": "build.qwen3_5:read"},
+    layouts={"surya": "build.surya:LAYOUT"},
+    samples="build.samples:VisionSamples",
+    families="check:FAMILIES",
+    predicts_text=True,
 )

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,24 @@ import torch
 import transformers
 
 from coremill.checks.verification.cases import REPLY_TOKENS, EncodedCase, SequenceCase
-from coremill.checks.verification.families.text import Family, Inputs, MakeCase, random_frame
+from coremill.checks.verification.family import Family, Inputs, MakeCase, random_frame
 from coremill.checks.verification.reference.model import Expected, Reference, quiet
-from coremill.checks.verification.reference.quirks import State
 from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.recipes import GridRecipe, TileRecipe
 from coremill.formats.tensors import Array
-from coremill.formats.tensors.names import plain_name
 from coremill.media.images import Page, read_page
+from coremill.pipelines.vision.recipe import GridRecipe, TileRecipe
 from coremill.pipelines.vision.run.views import (
     GridView,
     View,
     image_vectors,
     view_of,
-    vision_recipe,
     with_image,
 )
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
 
 _INSTRUCTION = "OCR this image to HTML."  # short, so that it fits a small context
-
-_SHIFTED_NORMS = ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")
 
 
 @dataclass(frozen=True)
@@ -117,7 +111,7 @@ class VisionFamily(Family):
         if inputs.image is None:
             return super().case(runner, inputs)
         page = read_page(inputs.image)
-        view = view_of(page, vision_recipe(runner.manifest))
+        view = view_of(page, runner.manifest.recipe)
         ids = _prompt_ids(runner, page, view, inputs.text)
 
         def make(reference: Reference) -> EncodedCase:
@@ -140,29 +134,15 @@ class VisionFamily(Family):
 
 class Idefics3Family(VisionFamily):
     def is_bundle(self, manifest: Manifest) -> bool:
-        return isinstance(manifest.settings.vision, TileRecipe)
+        return isinstance(manifest.recipe, TileRecipe)
 
     def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
         return dict(transformers.Idefics3ImageProcessorPil.from_pretrained(reference.folder)(page.picture))
 
 
 class Qwen35Family(VisionFamily):
-    def is_source(self, folder: Path, model_type: str) -> bool:
-        return model_type.startswith("qwen3_5")
-
     def is_bundle(self, manifest: Manifest) -> bool:
-        return isinstance(manifest.settings.vision, GridRecipe)
-
-    def own_name(self, name: str) -> str:
-        return name.replace("vision_tower.", "visual.")
-
-    def repair(self, state: State) -> None:
-        """When MLX moves the axes of Qwen3.5's convolutions, it also adds 1 to most norms."""
-        if any(name.endswith("linear_attn.conv1d.weight") and t.shape[-1] == 1 for name, t in state.items()):
-            for name in state:
-                module = plain_name(name).removesuffix(".weight")
-                if module == "norm" or (module.startswith("layers.") and module.endswith(_SHIFTED_NORMS)):
-                    state[name] = state[name] - 1
+        return isinstance(manifest.recipe, GridRecipe)
 
     def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
         """Where the bundle cannot take the preprocessor's size, both sides see the picture at the bundle's."""
@@ -170,3 +150,6 @@ class Qwen35Family(VisionFamily):
         processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(reference.folder)
         inputs = processor(page.picture) if view.is_natural else processor(view.picture, do_resize=False)
         return {**inputs, "mm_token_type_ids": (ids == view.recipe.image_id).int()}
+
+
+FAMILIES = (Idefics3Family(), Qwen35Family())

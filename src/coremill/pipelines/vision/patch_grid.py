@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from coremill.formats.manifest.recipes import GridRecipe
 from coremill.formats.tensors import Array
+from coremill.pipelines.vision.recipe import GridRecipe
 
 Size = tuple[int, int]  # height, width
 

@@ -5,7 +5,14 @@ from coremill.registry import Pipeline
 PIPELINE = Pipeline(
     name="whisper",
     task="transcribes speech",
-    bundle="coremill.bundle:Bundle",
-    architectures={"whisper": "coremill.pipelines.whisper.build.architecture:read"},
-    layouts={"whisperkit": "coremill.pipelines.whisper.build.whisperkit:LAYOUT"},
+    bundle="run:WhisperModel",
+    methods={
+        "transcribe": "hear audio",
+    },
+    recipe="recipe:WhisperRecipe",
+    migrate="recipe:migrate",
+    architectures={"whisper": "build.architecture:read"},
+    layouts={"whisperkit": "build.whisperkit:LAYOUT"},
+    samples="build.samples:WhisperSamples",
+    families="check:FAMILIES",
 )

@@ -12,13 +12,14 @@ import transformers
 
 from coremill.checks.metrics import compare
 from coremill.checks.verification.cases import REPLY_TOKENS, Case, Measured, SequenceCase, WindowedCase
-from coremill.checks.verification.families.text import Family, Inputs, MakeCase, read_clips, sample_sound
+from coremill.checks.verification.family import Family, Inputs, MakeCase, read_clips, sample_sound
 from coremill.checks.verification.reference.model import Expected, Reference, quiet
 from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.recipes import AUDIO, ENCODED, AttendedRecipe
+from coremill.formats.manifest.recipes import AUDIO, ENCODED
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE
+from coremill.pipelines.whisper.recipe import WhisperRecipe
 from coremill.pipelines.whisper.run.decoding import padded_inputs
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
@@ -36,7 +37,7 @@ def _by_vector(results: Mapping[str, Array]) -> Array:
 
 @dataclass(frozen=True)
 class _HeardCase:
-    recipe: AttendedRecipe
+    recipe: WhisperRecipe
     samples: Array
     encoded: Array
     keys_and_values: Array
@@ -57,7 +58,7 @@ class _HeardCase:
 
 
 def _transcript(
-    model: Any, encoded: Any, recipe: AttendedRecipe, earlier: list[int], context: int
+    model: Any, encoded: Any, recipe: WhisperRecipe, earlier: list[int], context: int
 ) -> tuple[list[int], int]:
     """The prompt and a greedy reply with no rules, and the prompt's length."""
 
@@ -78,7 +79,7 @@ def _transcript(
 
 
 def _window_case(
-    reference: Reference, recipe: AttendedRecipe, earlier: list[int], context: int, samples: Array
+    reference: Reference, recipe: WhisperRecipe, earlier: list[int], context: int, samples: Array
 ) -> Case:
     model = reference.model
     if model.config.model_type != "whisper":
@@ -111,12 +112,9 @@ class WhisperFamily(Family):
     def is_source(self, folder: Path, model_type: str) -> bool:
         return model_type == "whisper"
 
-    def is_bundle(self, manifest: Manifest) -> bool:
-        return manifest.attends_to_encoder
-
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
-        recipe, context = runner.manifest.settings.audio, runner.manifest.context
-        assert isinstance(recipe, AttendedRecipe)
+        recipe, context = runner.manifest.recipe, runner.manifest.context
+        assert isinstance(recipe, WhisperRecipe)
         earlier = (
             [recipe.tokens.previous, *runner.tokenizer.encode_without_tags(f" {inputs.text}")]
             if inputs.text
@@ -135,3 +133,6 @@ class WhisperFamily(Family):
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
         if inputs.audio is None:
             yield "The sound was made up, and has no words. Give a recording as `audio` to check on speech."
+
+
+FAMILIES = (WhisperFamily(),)

@@ -1,1 +1,115 @@
 """Closed questions about a document, answered by a pointer head."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any, SupportsFloat
+
+import numpy as np
+
+from coremill import Bundle
+from coremill.errors import CoremillError
+from coremill.formats.tensors import Array
+from coremill.pipelines.d1a.recipe import DecideRecipe
+from coremill.pipelines.d1a.run.encoding import Packed, RequestPacker
+from coremill.pipelines.d1a.run.request import Choice, Question, YesNo, read_request
+from coremill.runtime.runner import Runner
+
+
+def _rounded(value: SupportsFloat) -> float:
+    return round(float(value), 4)
+
+
+def _by_key(keys: Iterable[str], probabilities: Array) -> dict[str, float]:
+    return dict(zip(keys, map(_rounded, probabilities), strict=True))
+
+
+def _choice_confidence(probabilities: Array) -> float:
+    """0 when all options are alike, and 1 when one has everything."""
+    count = len(probabilities)
+    return float((probabilities.max() * count - 1) / (count - 1)) if count > 1 else 1.0
+
+
+def _score_confidence(probabilities: Array) -> float:
+    """1 when one level has everything, and 0 for a spread as wide as an even one."""
+    levels = np.arange(len(probabilities))
+    spread = probabilities @ np.abs(levels - probabilities.argmax())
+    return float(1 - spread / np.abs(levels - levels.mean()).mean()) if len(levels) > 1 else 1.0
+
+
+def answer(question: Question, probabilities: Array) -> dict[str, Any]:
+    if isinstance(question, YesNo):
+        return {"type": "noul", "noul": _rounded(probabilities[1])}
+    if isinstance(question, Choice):
+        return {
+            "type": "choice",
+            "choice": list(question.criteria)[probabilities.argmax()],
+            "confidence": _rounded(max(0.0, _choice_confidence(probabilities))),
+            "probabilities": _by_key(question.criteria, probabilities),
+        }
+    legend = {str(level): text for level, text in enumerate(question.options)}
+    return {
+        "type": "score",
+        "score": _rounded(probabilities @ np.arange(len(legend))),
+        "legend": legend,
+        "probabilities": _by_key(legend, probabilities),
+        "confidence": _rounded(max(0.0, _score_confidence(probabilities))),
+    }
+
+
+class Decider(Bundle):
+    """A bundle that answers closed questions about a document."""
+
+    def __init__(self, runner: Runner, prefix_caches: int = 1) -> None:
+        super().__init__(runner, prefix_caches)
+        manifest = runner.manifest
+        self.recipe: DecideRecipe = manifest.recipe
+        self._tokenizer = runner.tokenizer
+        self.packer = RequestPacker(self._tokenizer, self.recipe, manifest.context)
+
+    def probabilities(self, packed: Packed, use_case: str | None = None) -> list[Array]:
+        """For each question, over its own options. An overflow leaves them NaN."""
+        recipe, context = self.recipe, self._runner.manifest.context
+        temperature = recipe.use_case_temperatures.get(use_case or "", recipe.temperature)
+        results = []
+        for row in packed.passes(context, recipe.max_questions):
+            logits = self._runner.run("decide", row.step(context, recipe)).result("logits")
+            for branch, scores in zip(row.branches, logits.astype(np.float64), strict=False):
+                real = scores[: len(branch.option_ends)]
+                with np.errstate(invalid="ignore"):
+                    weights = np.exp((real - real.max()) / temperature)
+                results.append(weights / weights.sum())
+        return results
+
+    def decide(self, request: dict[str, Any], *, truncate: bool = False) -> dict[str, Any]:
+        """Answer a request's questions, in as many passes as they need. docs/decide.md has both shapes.
+
+        Raises:
+            ContextFullError: The document is too long. With `truncate` it is cut, and the response says so.
+        """
+        started = time.perf_counter()
+        asked = read_request(request)
+        packed = self.packer.encode(asked, truncate)
+        results = self.probabilities(packed, asked.use_case)
+        if not all(np.isfinite(probabilities).all() for probabilities in results):
+            raise CoremillError(
+                f"{self._runner.folder} gave scores that are not finite. Run `verify()` to find the op, "
+                'or convert again with `precision="fp32"`.'
+            )
+        answers = {
+            name: answer(question, probabilities)
+            for (name, question), probabilities in zip(asked.questions.items(), results, strict=True)
+        }
+        written = len(self._tokenizer.encode(json.dumps(answers)))
+        response = {
+            "model": self.recipe.default_model if asked.model is None else asked.model,
+            "answers": answers,
+            "usage": {"input_tokens": len(packed.ids), "output_tokens": written},
+            "latency_ms": round(1000 * (time.perf_counter() - started), 1),
+        }
+        if packed.dropped:
+            response["state_truncated"] = True
+            response["note"] = (
+                f"The document was cut to fit: {packed.at_least}its last {packed.dropped} tokens were not read."
+            )
+        return response

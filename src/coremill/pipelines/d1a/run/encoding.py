@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coremill.errors import ContextFullError, CoremillError
-from coremill.formats.manifest.recipes import DecideRecipe
+from coremill.pipelines.d1a.recipe import DecideRecipe
 from coremill.pipelines.d1a.run.request import Question, Request, render
 from coremill.runtime.step import POSITION_AXES, Step, Tokens
 from coremill.runtime.tokenizer import Tokenizer

@@ -85,10 +85,20 @@ def read_encoder(config: Config, weights: Weights, first_position: int = 0) -> N
     weights.ignore("pooler.*", "cls.*", "lm_head.*", "embeddings.position_ids", "embeddings.token_type_ids")
     return Network(
         Decoder(
-            Table("embeddings", words), blocks, lambda x: x, both_ways=True, positions=count - first_position
+            Table("embeddings", words),
+            blocks,
+            lambda x: x,
+            bidirectional=True,
+            positions=count - first_position,
         )
     )
 
 
 def read(checkpoint: Checkpoint) -> Network:
     return read_encoder(checkpoint.config, checkpoint.weights)
+
+
+def read_roberta(checkpoint: Checkpoint) -> Network:
+    """Read RoBERTa or XLM-RoBERTa, whose positions count from after the padding token's id."""
+    config = checkpoint.config
+    return read_encoder(config, checkpoint.weights, config.integer("pad_token_id", 1) + 1)

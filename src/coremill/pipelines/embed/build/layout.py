@@ -19,9 +19,9 @@ from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Plan, roles
-from coremill.formats.manifest.recipes import POOL_WEIGHTS, VECTOR, EmbedRecipe, Pooling
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, has_tokenizer, load_tokenizer
 from coremill.pipelines.embed.build.sentence_transformers import PoolingHead
+from coremill.pipelines.embed.recipe import POOL_WEIGHTS, VECTOR, EmbedRecipe, Pooling
 
 _SHORTEST = 16
 _MOST_LENGTHS = 6  # Q10: each function that a device loads may hold its own copy of the weights
@@ -112,7 +112,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         prompts=dict(head.prompts),
         default_prompt=head.default_prompt,
     )
-    bundle.add_settings(embed=recipe)
+    bundle.recipe = recipe
 
 
-LAYOUT = Layout(lay_out, takes=("chunks", "pooling"))
+LAYOUT = Layout(lay_out, takes=("chunks", "pooling"), is_foreign=False)

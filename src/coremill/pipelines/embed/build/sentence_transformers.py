@@ -15,8 +15,8 @@ from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.formats.manifest.recipes import Pooling
 from coremill.formats.mil.weights import Part
+from coremill.pipelines.embed.recipe import Pooling
 from coremill.utils.files import inside, read_json
 from coremill.utils.hub import Location
 
@@ -196,7 +196,7 @@ def _needs_no_head(checkpoint: Checkpoint) -> Checkpoint:
 def _with_pooling_head(network: Network, checkpoint: Checkpoint) -> Network:
     """A bare encoder gets one too, whose pooling is left to be named."""
     decoder, modules = network.decoder, _modules(checkpoint.location)
-    if decoder is None or not (modules or decoder.both_ways):
+    if decoder is None or not (modules or decoder.bidirectional):
         return network
     settings = _transformer_settings(checkpoint)
     head = _read_head(checkpoint, modules, decoder.hidden_size) if modules else PoolingHead()
@@ -204,7 +204,7 @@ def _with_pooling_head(network: Network, checkpoint: Checkpoint) -> Network:
     limit = min(limit, decoder.positions or limit)
     head = replace(head, limit=limit, lowercase=settings.flag("do_lower_case"))
     preferences = ConvertOptions(layout="embedding", context=min(limit, _LONGEST_DEFAULT))
-    generates = not decoder.both_ways and (
+    generates = not decoder.bidirectional and (
         checkpoint.config.flag("tie_word_embeddings") or checkpoint.weights.has("lm_head.weight")
     )
     heads = (head, *(network.heads if generates else ()))

@@ -1,1 +1,1 @@
-"""x"""
+"""Convert Plapre, with its codec, vocoder and speaker encoder."""

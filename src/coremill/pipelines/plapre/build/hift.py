@@ -15,14 +15,13 @@ from coremill.builder.layers.linear import Linear, to_channels
 from coremill.builder.layers.network import DeclareInput, Windowed
 from coremill.builder.readers import read_linear
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import PITCH, VOCODER, PitchRecipe, VocoderRecipe
 from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
-from coremill.formats.models.plapre import VOCODER_FILE
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.casting import FP16_MAX, require_finite
 from coremill.formats.tensors.torch_file import open_torch_file
 from coremill.pipelines.plapre.build.weight_norm import read_normed, stored_shape
+from coremill.pipelines.plapre.recipe import PITCH, VOCODER, VOCODER_FILE, PitchRecipe, VocoderRecipe
 from coremill.utils.hub import Location
 
 FFT, FFT_HOP = 16, 4

@@ -13,17 +13,7 @@ from coremill.builder.layers.network import Windowed
 from coremill.builder.layers.norms import LayerNorm
 from coremill.builder.readers import read_layer_norm, read_linear
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.formats.manifest.recipes import (
-    CODEC,
-    SPEAKER_ENCODER,
-    VOCODER,
-    VOICE,
-    CodecRecipe,
-    SpeakerRecipe,
-    VoiceRecipe,
-)
 from coremill.formats.mil.weights import Part
-from coremill.formats.models.plapre import CODEC_CONFIG
 from coremill.pipelines.plapre.build import hift
 from coremill.pipelines.plapre.build.mel_decoder import (
     LONGEST_REACH,
@@ -42,6 +32,16 @@ from coremill.pipelines.plapre.build.wavlm import (
     ConvNextBlock,
     VoiceEncoder,
     read_wavlm,
+)
+from coremill.pipelines.plapre.recipe import (
+    CODEC,
+    CODEC_CONFIG,
+    SPEAKER_ENCODER,
+    VOCODER,
+    VOICE,
+    CodecRecipe,
+    PlapreRecipe,
+    VoiceRecipe,
 )
 from coremill.utils.files import read_yaml_object
 from coremill.utils.hub import Location
@@ -220,7 +220,7 @@ def _voice_encoder(config: Config, weights: Weights, wavlm: Location, voice_widt
     )
 
 
-def read_sound(sources: Mapping[str, Location], speaker: SpeakerRecipe) -> tuple[Windowed, ...]:
+def read_sound(sources: Mapping[str, Location], speaker: PlapreRecipe) -> tuple[Windowed, ...]:
     """The codec, the pitch predictor and the vocoder, and the speaker encoder if it has a source."""
     location = sources[CODEC]
     config = _read_config(location)

@@ -17,9 +17,9 @@ from coremill.errors import UnsupportedError
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
-from coremill.formats.models.plapre import PROJECTION_FILE, decoder_inputs
 from coremill.formats.tensors import Array
 from coremill.pipelines.plapre.build.variant import SpeakerEncoder
+from coremill.pipelines.plapre.recipe import PROJECTION_FILE, decoder_inputs
 
 _PACKAGE = "PlaprePico.mlpackage"  # the name that hosts look for
 
@@ -67,7 +67,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         logits = bundle.head(decoder.norm(x), 0, bundle.head.rows)
     ports.output("logits", roles.Logits(0), to_rows(logits), DataType.FP16)
     bundle.plans["decode"] = Plan(1, tuple(bundle.add_package(_PACKAGE, ports)))
-    bundle.add_settings(speaker=speaker.recipe)
+    bundle.recipe = speaker.recipe
     for component in bundle.network.components:
         if component is not speaker:
             add_component(bundle, component)

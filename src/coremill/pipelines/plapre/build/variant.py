@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from coremill.builder.checkpoint import Checkpoint, Weights
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
@@ -10,25 +12,27 @@ from coremill.builder.layers.network import DeclareInput, Network
 from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import SPEAKER, SpeakerRecipe
+from coremill.formats.manifest.recipes import SPEAKER
 from coremill.formats.mil.weights import Part
-from coremill.formats.models.plapre import (
+from coremill.formats.tensors.torch_file import open_torch_file
+from coremill.pipelines.plapre.build.kanade import read_sound
+from coremill.pipelines.plapre.recipe import (
     CODEC_CONFIG,
     PROJECTION_FILE,
     PROMPT,
     PUBLISHED_SOUND,
     VOCODER_FILE,
+    VOICES_FILE,
+    PlapreRecipe,
+    read_voices,
 )
-from coremill.formats.tensors.torch_file import open_torch_file
-from coremill.formats.voices import VOICES_FILE, read_voices
-from coremill.pipelines.plapre.build.kanade import read_sound
 from coremill.utils.hub import Location
 
 
 @dataclass(frozen=True)
 class SpeakerEncoder:
     project: Linear
-    recipe: SpeakerRecipe
+    recipe: PlapreRecipe
     name: str = SPEAKER
     tables: tuple[Table, ...] = ()
 
@@ -51,8 +55,10 @@ def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
     project = read_linear(Weights(named, str(path)), checkpoint.config.size("hidden_size"), width, bias=True)
     if (checkpoint.folder / VOICES_FILE).exists():
         read_voices(checkpoint.folder / VOICES_FILE, width)  # so that a damaged file stops the conversion
-    speaker = SpeakerEncoder(replace(project, part=Part.EXACT), SpeakerRecipe(width, PROMPT))
+    speaker = SpeakerEncoder(replace(project, part=Part.EXACT), PlapreRecipe(width, PROMPT))
     sound = read_sound(checkpoint.sources, speaker.recipe) if checkpoint.sources else ()
+    recipe = msgspec.structs.replace(speaker.recipe, **{each.name: each.recipe for each in sound})
+    speaker = replace(speaker, recipe=recipe)
     return replace(network, components=(speaker, *sound), companions=(VOICES_FILE,))
 
 

@@ -12,17 +12,27 @@ import torch
 
 from coremill.checks.metrics import Comparison, compare
 from coremill.checks.verification.cases import Measured, SequenceCase
-from coremill.checks.verification.families.text import Family, Inputs, LoneContract, MakeCase, sample_prompt
+from coremill.checks.verification.family import Family, Inputs, LoneContract, MakeCase, sample_prompt
 from coremill.checks.verification.reference.model import Reference
 from coremill.errors import CoremillError
 from coremill.formats.contracts import DeclaredFunction
-from coremill.formats.manifest import Manifest, Settings
-from coremill.formats.manifest.recipes import CODEC, SPEAKER_ENCODER, VOCODER, SpeakerRecipe
-from coremill.formats.models.plapre import CODEC_CONFIG, PROJECTION_FILE, PROMPT, VOCODER_FILE, decoder_inputs
+from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
-from coremill.formats.voices import VOICES_FILE, read_voices
 from coremill.pipelines.plapre.check.reference import Hift, Kanade, load_wavlm
-from coremill.pipelines.plapre.run.sound import SoundMaker, speaker_recipe
+from coremill.pipelines.plapre.recipe import (
+    CODEC,
+    CODEC_CONFIG,
+    PROJECTION_FILE,
+    PROMPT,
+    SPEAKER_ENCODER,
+    VOCODER,
+    VOCODER_FILE,
+    VOICES_FILE,
+    PlapreRecipe,
+    decoder_inputs,
+    read_voices,
+)
+from coremill.pipelines.plapre.run.sound import SoundMaker
 from coremill.pipelines.plapre.run.synthesizer import prompt_ids
 from coremill.pipelines.plapre.run.voices import voice_of, with_speaker
 from coremill.runtime.runner import Runner
@@ -82,13 +92,13 @@ class SoundCase:
 
     @staticmethod
     def of(reference: Reference, manifest: Manifest, voice: Array) -> "SoundCase | None":
-        settings = manifest.settings
+        settings = manifest.recipe
         if not (settings.codec and settings.vocoder):
             return None
         codec, vocoder = (_component(reference, manifest, name) for name in (CODEC, VOCODER))
         wavlm = _component(reference, manifest, SPEAKER_ENCODER) if settings.voice else None
         codes = np.random.default_rng(0).integers(math.prod(settings.codec.levels), size=_CODES)
-        recording = _hum(speaker_recipe(manifest).prompt.sample_rate)
+        recording = _hum(manifest.recipe.prompt.sample_rate)
         try:
             mel = codec.mel(torch.from_numpy(codes), torch.from_numpy(voice))
             pitch = vocoder.pitch(mel)
@@ -150,7 +160,7 @@ def _expected_speaker_vector(reference: Reference, voice: Array) -> Array:
 
 def _voice(runner: Runner) -> Array:
     """The first of the bundle's, or else a made-up one."""
-    width, presets = speaker_recipe(runner.manifest).width, runner.folder / VOICES_FILE
+    width, presets = runner.manifest.recipe.width, runner.folder / VOICES_FILE
     drawn = np.random.default_rng(0).standard_normal(width, np.float32)
     voices = read_voices(presets, width) if presets.exists() else {}
     return next(iter(voices.values()), drawn * np.float32(_VOICE_LENGTH / np.linalg.norm(drawn)))
@@ -160,7 +170,7 @@ def _prompt(runner: Runner, text: str | None) -> Tokens:
     manifest = runner.manifest
     if text is None and manifest.text.tokenizer is None:
         return sample_prompt(runner)
-    ids = prompt_ids(speaker_recipe(manifest).prompt, runner.tokenizer, _SAMPLE if text is None else text)
+    ids = prompt_ids(manifest.recipe.prompt, runner.tokenizer, _SAMPLE if text is None else text)
     if text is None:
         return Tokens.of(ids[:-1][: manifest.context // 2] + ids[-1:])
     if len(ids) > manifest.context:
@@ -174,9 +184,6 @@ def _rotary_tables(context: int, reference: Reference) -> dict[str, tuple[str, A
 
 
 class PlapreFamily(Family):
-    def is_bundle(self, manifest: Manifest) -> bool:
-        return manifest.settings.speaker is not None
-
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         voice, prompt = _voice(runner), _prompt(runner, inputs.text)
 
@@ -188,7 +195,7 @@ class PlapreFamily(Family):
         return make
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
-        if manifest.settings.codec:
+        if manifest.recipe.codec:
             yield (
                 "transformers has no class for the codec or the vocoder, so their reference is coremill's own, in "
                 "torch. The pitch and the sound start from the reference's mel."
@@ -202,6 +209,9 @@ class PlapreFamily(Family):
         )
         inputs, settings = (
             declared.inputs(decoder_inputs(context, dim, width)),
-            Settings(speaker=SpeakerRecipe(width, PROMPT)),
+            PlapreRecipe(width, PROMPT),
         )
         return LoneContract("plapre", inputs, partial(_rotary_tables, context), settings)
+
+
+FAMILIES = (PlapreFamily(),)

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from coremill.checks.verification.reference.model import quiet
 from coremill.checks.verification.reference.source_weights import weight_files
-from coremill.formats.models.plapre import CODEC_CONFIG, VOCODER_FILE
+from coremill.pipelines.plapre.recipe import CODEC_CONFIG, VOCODER_FILE
 from coremill.utils.files import read_yaml_object
 
 _NORMED = {"weight_v": "weight_g", "parametrizations.weight.original1": "parametrizations.weight.original0"}

@@ -6,20 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from coremill.errors import CoremillError, WrongTaskError
-from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.recipes import (
+from coremill.formats.manifest.recipes import SPEAKER
+from coremill.formats.tensors import Array
+from coremill.pipelines.plapre.recipe import (
     CODEC,
     PITCH,
-    SPEAKER,
     VOCODER,
     CodecRecipe,
     OverlappingRecipe,
-    SpeakerRecipe,
 )
-from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.utils import progress
-from coremill.utils.keywords import whole
+from coremill.utils.keywords import check_int
 
 
 def digits(recipe: CodecRecipe, codes: Sequence[int] | Array) -> Array:
@@ -52,12 +50,12 @@ class SoundMaker:
     """Each step gives what one pass over the whole utterance would."""
 
     def __init__(self, runner: Runner, seed: int | None = None) -> None:
-        settings, self._rate = runner.manifest.settings, speaker_recipe(runner.manifest).prompt.sample_rate
+        settings, self._rate = runner.manifest.recipe, runner.manifest.recipe.prompt.sample_rate
         if not (settings.codec and settings.pitch and settings.vocoder):
             raise WrongTaskError(
                 "This bundle has no codec and vocoder, so it makes no sound. Convert it again with `sound=True`."
             )
-        self._runner, self._seed = runner, whole("seed", seed, 0)
+        self._runner, self._seed = runner, check_int("seed", seed, 0)
         self._codec, self._pitch, self._vocoder = settings.codec, settings.pitch, settings.vocoder
 
     def _by_windows(
@@ -120,9 +118,3 @@ class SoundMaker:
     def decode(self, codes: Sequence[int] | Array, voice: Array) -> Array:
         mel = self._finite(self.mel(codes, voice), CODEC)
         return self._finite(self.samples(mel, self.source(self.pitch(mel))), VOCODER)
-
-
-def speaker_recipe(manifest: Manifest) -> SpeakerRecipe:
-    if manifest.settings.speaker is None:
-        raise manifest.cannot("speak")
-    return manifest.settings.speaker

@@ -7,9 +7,9 @@ from itertools import count
 import numpy as np
 
 from coremill.errors import ContextFullError, CoremillError, warn
-from coremill.formats.manifest.recipes import SpeechPrompt, filled
+from coremill.formats.manifest.recipes import filled
 from coremill.formats.tensors import Array
-from coremill.pipelines.plapre.run.sound import speaker_recipe
+from coremill.pipelines.plapre.recipe import SpeechPrompt
 from coremill.pipelines.plapre.run.text import utterances
 from coremill.pipelines.plapre.run.voices import with_speaker
 from coremill.pipelines.text.run.generation import TextStream
@@ -63,10 +63,10 @@ def _codes_by_id(prompt: SpeechPrompt, tokenizer: Tokenizer) -> dict[int, int]:
     return codes
 
 
-class Synthesizer:
+class UtteranceMaker:
     def __init__(self, runner: Runner, voice: Array, sampler: Sampler, max_tokens: int) -> None:
         self._runner, self._voice, self._sampler, self._max_tokens = runner, voice, sampler, max_tokens
-        self._recipe = speaker_recipe(runner.manifest).prompt
+        self._recipe = runner.manifest.recipe.prompt
         self._codes = _codes_by_id(self._recipe, runner.tokenizer)
         ends = [runner.tokenizer.find(token) for token in self._recipe.end_tokens]
         self._end_ids = {id for id in ends if id is not None}

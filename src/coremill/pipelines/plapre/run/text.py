@@ -8,7 +8,7 @@ from functools import partial
 from num2words import num2words
 
 from coremill.errors import ContextFullError, CoremillError
-from coremill.formats.manifest.recipes import SpeechPrompt
+from coremill.pipelines.plapre.recipe import SpeechPrompt
 
 MAX_CHARACTERS = 1_000_000
 _LONGEST_UTTERANCE = 200  # characters: about 15 s, where the model's 500 tokens hold 20

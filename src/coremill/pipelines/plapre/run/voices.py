@@ -11,11 +11,10 @@ import numpy as np
 import soxr
 
 from coremill.errors import CoremillError, OptionError, UnsupportedError, WrongTaskError, warn
-from coremill.formats.manifest.recipes import SPEAKER, VOICE, VoiceRecipe
+from coremill.formats.manifest.recipes import SPEAKER
 from coremill.formats.tensors import Array
-from coremill.formats.voices import VOICES_FILE, read_voices, speaker_vector
 from coremill.media.audio import RATE, AudioSource, checked_samples, open_recording
-from coremill.pipelines.plapre.run.sound import speaker_recipe
+from coremill.pipelines.plapre.recipe import VOICE, VOICES_FILE, VoiceRecipe, read_voices, speaker_vector
 from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.runtime.step import Step, Tokens
 from coremill.utils.files import PathLike, open_input, read_json, user_path
@@ -68,9 +67,10 @@ def _from_file(runner: Runner, path: Path, name: str | None, width: int) -> Arra
 
 def choose_voice(runner: Runner, name: str | None, speaker: SpeakerSource | None) -> Array:
     """`speaker` is a vector, its file or a recording, and wins over `name`. With neither, the first voice."""
-    width, presets = speaker_recipe(runner.manifest).width, runner.folder / VOICES_FILE
+    width, presets = runner.manifest.recipe.width, runner.folder / VOICES_FILE
     if speaker is None:
-        return _by_name(read_voices(presets, width) if presets.exists() else {}, name, presets)
+        with runner.reading():
+            return _by_name(read_voices(presets, width) if presets.exists() else {}, name, presets)
     if isinstance(speaker, str | os.PathLike):
         return _from_file(runner, user_path(speaker), name, width)
     try:
@@ -111,7 +111,7 @@ def _encode(runner: Runner, recipe: VoiceRecipe, samples: Array, rate: int) -> A
 
 
 def voice_of(runner: Runner, recording: AudioSource) -> Array:
-    speaker, recipe = speaker_recipe(runner.manifest), runner.manifest.settings.voice
+    speaker, recipe = runner.manifest.recipe, runner.manifest.recipe.voice
     name = os.fspath(recording) if isinstance(recording, str | os.PathLike) else "The audio"
     if recipe is None:
         raise WrongTaskError(

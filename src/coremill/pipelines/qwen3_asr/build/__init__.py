@@ -1,1 +1,1 @@
-"""x"""
+"""Convert Qwen3-ASR and Mega-ASR."""

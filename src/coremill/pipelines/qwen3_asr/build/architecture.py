@@ -22,11 +22,11 @@ from coremill.builder.readers import (
     read_linear,
 )
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import AUDIO, AudioRecipe
+from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.mil.weights import Part
-from coremill.formats.models.qwen3_asr import FEATURES, FRAMES_PER_VECTOR, PROMPT
 from coremill.formats.tensors import LazyTensor
-from coremill.pipelines.text.build import qwen3
+from coremill.pipelines.qwen3_asr.recipe import FEATURES, FRAMES_PER_VECTOR, PROMPT, Qwen3AsrRecipe
+from coremill.pipelines.text.build import qwen
 
 _EPSILON = 1e-5
 _KERNEL = (3, 3)
@@ -60,7 +60,7 @@ class AudioEncoder:
     blocks: tuple[EncoderBlock, ...]
     norm: Layer
     project: Layer
-    recipe: AudioRecipe
+    recipe: Qwen3AsrRecipe
     name: str = AUDIO
     tables: tuple[Table, ...] = ()
 
@@ -86,10 +86,10 @@ def _read_subsample(weights: Weights, rows: int, channels: int) -> ConvSubsample
     return ConvSubsample(read_conv(weights, rows, channels, *_KERNEL), weights.take("bias", rows))
 
 
-def _read_recipe(outer: Config, config: Config) -> AudioRecipe:
+def _read_recipe(outer: Config, config: Config) -> Qwen3AsrRecipe:
     chunk = 2 * config.size("n_window")
     chunks = config.integer("n_window_infer", least=chunk) // chunk
-    return AudioRecipe(
+    return Qwen3AsrRecipe(
         outer.integer("audio_token_id", 151676),
         config.size("num_mel_bins"),
         chunk,
@@ -138,7 +138,7 @@ def read(checkpoint: Checkpoint) -> Network:
         config = config.section("thinker_config")
     config.section("text_config")  # without it there are no sizes
     text = config.text_section().with_defaults(tie_word_embeddings=True)
-    network = qwen3.read_text_model(text, checkpoint.weights)
+    network = qwen.read_text_model(text, checkpoint.weights)
     encoder = _read_encoder(config, checkpoint.weights, text.size("hidden_size"))
     # N1: its norms and attention are reported to overflow fp16.
     return replace(network, components=(encoder,), preferences=ConvertOptions(fit_range=True))

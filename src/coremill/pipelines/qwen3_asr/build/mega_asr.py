@@ -15,11 +15,20 @@ from coremill.builder.layers.network import DeclareInput, Windowed
 from coremill.builder.readers import BlockNames, read_encoder_blocks, read_layer_norm, read_linear
 from coremill.builder.reading import Release, Route, Variant
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import ROUTER, RouterRecipe
 from coremill.formats.mil import DataType
-from coremill.formats.models import mega_asr
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.pipelines.qwen3_asr.recipe import (
+    ADAPTER_FOLDER,
+    BASE_FOLDER,
+    ROUTER,
+    ROUTER_FEATURES,
+    ROUTER_FILE,
+    ROUTER_HEADS,
+    ROUTES,
+    THRESHOLD,
+    RouterRecipe,
+)
 from coremill.utils.hub import Location
 
 _EPSILON = 1e-5
@@ -91,8 +100,8 @@ def _read_router(weights: Weights) -> Windowed:
     narrow, bands, _ = _sizes(weights, "frontend.conv.0.weight", 3)
     inner, width = _sizes(weights, "transformer.layers.0.linear1.weight", 2)
     hidden, length = _sizes(weights, "classifier.0.weight", 2)[0], _sizes(weights, "pos_encoder.pe", 3)[1]
-    if width % mega_asr.HEADS:
-        raise CoremillError(f"{weights.source} is {width} wide, which {mega_asr.HEADS} heads do not divide.")
+    if width % ROUTER_HEADS:
+        raise CoremillError(f"{weights.source} is {width} wide, which {ROUTER_HEADS} heads do not divide.")
     classifier = QualityClassifier(
         (
             _read_convolution(weights / "frontend.conv", 0, narrow, bands),
@@ -105,7 +114,7 @@ def _read_router(weights: Weights) -> Windowed:
             count=1,
             hidden_size=width,
             intermediate_size=inner,
-            num_heads=mega_asr.HEADS,
+            num_heads=ROUTER_HEADS,
             activation=gelu,
             epsilon=_EPSILON,
         ),
@@ -113,23 +122,23 @@ def _read_router(weights: Weights) -> Windowed:
         read_linear(weights / "pooling.query", 1, width, True),
         Mlp(
             read_linear(weights / "classifier.0", hidden, width, True),
-            read_linear(weights / "classifier.3", len(mega_asr.ROUTES), hidden, True),
+            read_linear(weights / "classifier.3", len(ROUTES), hidden, True),
             gelu,
         ),
     )
     weights.check_no_unused()
-    recipe = RouterRecipe(_WINDOWS, bands, mega_asr.FEATURES, mega_asr.ROUTES, mega_asr.THRESHOLD)
+    recipe = RouterRecipe(_WINDOWS, bands, ROUTER_FEATURES, THRESHOLD)
     return Windowed(ROUTER, recipe, classifier, (), DataType.FP32)
 
 
 def _release(location: Location) -> Release | None:
-    if not (path := location.folder / mega_asr.ROUTER_FILE).exists():
+    if not (path := location.folder / ROUTER_FILE).exists():
         return None
     tensors = {name.replace("in_proj_", "in_proj."): each for name, each in open_safetensors(path).items()}
     router = _read_router(Weights(tensors, str(path), described_by="architecture"))
-    base = Route(location.subfolder(mega_asr.BASE_FOLDER))
-    adapted = replace(base, adapter=location.subfolder(mega_asr.ADAPTER_FOLDER))
-    return Release("mega_asr", router, dict(zip(mega_asr.ROUTES, (base, adapted), strict=True)))
+    base = Route(location.subfolder(BASE_FOLDER))
+    adapted = replace(base, adapter=location.subfolder(ADAPTER_FOLDER))
+    return Release("mega_asr", router, dict(zip(ROUTES, (base, adapted), strict=True)))
 
 
-VARIANT = Variant((), files=(mega_asr.ROUTER_FILE,), release=_release)
+VARIANT = Variant((), files=(ROUTER_FILE,), release=_release)

@@ -1,1 +1,1 @@
-"""x"""
+"""Convert text models: one reader for each architecture, and the layouts."""

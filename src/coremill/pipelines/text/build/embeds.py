@@ -6,7 +6,7 @@ from coremill.builder.layers.linear import to_rows
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.caches import whole_model_cache
 from coremill.builder.layouts.chunks import even_ranges
-from coremill.builder.layouts.components import add_component, sized_components
+from coremill.builder.layouts.components import add_components
 from coremill.builder.layouts.contexts import IndexedContext
 from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions
@@ -48,8 +48,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     with ports.graph.scope("head"):
         output_numbered_logits(ports, bundle.head, decoder.norm(x), _PIECES)
     bundle.plans["decode"] = Plan(1, tuple(bundle.add_package(DECODER_PACKAGE, ports)))
-    for component in sized_components(bundle, None):
-        add_component(bundle, component)
+    add_components(bundle, options)
 
 
 LAYOUT = Layout(lay_out, defaults=ConvertOptions(context=512, precision="fp32"), forces=("G3", "G9", "S2"))

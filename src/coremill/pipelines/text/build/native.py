@@ -16,14 +16,13 @@ from coremill.builder.layouts.caches import (
     sliding_caches,
 )
 from coremill.builder.layouts.chunks import ScaledHiddenLink, choose_chunks, fill_packages, wanted_after
-from coremill.builder.layouts.components import add_component, sized_components
+from coremill.builder.layouts.components import add_components
 from coremill.builder.layouts.contexts import PortContext
 from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.errors import OptionError
 from coremill.formats.manifest import Call, Plan, roles
 from coremill.formats.mil.weights import Part
-from coremill.pipelines.whisper.build.layers import SpeechEncoder, add_speech_encoder
 
 _HEAD_PIECE_ROWS = 16384  # G6, G7: the longest axis that every Neural Engine takes
 _SHARED_PIECE_ROWS = 64  # at least, so that a piece's scales are in the weight file too
@@ -139,11 +138,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         bundle.prefix = f"{checked_prefix(options.prefix)}_"
     if bundle.network.decoder:
         _add_decoder(bundle, options)
-    for component in sized_components(bundle, options.patches):
-        if isinstance(component, SpeechEncoder):
-            add_speech_encoder(bundle, component)
-        else:
-            add_component(bundle, component)
+    add_components(bundle, options)
 
 
 LAYOUT = Layout(
@@ -159,4 +154,5 @@ LAYOUT = Layout(
         "share_embeddings",
         *SOUND_OPTIONS,
     ),
+    is_foreign=False,
 )

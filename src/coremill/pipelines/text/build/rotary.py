@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from coremill.builder.checkpoint import Config
+from coremill.builder.checkpoint import Checkpoint, Config
 from coremill.builder.layers.rotary import Rotary
+from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, warn
 from coremill.formats.tensors import Array
 
@@ -133,3 +134,11 @@ def warn_of_two_bases(config: Config) -> None:
 def read_rotary(rope: Config, head_dim: int) -> Rotary:
     kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
     return _KINDS[kind](rope, head_dim)
+
+
+def _checked(checkpoint: Checkpoint) -> Checkpoint:
+    warn_of_two_bases(checkpoint.config.text_section())
+    return checkpoint
+
+
+VARIANT = Variant(None, prepare=_checked)

@@ -16,7 +16,7 @@ from coremill.pipelines.text.run.settings import ReplySettings
 from coremill.runtime.chat_template import Message
 from coremill.runtime.messages import opening
 from coremill.runtime.prefix_cache import PrefixCache
-from coremill.utils.keywords import wrong
+from coremill.utils.keywords import option_error
 
 Said = str | Message | Sequence[Mapping[str, Any]]
 
@@ -36,7 +36,7 @@ class Chat:
         self, responder: Responder, system: str | None, when_full: str, options: Mapping[str, Any]
     ) -> None:
         if when_full not in ("drop", "refuse"):
-            raise wrong("when_full", '"drop" or "refuse"', when_full)
+            raise option_error("when_full", '"drop" or "refuse"', when_full)
         self._responder, self._system, self._drops, self._options = (
             responder,
             system,

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from coremill.formats.manifest import TextSettings
 from coremill.pipelines.text.run.literals import (
     GEMMA_QUOTE,
     NotACallError,
@@ -214,7 +215,6 @@ def _write_bare(calls: list[FunctionCall]) -> str:
 class CallFormat:
     """One family's form of tool call. With no `opening`, calls can only start the reply."""
 
-    signs: tuple[str, ...]  # a chat template that has any of these uses this form
     opening: str
     closing: str
     read: Callable[[_CallScanner], list[FunctionCall]]
@@ -263,7 +263,6 @@ _HERMES_JSON = '\n{"name": NAME, "arguments": ARGUMENTS}'
 # The first whose sign a template has is its form.
 CALL_FORMATS = {
     "gemma": CallFormat(
-        ("<|tool_call>",),
         "<|tool_call>",
         "<tool_call|>",
         _CallScanner.gemma_calls,
@@ -271,7 +270,6 @@ CALL_FORMATS = {
         (GEMMA_QUOTE,),
     ),
     "tagged": CallFormat(
-        ("<parameter=", "<tool_call><function="),
         "<tool_call>",
         "</tool_call>",
         _CallScanner.tagged_calls,
@@ -279,7 +277,6 @@ CALL_FORMATS = {
         json_form=_HERMES_JSON,
     ),
     "hermes": CallFormat(
-        ("<tool_call>",),
         "<tool_call>",
         "</tool_call>",
         _CallScanner.tagged_calls,
@@ -287,14 +284,12 @@ CALL_FORMATS = {
         json_form=_HERMES_JSON,
     ),
     "pythonic": CallFormat(
-        ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: "),
         "<|tool_call_start|>",
         "<|tool_call_end|>",
         _CallScanner.python_calls,
         _write_python,
     ),
     "mistral": CallFormat(
-        ("[TOOL_CALLS]",),
         "[TOOL_CALLS]",
         "",
         _CallScanner.mistral_calls,
@@ -303,7 +298,6 @@ CALL_FORMATS = {
         '[{"name": NAME, "arguments": ARGUMENTS}]',
     ),
     "llama": CallFormat(
-        ('"parameters": ',),
         "",
         "",
         _CallScanner.python_calls,
@@ -343,11 +337,11 @@ class Dialect:
     calls: CallFormat | None = None
 
     @staticmethod
-    def of(template: str) -> "Dialect":
-        """Tell the dialect from the marks in a chat template."""
-        thinking = (f for f in THINKING_FORMATS.values() if f.opening in template or f.closing in template)
-        calls = (form for form in CALL_FORMATS.values() if any(sign in template for sign in form.signs))
-        return Dialect(next(thinking, None), next(calls, None))
+    def of(text: TextSettings) -> "Dialect":
+        """Return the dialect that a manifest names. A format that this release does not know counts as none."""
+        return Dialect(
+            THINKING_FORMATS.get(text.thinking_format or ""), CALL_FORMATS.get(text.call_format or "")
+        )
 
     @property
     def marks(self) -> list[str]:

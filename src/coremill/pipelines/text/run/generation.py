@@ -12,7 +12,7 @@ from coremill.runtime.detokenizer import Detokenizer
 from coremill.runtime.sampling import Sampler
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.utils.keywords import id_set, whole
+from coremill.utils.keywords import check_int, id_set
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class TextStream:
         logprobs: int | None = None,
         on_end: Callable[[Generation], None] | None = None,
     ) -> None:
-        runner, self._max_tokens = session.runner, whole("max_tokens", max_tokens, 1)
+        runner, self._max_tokens = session.runner, check_int("max_tokens", max_tokens, 1)
         self._tokenizer, self._engine, self._prompt_tokens = runner.tokenizer, runner.engine.name, len(prompt)
         self._sampler, self._reader = sampler or Sampler(runner.tokenizer.has_token), reader or ReplyReader()
         self._end_ids = id_set("end_ids", runner.manifest.text.end_ids if end_ids is None else end_ids)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from coremill.errors import CoremillError
 from coremill.pipelines.text.run.conversation import Turn, describe_tools, fit_to_template
@@ -13,21 +13,34 @@ from coremill.runtime.marks import Verbatim
 from coremill.runtime.messages import Tool, opening, read_messages, text_part, tool_schemas
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.utils.keywords import json_value, switch, wrong
-
-if TYPE_CHECKING:  # Pillow is loaded only for those who use it
-    from coremill.pipelines.vision.run.pictures import Picture, Pictures
+from coremill.utils.keywords import check_bool, json_value, option_error
 
 PromptSource = str | Sequence[int] | Sequence[Message]
 _PROBE = "What does the template do with this?"
 _PROBE_TOOL = "probe_tool"
 
 
+class ImageReader(Protocol):
+    """What a pipeline that reads images adds to a prompt."""
+
+    placeholder: str  # the token that stands for each of an image's vectors
+    inline: str  # what stands for an image where the template writes nothing for one
+
+    def read(self, parts: Sequence[Mapping[str, Any]]) -> Sequence[Any]:
+        """Return the picture of each of the messages' image parts."""
+
+    def expand(self, rendered: str, pictures: Sequence[Any]) -> str:
+        """Give each image in a rendered prompt as many placeholders as it has vectors."""
+
+    def place(self, tokens: Tokens, pictures: Sequence[Any]) -> Tokens:
+        """Put the pictures' vectors in the places of their placeholders."""
+
+
 @dataclass(frozen=True)
 class EncodedPrompt:
     ids: list[int]
     rendered: str | None = None  # None where the reply continues a text, and answers no message
-    pictures: Sequence["Picture"] = field(default_factory=list)
+    pictures: Sequence[Any] = field(default_factory=list)
 
 
 def template_variables(
@@ -35,21 +48,25 @@ def template_variables(
 ) -> dict[str, Any]:
     variables = {} if template_vars is None else template_vars
     if not isinstance(variables, Mapping) or {"messages", "tools"} & variables.keys():
-        raise wrong("template_vars", "a dict without messages or tools", variables)
+        raise option_error("template_vars", "a dict without messages or tools", variables)
     given = {"tools": tools} if tools is not None and tool_schemas(tools) else {}
     return {**json_value("template_vars", variables), **given}
 
 
 class Prompter:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._template = runner, runner.manifest.text.chat_template or ""
-        self.dialect = Dialect.of(self._template)
+    """Turns messages into token ids, through the chat template."""
 
-    @cached_property
-    def _pictures(self) -> "Pictures":
-        from coremill.pipelines.vision.run.pictures import Pictures
+    def __init__(self, runner: Runner, images: ImageReader | None) -> None:
+        self._runner = runner
+        self._images = images
+        self._template = runner.manifest.text.chat_template or ""
+        self.dialect = Dialect.of(runner.manifest.text)
 
-        return Pictures(self._runner)
+    @property
+    def _pictures(self) -> ImageReader:
+        if self._images is None:
+            raise self._runner.manifest.cannot("read images")
+        return self._images
 
     def _shows(self, content: Any, expected: str) -> bool:
         try:
@@ -116,9 +133,9 @@ class Prompter:
         variables: Mapping[str, Any] | None = None,
     ) -> EncodedPrompt:
         """`source` is a user's message, a list of messages, a text to continue (`raw`), or ids."""
-        tokenizer, raw = self._runner.tokenizer, switch("raw", raw)
+        tokenizer, raw = self._runner.tokenizer, check_bool("raw", raw)
         if isinstance(source, Mapping) or not hasattr(source, "__iter__"):
-            raise wrong("prompt", "text, a list of messages or a list of ids", source)
+            raise option_error("prompt", "text, a list of messages or a list of ids", source)
         items: list[Any] = [{"role": "user", "content": source}] if isinstance(source, str) else list(source)
         if not raw and any(isinstance(item, Mapping) for item in items):
             return self._of_messages([*opening(system), *items], variables or {})

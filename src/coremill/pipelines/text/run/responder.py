@@ -10,7 +10,7 @@ import numpy as np
 from coremill.errors import OptionError
 from coremill.pipelines.text.run.dialects import BARE_CALL, Dialect
 from coremill.pipelines.text.run.generation import Generation, TextStream
-from coremill.pipelines.text.run.prompts import EncodedPrompt, Prompter
+from coremill.pipelines.text.run.prompts import EncodedPrompt, ImageReader, Prompter
 from coremill.pipelines.text.run.reading import ReplyReader
 from coremill.pipelines.text.run.settings import ReplySettings
 from coremill.runtime.prefix_cache import PrefixCache
@@ -26,11 +26,9 @@ if TYPE_CHECKING:
 class Responder:
     """Threads can share it."""
 
-    def __init__(self, runner: Runner) -> None:
-        if runner.manifest.attends_to_encoder:
-            raise runner.manifest.cannot("continue a text")
+    def __init__(self, runner: Runner, images: ImageReader | None) -> None:
         self.runner, self._blank = runner, Session(runner)  # refuses a bundle with no decoder
-        self.prompter, self.context = Prompter(runner), self._blank.context
+        self.prompter, self.context = Prompter(runner, images), self._blank.context
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -13,19 +13,20 @@ from coremill.pipelines.text.run.logprobs import MOST_ALTERNATIVES
 from coremill.pipelines.text.run.prompts import template_variables
 from coremill.runtime.messages import Tool, tool_schemas
 from coremill.runtime.sampling import Sampling
-from coremill.utils.keywords import id_set, json_value, switch, whole, wrong
+from coremill.utils.keywords import check_bool, check_int, id_set, json_value, option_error
 
 MOST_STOPS = 64
 
 
-class _NotGiven(float):
-    pass
-
-
-GREEDY: float = _NotGiven(0.0)  # the default temperature, which `model_defaults` may replace
-
-
 class ReplyOptions(TypedDict, total=False):
+    """The keywords that shape a reply. None leaves one at its default, which for sampling is greedy."""
+
+    max_tokens: int | None
+    end_ids: Collection[int] | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
     min_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
@@ -42,8 +43,8 @@ class ReplyOptions(TypedDict, total=False):
 
 def _sampling(options: Mapping[str, Any], text: TextSettings) -> Sampling:
     values = {field.name: options.get(field.name) for field in fields(Sampling)}
-    given = {name: value for name, value in values.items() if value is not None and value is not GREEDY}
-    if not switch("model_defaults", options.get("model_defaults")):
+    given = {name: value for name, value in values.items() if value is not None}
+    if not check_bool("model_defaults", options.get("model_defaults")):
         return Sampling(**given).warn_of_idle()
     # In a model's own config, 0 turns a step off.
     defaults = {name: v for name, v in msgspec.structs.asdict(text.sampling).items() if v and v > 0}
@@ -53,7 +54,7 @@ def _sampling(options: Mapping[str, Any], text: TextSettings) -> Sampling:
 def _stops(stop: Any) -> tuple[str, ...]:
     stops = [stop] if isinstance(stop, str) else [] if stop is None else stop
     if not (isinstance(stops, Collection) and all(isinstance(each, str) and each for each in stops)):
-        raise wrong("stop", "a text or a list of texts, none of them empty", stop)
+        raise option_error("stop", "a text or a list of texts, none of them empty", stop)
     if len(stops) > MOST_STOPS:
         raise OptionError(f"`stop` has {len(stops)} texts, and the limit is {MOST_STOPS}.", "stop")
     return tuple(stops)
@@ -69,7 +70,7 @@ def _callable_tools(tools: Any, choice: Any) -> tuple[Schemas, bool]:
     function = choice.get("function") if isinstance(choice, Mapping) else None
     if isinstance(function, Mapping) and isinstance(name := function.get("name"), str) and name in schemas:
         return {name: schemas[name]}, True
-    raise wrong("tool_choice", '"auto" or "none", or with tools "required" or one of them', choice)
+    raise option_error("tool_choice", '"auto" or "none", or with tools "required" or one of them', choice)
 
 
 @dataclass(frozen=True)
@@ -86,19 +87,18 @@ class ReplySettings:
 
     @staticmethod
     def of(options: Mapping[str, Any], text: TextSettings) -> "ReplySettings":
-        known = {*ReplyOptions.__annotations__, *(field.name for field in fields(Sampling))}
-        for name in options.keys() - known - {"max_tokens", "end_ids"}:
+        for name in options.keys() - ReplyOptions.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         schema, end_ids = options.get("json_schema"), options.get("end_ids")
         if not isinstance(schema, Mapping | None):
-            raise wrong("json_schema", "a JSON schema, as a dict", schema)
+            raise option_error("json_schema", "a JSON schema, as a dict", schema)
         tools, must_call = _callable_tools(options.get("tools"), options.get("tool_choice"))
         return ReplySettings(
             _sampling(options, text),
-            whole("max_tokens", options.get("max_tokens"), 1),
+            check_int("max_tokens", options.get("max_tokens"), 1),
             id_set("end_ids", text.end_ids if end_ids is None else end_ids),
             _stops(options.get("stop")),
-            whole("logprobs", options.get("logprobs"), 0, MOST_ALTERNATIVES),
+            check_int("logprobs", options.get("logprobs"), 0, MOST_ALTERNATIVES),
             json_value("json_schema", schema),
             tools,
             must_call,

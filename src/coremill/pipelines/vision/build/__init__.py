@@ -1,1 +1,1 @@
-"""x"""
+"""Convert vision-language models."""

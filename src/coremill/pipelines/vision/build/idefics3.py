@@ -13,8 +13,6 @@ from coremill.builder.readers import (
     read_linear,
 )
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import TileRecipe
-from coremill.formats.models import idefics3
 from coremill.pipelines.text.build import llama
 from coremill.pipelines.vision.build.towers import (
     TileEncoder,
@@ -25,6 +23,7 @@ from coremill.pipelines.vision.build.towers import (
     read_preprocessor,
 )
 from coremill.pipelines.vision.patch_grid import patch_order
+from coremill.pipelines.vision.recipe import IDEFICS3_MARKUP, IDEFICS3_OCR, TileRecipe
 
 _TOWER_DEFAULTS = {
     "hidden_size": 1152,
@@ -52,8 +51,8 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> TileRecipe:
         pixels=read_pixels(preprocessor, _HALF, _HALF, _LANCZOS),
         patch=patch,
         merge=merge,
-        ocr=idefics3.OCR,
-        markup=idefics3.MARKUP,
+        ocr=IDEFICS3_OCR,
+        markup=IDEFICS3_MARKUP,
         tile=tile,
         longest_edge=longest_edge if preprocessor.flag("do_resize", True) else None,
         split=preprocessor.flag("do_image_splitting", True),

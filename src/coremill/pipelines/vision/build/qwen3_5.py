@@ -17,10 +17,8 @@ from coremill.builder.readers import (
     read_linear,
 )
 from coremill.errors import CoremillError, UnsupportedError
-from coremill.formats.manifest.recipes import GridRecipe, OcrPrompt, OcrPrompts
-from coremill.formats.models import surya
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
-from coremill.pipelines.text.build.qwen3_5_text import read_text_model
+from coremill.pipelines.text.build.qwen3_5 import read_text_model
 from coremill.pipelines.vision.build.towers import (
     GridEncoder,
     Tower,
@@ -28,6 +26,14 @@ from coremill.pipelines.vision.build.towers import (
     read_patch_projection,
     read_pixels,
     read_preprocessor,
+)
+from coremill.pipelines.vision.recipe import (
+    QWEN_TURN,
+    SURYA_OCR,
+    SURYA_TASKS,
+    GridRecipe,
+    OcrPrompt,
+    OcrPrompts,
 )
 
 _READ_TEXT = OcrPrompt("Transcribe all the text in this image, in reading order. Reply with the text alone.")
@@ -84,8 +90,8 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
         head_dim=tower.size("hidden_size") // head_count(tower, "num_heads", multiple=4),
         rope_theta=tower.section("rope_parameters", {}).number("rope_theta", 10000.0),
         patches=_PATCHES,
-        ocr=surya.OCR if _is_surya(checkpoint) else OcrPrompts(_READ_TEXT, surya.TASKS),
-        turn=surya.TURN,
+        ocr=SURYA_OCR if _is_surya(checkpoint) else OcrPrompts(_READ_TEXT, SURYA_TASKS),
+        turn=QWEN_TURN,
     )
 
 

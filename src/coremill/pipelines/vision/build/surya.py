@@ -17,11 +17,11 @@ from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import filled
 from coremill.formats.mil import DataType, Opset
-from coremill.formats.models.surya import SAMPLE_INSTRUCTION, SAMPLE_SIZE
 from coremill.formats.tensors import Array, LazyTensor, Shape
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
 from coremill.pipelines.vision.build.towers import GridEncoder
 from coremill.pipelines.vision.patch_grid import natural_size, position_inputs
+from coremill.pipelines.vision.recipe import SAMPLE_INSTRUCTION, SAMPLE_SIZE
 
 _INPUT_TYPE = DataType.FP32
 _CONV = "conv_state"  # the contract keeps it as [1, channels, taps]
@@ -190,7 +190,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     ):
         calls = tuple(bundle.add_package(f"surya_{stem}.mlpackage", ports))
         bundle.plans[plan] = Plan(ports.tokens, calls, whole_prompt=plan == "prefill")
-    bundle.add_settings(vision=encoder.recipe)
+    bundle.recipe = encoder.recipe
 
 
 LAYOUT = Layout(lay_out, takes=("prompt_length",), defaults=ConvertOptions(context=512), forces=("G6", "G9"))

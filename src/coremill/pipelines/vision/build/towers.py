@@ -13,12 +13,16 @@ from coremill.builder.layers.decoder import Layer
 from coremill.builder.layers.encoder_block import EncoderBlock, Rotation, run_blocks
 from coremill.builder.layers.linear import Linear, to_channels, to_rows
 from coremill.builder.layers.network import DeclareInput
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.components import add_component
+from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_conv
 from coremill.errors import CoremillError, warn
-from coremill.formats.manifest.recipes import POSITION_TABLE, VISION, Colour, GridRecipe, Pixels, TileRecipe
 from coremill.formats.tensors import LazyTensor
+from coremill.pipelines.vision.recipe import POSITION_TABLE, VISION, Colour, GridRecipe, Pixels, TileRecipe
 
 CHANNELS = 3
+_MOST_PATCHES = 16384  # G6: the longest axis that every Neural Engine takes
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,24 @@ class GridEncoder:
 
     def with_recipe(self, **changes: Any) -> Self:
         return replace(self, recipe=msgspec.structs.replace(self.recipe, **changes))
+
+    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
+        """Add the tower at the size of `patches`. By default, a picture leaves a quarter of the context for text."""
+        patches = options.patches
+        square = self.recipe.merge**2
+        if patches is None:
+            useful = min(self.recipe.patches, self.recipe.max_pixels // self.recipe.patch**2)
+            patches = square * max(1, min(useful // square, bundle.context * 3 // 4))
+        elif patches % square or patches > _MOST_PATCHES:
+            raise CoremillError(
+                f"`patches` is {patches}. Give a multiple of {square}, up to {_MOST_PATCHES}."
+            )
+        elif patches // square >= bundle.context:
+            raise CoremillError(
+                f"{patches} patches make {patches // square} tokens, which fill a context of {bundle.context}. "
+                "Lower `patches`, or raise `context`."
+            )
+        add_component(bundle, self.with_recipe(patches=patches))
 
     def __call__(self, given: DeclareInput) -> dict[str, Tensor]:
         patches = self.recipe.patches

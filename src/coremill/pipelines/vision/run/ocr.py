@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from coremill.errors import ContextFullError, CoremillError, OptionError, warn
-from coremill.formats.manifest.recipes import OcrPrompt
 from coremill.media.images import ImageSource, Page, read_pages
 from coremill.pipelines.text.run.generation import Generation, TextStream
+from coremill.pipelines.vision.recipe import OcrPrompt, VisionRecipe
 from coremill.pipelines.vision.run.strips import Strip, cut_strips, place_boxes, without_overlap
-from coremill.pipelines.vision.run.views import image_vectors, view_of, vision_recipe, with_image
+from coremill.pipelines.vision.run.views import image_vectors, view_of, with_image
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
-from coremill.utils.keywords import whole
+from coremill.utils.keywords import check_int
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class OcrTask:
     """With neither `prompt` nor `task`, the model gets its recipe's default."""
 
     def __init__(self, runner: Runner, prompt: str | None, task: str | None, max_tokens: int | None) -> None:
-        self._runner, self._recipe = runner, vision_recipe(runner.manifest)
+        self._runner = runner
+        self._recipe: VisionRecipe = runner.manifest.recipe
         prompts = self._recipe.ocr
         if prompt is not None and task is not None:
             raise OptionError(
@@ -47,7 +48,7 @@ class OcrTask:
         asked = OcrPrompt(prompt) if prompt is not None else prompts.tasks[task] if task else prompts.default
         self._instruction = asked.instruction
         self._reads_text = task not in ("layout", "table")  # those describe a whole page
-        self._max_tokens = asked.max_tokens if max_tokens is None else whole("max_tokens", max_tokens, 1)
+        self._max_tokens = asked.max_tokens if max_tokens is None else check_int("max_tokens", max_tokens, 1)
 
     def strips(self, page: Page) -> list[Strip]:
         """Return the parts in which a page is read."""

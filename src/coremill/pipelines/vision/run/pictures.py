@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from coremill.errors import ContextFullError, OptionError
-from coremill.formats.manifest.recipes import GridRecipe
 from coremill.formats.tensors import Array
 from coremill.media.images import Page, page_of
+from coremill.pipelines.vision.recipe import GridRecipe, VisionRecipe
 from coremill.pipelines.vision.run.views import (
     View,
     framed,
     image_vectors,
     token_text,
     view_of,
-    vision_recipe,
     with_image,
 )
 from coremill.runtime.runner import Runner
@@ -36,7 +35,8 @@ class Picture:
 
 class Pictures:
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._recipe = runner, vision_recipe(runner.manifest)
+        self._runner = runner
+        self._recipe: VisionRecipe = runner.manifest.recipe
         self.placeholder = token_text(runner.tokenizer, self._recipe.image_id)
         # What stands for an image where the template writes nothing for one.
         recipe = self._recipe

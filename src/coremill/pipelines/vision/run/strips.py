@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from coremill.formats.manifest.recipes import GridRecipe, VisionRecipe
+from coremill.pipelines.vision.recipe import GridRecipe, VisionRecipe
 
 _LEAST_RATIO = 3  # of a picture's sides
 _BLANK_CONTRAST = 24  # grey levels between neighbouring pixels

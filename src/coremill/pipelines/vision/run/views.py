@@ -8,19 +8,12 @@ import numpy as np
 from PIL import Image
 
 from coremill.errors import CoremillError, warn
-from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.recipes import (
-    POSITION_TABLE,
-    VISION,
-    GridRecipe,
-    TileRecipe,
-    VisionRecipe,
-    filled,
-)
+from coremill.formats.manifest.recipes import filled
 from coremill.formats.manifest.roles import MASK_VALUE
 from coremill.formats.tensors import Array
 from coremill.media.images import Page
 from coremill.pipelines.vision.patch_grid import Size, fitted_size, natural_size, patch_order, position_inputs
+from coremill.pipelines.vision.recipe import POSITION_TABLE, VISION, GridRecipe, TileRecipe, VisionRecipe
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens, fill_placeholders
@@ -205,12 +198,6 @@ class TileView:
 
 
 View = GridView | TileView
-
-
-def vision_recipe(manifest: Manifest) -> VisionRecipe:
-    if manifest.settings.vision is None:
-        raise manifest.cannot("read images")
-    return manifest.settings.vision
 
 
 def view_of(page: Page, recipe: VisionRecipe) -> View:

@@ -1,1 +1,1 @@
-"""x"""
+"""Convert Whisper."""

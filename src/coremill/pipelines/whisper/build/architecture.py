@@ -22,10 +22,19 @@ from coremill.builder.readers import (
     read_linear,
 )
 from coremill.errors import CoremillError, warn
-from coremill.formats.manifest.recipes import AttendedRecipe, Language, WindowTokens
 from coremill.formats.mil.weights import Part
-from coremill.formats.models import whisper
-from coremill.pipelines.whisper.build.layers import CrossAttention, CrossBlock, SpeechEncoder
+from coremill.pipelines.whisper.build.layers import CrossAttention, CrossBlock, WhisperEncoder
+from coremill.pipelines.whisper.recipe import (
+    FALLBACK,
+    FEATURES,
+    FRAMES_PER_VECTOR,
+    LANGUAGES,
+    MEDIAN_VECTORS,
+    OTHER_NAMES,
+    Language,
+    WhisperRecipe,
+    WhisperTokens,
+)
 
 _EPSILON = 1e-5
 _NAMES = BlockNames(
@@ -65,14 +74,14 @@ def _read_settings(checkpoint: Checkpoint) -> Config:
 
 def _read_languages(settings: Config) -> dict[str, Language]:
     if not settings.flag("is_multilingual", settings.has("lang_to_id")):
-        return {"en": Language(whisper.LANGUAGES["en"])}
+        return {"en": Language(LANGUAGES["en"])}
     ids = settings.section("lang_to_id")
     codes = {token.strip("<|>"): ids.integer(token) for token in ids.values}
-    return {code: Language(whisper.LANGUAGES.get(code, code), id) for code, id in codes.items()}
+    return {code: Language(LANGUAGES.get(code, code), id) for code, id in codes.items()}
 
 
 def _saved_task(
-    settings: Config, languages: dict[str, Language], tokens: WindowTokens
+    settings: Config, languages: dict[str, Language], tokens: WhisperTokens
 ) -> tuple[str | None, bool]:
     """Return the language that the model was saved with, and whether to translate, as transformers reads them."""
     if tokens.translate is None:  # it knows only English
@@ -90,7 +99,7 @@ def _saved_task(
         return None, translates
     stated = settings.values["language"]
     name = str(stated[0] if isinstance(stated, list) and stated else stated).strip("<|>").lower()
-    codes = {each.name.lower(): code for code, each in languages.items()} | whisper.OTHER_NAMES
+    codes = {each.name.lower(): code for code, each in languages.items()} | OTHER_NAMES
     if (code := codes.get(name, name)) not in languages:
         raise CoremillError(
             f"{settings.describe('language')} is {stated!r}, which this model has no token for."
@@ -98,12 +107,12 @@ def _saved_task(
     return code, translates
 
 
-def _read_recipe(config: Config, settings: Config, vocabulary: int) -> AttendedRecipe:
+def _read_recipe(config: Config, settings: Config, vocabulary: int) -> WhisperRecipe:
     no_times, languages = settings.integer("no_timestamps_token_id", least=2), _read_languages(settings)
     tasks = settings.section("task_to_id") if any(each.id for each in languages.values()) else None
     if isinstance(ends := settings.values["eos_token_id"], list):
         settings = settings.with_values(eos_token_id=next(iter(ends), None))
-    tokens = WindowTokens(
+    tokens = WhisperTokens(
         start=settings.integer("decoder_start_token_id"),
         end=settings.integer("eos_token_id"),
         previous=settings.integer("prev_sot_token_id", no_times - 2),
@@ -128,18 +137,18 @@ def _read_recipe(config: Config, settings: Config, vocabulary: int) -> AttendedR
             f"{settings.file} names token {highest}, but the model has {vocabulary}. Restore the model's own file."
         )
     language, translates = _saved_task(settings, languages, tokens)
-    return AttendedRecipe(
+    return WhisperRecipe(
         mel_bands=config.size("num_mel_bins"),
-        window_frames=config.size("max_source_positions") * whisper.FRAMES_PER_VECTOR,
-        frames_per_vector=whisper.FRAMES_PER_VECTOR,
-        features=whisper.FEATURES,
+        window_frames=config.size("max_source_positions") * FRAMES_PER_VECTOR,
+        frames_per_vector=FRAMES_PER_VECTOR,
+        features=FEATURES,
         tokens=tokens,
         languages=languages,
         suppressed=banned,
         suppressed_first=banned_first,
         latest_first_time=settings.integer("max_initial_timestamp_index", 50),
-        fallback=whisper.FALLBACK,
-        median_vectors=whisper.MEDIAN_VECTORS,
+        fallback=FALLBACK,
+        median_vectors=MEDIAN_VECTORS,
         language=language,
         translates=translates,
     )
@@ -161,7 +170,7 @@ def _alignment_heads(settings: Config, layers: int, heads: int) -> list[tuple[in
     return []
 
 
-def _read_encoder(config: Config, weights: Weights, recipe: AttendedRecipe) -> SpeechEncoder:
+def _read_encoder(config: Config, weights: Weights, recipe: WhisperRecipe) -> WhisperEncoder:
     width = config.size("d_model")
     convolutions = tuple(
         Conv1d(
@@ -186,7 +195,7 @@ def _read_encoder(config: Config, weights: Weights, recipe: AttendedRecipe) -> S
         epsilon=_EPSILON,
     )
     positions = weights.take("embed_positions.weight", recipe.vectors, width)
-    return SpeechEncoder(
+    return WhisperEncoder(
         convolutions, positions, blocks, read_layer_norm(weights / "layer_norm", width, _EPSILON), recipe
     )
 

@@ -15,20 +15,26 @@ from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.builder.layouts.chunks import MAX_CHUNK_LAYERS, fill_packages
 from coremill.builder.layouts.contexts import encoder_keys
 from coremill.builder.layouts.ports import Ports
+from coremill.builder.options import ConvertOptions
 from coremill.formats.manifest import Plan, roles
-from coremill.formats.manifest.recipes import AUDIO, ENCODED, AttendedRecipe
+from coremill.formats.manifest.recipes import AUDIO, ENCODED
 from coremill.formats.tensors import LazyTensor
+from coremill.pipelines.whisper.recipe import WhisperRecipe
 
 
 @dataclass(frozen=True)
-class SpeechEncoder:
+class WhisperEncoder:
     convolutions: tuple[Conv1d, ...]
     positions: LazyTensor
     blocks: tuple[EncoderBlock, ...]
     norm: Layer
-    recipe: AttendedRecipe
+    recipe: WhisperRecipe
     name: str = AUDIO
     tables: tuple[Table, ...] = ()
+
+    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
+        """Add the encoder in packages that are small enough for a phone."""
+        _add_packages(bundle, self)
 
     def embed(self, given: DeclareInput) -> Tensor:
         x = given("features", (1, self.recipe.mel_bands, 1, self.recipe.window_frames))
@@ -87,7 +93,7 @@ class CrossBlock:
         return self.mlp(self.mlp_norm(x)) + x
 
 
-def _build(bundle: BundleBuilder, encoder: SpeechEncoder, layers: range) -> Ports:
+def _build(bundle: BundleBuilder, encoder: WhisperEncoder, layers: range) -> Ports:
     ports = bundle.function("main", tokens=1)
     with ports.graph.scope(encoder.name):
         if layers.start:
@@ -105,7 +111,7 @@ def _build(bundle: BundleBuilder, encoder: SpeechEncoder, layers: range) -> Port
     return ports
 
 
-def add_speech_encoder(bundle: BundleBuilder, encoder: SpeechEncoder) -> None:
+def _add_packages(bundle: BundleBuilder, encoder: WhisperEncoder) -> None:
     alone = (_build(bundle, encoder, range(n, n + 1)).graph.finish() for n in range(len(encoder.blocks)))
     sizes = [sum(constant.type.byte_count for constant in set(function.constants())) for function in alone]
     runs = fill_packages(sizes, MAX_CHUNK_LAYERS)
@@ -115,4 +121,4 @@ def add_speech_encoder(bundle: BundleBuilder, encoder: SpeechEncoder) -> None:
         for stem, layers in zip(stems, runs, strict=True)
     )
     bundle.plans[encoder.name] = Plan(1, tuple(calls))
-    bundle.add_settings(audio=encoder.recipe)
+    bundle.recipe = encoder.recipe

@@ -22,7 +22,7 @@ from coremill.formats.mil import DataType, Opset
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
 from coremill.media.log_mel import mel_filters
-from coremill.pipelines.whisper.build.layers import SpeechEncoder
+from coremill.pipelines.whisper.build.layers import WhisperEncoder
 
 _FEATURES_PORT, _ENCODED_PORT = "melspectrogram_features", "encoder_output_embeds"
 _FEATURES = roles.Link("features")
@@ -100,7 +100,7 @@ class _TextDecoderContext(ProjectingContext):
         self.alignments.append(weights)
 
 
-def _mel_spectrogram(encoder: SpeechEncoder, opset: Opset) -> Ports:
+def _mel_spectrogram(encoder: WhisperEncoder, opset: Opset) -> Ports:
     ports, recipe = Ports(Graph("main", WeightStore(DataType.FP32), opset), 1), encoder.recipe
     samples = ports.input("audio", roles.Given("samples"), (recipe.window_samples,), DataType.FP16)
     with ports.graph.scope("features"):
@@ -109,7 +109,7 @@ def _mel_spectrogram(encoder: SpeechEncoder, opset: Opset) -> Ports:
     return ports
 
 
-def _audio_encoder(encoder: SpeechEncoder, ports: Ports) -> Ports:
+def _audio_encoder(encoder: WhisperEncoder, ports: Ports) -> Ports:
     with ports.graph.scope(encoder.name):
         outputs = encoder(lambda _, shape: ports.input(_FEATURES_PORT, _FEATURES, shape, DataType.FP16))
     ports.output(_ENCODED_PORT, roles.Result(ENCODED), outputs[ENCODED], DataType.FP16)
@@ -146,7 +146,7 @@ def _text_decoder(bundle: BundleBuilder, vectors: int, ports: Ports) -> Ports:
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    if (encoder := bundle.network.find(SpeechEncoder)) is None:
+    if (encoder := bundle.network.find(WhisperEncoder)) is None:
         raise UnsupportedError(
             f'The whisperkit layout is for Whisper, and {bundle.source.model} is not one. Use `layout="native"`.'
         )
@@ -162,7 +162,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     decoder = _text_decoder(bundle, encoder.recipe.vectors, bundle.function("main", 1, opset))
     bundle.plans[AUDIO] = Plan(1, listening)
     bundle.plans["decode"] = Plan(1, tuple(bundle.add_package("TextDecoder.mlpackage", decoder)))
-    bundle.add_settings(audio=encoder.recipe)
+    bundle.recipe = encoder.recipe
     if bundle.folder:
         bundle.files.update({name: (bundle.folder / name).read_bytes() for name in _CONFIGS})
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import AUDIO, AttendedRecipe
+from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.tensors import Array
 from coremill.media.log_mel import log_mel
+from coremill.pipelines.whisper.recipe import WhisperRecipe
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling, check_finite
 from coremill.runtime.session import Session, StopReason
@@ -19,7 +20,7 @@ from coremill.transcription.transcript import TranscribeOptions, require_finite_
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
 
 
-def padded_inputs(recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
+def padded_inputs(recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
     """For up to one window. An encoder takes the `features`, or makes them from the `samples`."""
     if len(samples) > recipe.window_samples:
         rate = recipe.features.sample_rate
@@ -30,7 +31,7 @@ def padded_inputs(recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
     return {"samples": padded, "features": log_mel(padded, recipe.mel_bands, recipe.features)}
 
 
-def encode_window(runner: Runner, recipe: AttendedRecipe, samples: Array) -> dict[str, Array]:
+def encode_window(runner: Runner, recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
     results = runner.run_encoder(AUDIO, padded_inputs(recipe, samples))
     require_finite_audio(next(iter(results.values())))  # all are made from one tensor
     return results
@@ -44,7 +45,7 @@ def _shares(logits: Array) -> Array:
 class WindowRules:
     """A sampler's constraint. It sums the chosen tokens' log-probabilities among those that were allowed."""
 
-    def __init__(self, recipe: AttendedRecipe, has_times: bool) -> None:
+    def __init__(self, recipe: WhisperRecipe, has_times: bool) -> None:
         self._recipe, self._has_times = recipe, has_times
         self._scores = np.empty(0)
         self.ids: list[int] = []
@@ -92,7 +93,7 @@ class WindowReply:
 
 
 class WindowDecoder:
-    def __init__(self, runner: Runner, recipe: AttendedRecipe, options: TranscribeOptions) -> None:
+    def __init__(self, runner: Runner, recipe: WhisperRecipe, options: TranscribeOptions) -> None:
         self._runner, self._recipe, self._options = runner, recipe, options
         self._max_tokens = options.max_tokens or runner.manifest.context // 2
         self._any = np.ones(runner.manifest.vocabulary, bool)  # some tokenizers lack the times

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 
 from coremill.errors import ContextFullError, OptionError
-from coremill.formats.manifest.recipes import AttendedRecipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, cut_at_pause
+from coremill.pipelines.whisper.recipe import WhisperRecipe
 from coremill.pipelines.whisper.run.decoding import Encoded, WindowDecoder, WindowReply, encode_window
 from coremill.pipelines.whisper.run.silence import Span, safer_end, sounds_in, tightened
 from coremill.pipelines.whisper.run.word_times import alignment_keys, time_words
@@ -40,7 +40,7 @@ class _Heard:
     encoded: Encoded
 
 
-def _parts(recipe: AttendedRecipe, ids: list[int], length: int) -> list[_TimedIds]:
+def _parts(recipe: WhisperRecipe, ids: list[int], length: int) -> list[_TimedIds]:
     """Two times in a row divide them. One with no closing time runs to the window's end."""
     first_time, step = recipe.tokens.first_time, recipe.frames_per_vector * recipe.features.hop
     cuts = [index for index in range(1, len(ids)) if min(ids[index - 1 : index + 1]) >= first_time]
@@ -67,8 +67,8 @@ class _Unheard:
             self.samples = np.concatenate([self.samples, block])
 
 
-class WindowListener:
-    def __init__(self, runner: Runner, recipe: AttendedRecipe, options: TranscribeOptions) -> None:
+class WhisperSegmenter:
+    def __init__(self, runner: Runner, recipe: WhisperRecipe, options: TranscribeOptions) -> None:
         if options.translate is None:
             options = replace(options, translate=recipe.translates)
         self._runner, self._recipe, self._options = runner, recipe, options
@@ -111,7 +111,7 @@ class WindowListener:
 
     def _silence_to_skip(self, window: Array) -> int:
         """A silent window, or with times an opening silence that is longer than the first time can tell."""
-        if not (sounds := sounds_in(window)):
+        if not (sounds := sounds_in(window, self._recipe.silence)):
             return len(window)
         latest = self._recipe.latest_first_time * self._recipe.vector_seconds * RATE
         return sounds[0][0] if self._options.timestamps and sounds[0][0] > latest else 0
@@ -131,14 +131,17 @@ class WindowListener:
             return length
         if not self._options.timestamps:
             return _Heard([_TimedIds(reply.ids, (0, length), False)], length, reply, spoken, encoded)
-        parts, sounds = _parts(self._recipe, reply.ids, length), sounds_in(window)
+        parts, sounds = _parts(self._recipe, reply.ids, length), sounds_in(window, self._recipe.silence)
+        slip = self._recipe.silence.slip
         if len(parts) > 1 and not parts[-1].is_closed:  # it is heard again, in the next window
             parts, length = parts[:-1], parts[-2].span[1]
         elif parts and parts[-1].is_closed and reply.stop_reason != "eos":
             length = parts[-1].span[1]
-        if end := safer_end([each.span for each in parts], sounds, length):
+        if end := safer_end([each.span for each in parts], sounds, length, slip):
             return self._hear(window[:end], prompt, language)
-        kept = [replace(each, span=tightened(each.span, sounds)) for each in parts if each.span[0] < length]
+        kept = [
+            replace(each, span=tightened(each.span, sounds, slip)) for each in parts if each.span[0] < length
+        ]
         return _Heard(kept, length, reply, spoken, encoded)
 
     def _segments_of(self, heard: _Heard, offset: int) -> list[Segment]:

@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from coremill.formats.manifest import Manifest, roles
-from coremill.formats.manifest.recipes import ALIGNMENT, AttendedRecipe
+from coremill.formats.manifest.recipes import ALIGNMENT
 from coremill.formats.tensors import Array
+from coremill.pipelines.whisper.recipe import WhisperRecipe
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
@@ -100,7 +101,7 @@ def _without_pauses(words: list[Word], earliest: float) -> tuple[Word, ...]:
 
 def time_words(
     runner: Runner,
-    recipe: AttendedRecipe,
+    recipe: WhisperRecipe,
     opening: Tokens,
     segments: Sequence[tuple[float, list[int]]],
     span: tuple[float, float],

@@ -1,24 +1,27 @@
-"""A plain text model. Every other family says only how it differs."""
+"""What `verify` needs to know of a family of models. A pipeline's families say how they differ from plain text."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from coremill.checks.report.results import PromptCheck
+from coremill.checks.report.results import PromptCheck, Report
 from coremill.checks.verification.cases import REPLY_TOKENS, Case, SequenceCase, WindowedCase
 from coremill.checks.verification.prompt import check_prompt
 from coremill.checks.verification.reference.model import Reference
 from coremill.checks.verification.reference.quirks import Quirks
 from coremill.errors import CoremillError
 from coremill.formats.contracts import DeclaredFunction
-from coremill.formats.manifest import Manifest, Port, Settings
+from coremill.formats.manifest import Manifest, Port
+from coremill.formats.manifest.recipes import Recipe
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, AudioSource, open_recording, split_at_pauses
 from coremill.media.images import ImageSource
+from coremill.registry import all_hooks, find_pipeline
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
-from coremill.utils.files import PathLike
+from coremill.utils.files import PathLike, read_json_object
 
 _MOST_TOKENS = 8192  # the reference's logits for all of them are held at once
 _MOST_SECONDS = 180  # the reference's logits for all of it are held at once
@@ -104,16 +107,7 @@ class LoneContract:
     layout: str
     inputs: tuple[Port, ...]
     tables: Callable[[Reference], dict[str, tuple[str, Array]]]
-    settings: Settings = field(default_factory=Settings)
-
-
-@dataclass(frozen=True)
-class RoutedSource:
-    """`routes` gives each model's checkpoint and adapter. None leaves that to its own manifest."""
-
-    name: str
-    probability: Callable[[Array], float]  # the router's, from samples
-    routes: Mapping[str, tuple[PathLike | None, PathLike | None]]
+    recipe: Recipe | None = None
 
 
 MakeCase = Callable[[Reference], Case]
@@ -124,7 +118,8 @@ class Family(Quirks):
     has_logits = True  # if not, its source is loaded with no head
 
     def is_bundle(self, manifest: Manifest) -> bool:
-        return False
+        """Whether a bundle of its pipeline belongs to this family. The first that says so is taken."""
+        return True
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         """Bad input is refused here, before the reference is loaded."""
@@ -140,15 +135,42 @@ class Family(Quirks):
         """What the report's figures leave out."""
         yield from ()
 
-    def routed_source(self, manifest: Manifest, against: PathLike | None) -> RoutedSource:
+    def verify_routes(
+        self,
+        runner: Runner,
+        audio: AudioSource | None,
+        against: PathLike | None,
+        verify: Callable[..., Report],
+    ) -> Report:
+        """Verify a bundle that holds several models. `verify` checks one of them."""
         raise CoremillError(
-            f"There is no reference for the router of a {manifest.source.architecture} model."
+            f"There is no reference for the router of a {runner.manifest.source.architecture} model."
         )
 
     def lone_contract(self, declared: DeclaredFunction) -> LoneContract | None:
         """If the function has the ports of this family's published package."""
         return None
 
-    def lone_settings(self, reference: Reference) -> Settings | None:
-        """The recipes that this source lends to a lone decoder."""
+    def lone_recipe(self, reference: Reference) -> Recipe | None:
+        """Return the recipe that this source lends to a lone decoder."""
         return None
+
+
+def all_families() -> list[Family]:
+    """Return every pipeline's families."""
+    return [family for families in all_hooks("families") for family in families]
+
+
+def family_of_bundle(manifest: Manifest) -> Family:
+    """Return the family that makes a bundle's cases."""
+    pipeline = find_pipeline(manifest.pipeline)
+    return next(
+        (each for each in pipeline.load(pipeline.families) or () if each.is_bundle(manifest)), Family()
+    )
+
+
+def family_of_source(folder: Path) -> Family:
+    """Return the family that knows how transformers loads the checkpoint in `folder`."""
+    config = folder / "config.json"
+    model_type = str(read_json_object(config).get("model_type")) if config.exists() else ""
+    return next((family for family in all_families() if family.is_source(folder, model_type)), Family())

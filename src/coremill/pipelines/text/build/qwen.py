@@ -1,4 +1,4 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen2, Qwen2.5 and Qwen3."""
 
 from dataclasses import replace
 
@@ -27,5 +27,17 @@ def read_text_model(config: Config, weights: Weights) -> Network:
     return read_dense_model(config, weights, attention)
 
 
-def read(checkpoint: Checkpoint) -> Network:
+def read_qwen3(checkpoint: Checkpoint) -> Network:
+    """Read Qwen3: Llama with a norm on each query and key head."""
     return read_text_model(checkpoint.config, checkpoint.weights)
+
+
+def read_qwen2(checkpoint: Checkpoint) -> Network:
+    """Read Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
+    config = checkpoint.config
+    windows = late_layer_windows(config)
+
+    def attention(weights: Weights, layer: int) -> Attention:
+        return replace(read_attention(config, weights, layer, bias=True), window=windows[layer])
+
+    return read_dense_model(config, checkpoint.weights, attention)

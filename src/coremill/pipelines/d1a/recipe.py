@@ -1,0 +1,34 @@
+"""What a D1A bundle's manifest holds."""
+
+from typing import Any, ClassVar
+
+from coremill.formats.manifest.recipes import Count, Positive, Recipe, old_recipe
+
+
+class DecideRecipe(Recipe, frozen=True, tag="pointer"):
+    """A document and its questions share one row. A token sees the document and its own question."""
+
+    pipeline: ClassVar[str] = "d1a"
+
+    leading_ids: tuple[int, ...]
+    delimiter_ids: tuple[int, int, int, int, int]  # state, question, option open, option close, decide
+    pad_id: int
+    escaped_tokens: tuple[str, ...]
+    temperature: Positive
+    use_case_temperatures: dict[str, Positive]
+    default_model: str  # what a response calls the model, unless the request names one
+    max_questions: Count = 1
+    max_options: Count = 1
+
+
+DEFAULT_MODEL = "d1a-latest"
+
+
+def migrate(values: dict[str, Any]) -> dict[str, Any]:
+    """Bring a manifest of format 1 or 2 up to date."""
+    if (recipe := old_recipe(values, "decide")) is None:
+        return values
+    return values | {
+        "pipeline": "d1a",
+        "recipe": {"kind": "pointer", "default_model": DEFAULT_MODEL} | recipe,
+    }

@@ -1,0 +1,47 @@
+"""The voices and codes on which Plapre's speaker projection and codec are calibrated."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from coremill.builder.layers.network import Component, Windowed
+from coremill.conversion.calibration.samples import CallInputs, Samples
+from coremill.formats.manifest.recipes import SPEAKER
+from coremill.formats.tensors import Array
+from coremill.pipelines.plapre.recipe import CodecRecipe
+from coremill.pipelines.plapre.run.sound import digits
+
+_VOICE_RMS = 1.21  # of the numbers in Plapre's own voices
+_CODES = 256
+
+
+class PlapreSamples(Samples):
+    """Four random voices, each with a run of random indices, as the codec uses nearly all of its codes."""
+
+    first_place = 0
+
+    def calls(self, component: Component, files: Sequence[Path]) -> tuple[Component, list[CallInputs]] | None:
+        """Return the inputs of the projection and the codec. The rest keep 8 bits or more, and are not rescaled."""
+        voices = (
+            np.random.default_rng(0).normal(0, _VOICE_RMS, (4, self.manifest.recipe.width)).astype(np.float32)
+        )
+        if component.name == SPEAKER:
+            return component, [{SPEAKER: voice} for voice in voices]
+        if not (isinstance(component, Windowed) and isinstance(component.recipe, CodecRecipe)):
+            return None
+        size = component.recipe.window_for(_CODES)
+        recipe = msgspec.structs.replace(component.recipe, windows=(size,), reach=0)
+        runs = np.random.default_rng(0).integers(math.prod(recipe.levels), size=(4, size))
+        return replace(component, recipe=recipe), [
+            {"digits": digits(recipe, codes), "valid": np.ones(size, np.float32), SPEAKER: voice}
+            for codes, voice in zip(runs, voices, strict=True)
+        ]
+
+    def add_results(self, component: Component, results: Sequence[Array]) -> None:
+        """Start some windows of text with a voice."""
+        if component.name == SPEAKER:
+            super().add_results(component, results)
