@@ -5,21 +5,13 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import coremill
+from coremill.registry import all_pipelines
 
 ROOT = Path(coremill.__file__).parent
 SOURCES = {str(path.relative_to(ROOT)): ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py")}
-MODELS = re.compile(r"plapre|d1a|surya|anemll|qwen3.?asr|mega.?asr|kanade", re.IGNORECASE)
-# These enter a model's own file in a table, cite its repository as evidence, or say where to get it.
-REGISTRATION = (
-    "builder/checkpoint/adapter.py",
-    "checks/linting/rules/",
-    "checks/verification/families/__init__.py",
-    "cli/commands/speak.py",
-    "conversion/random_models.py",
-    "formats/manifest/migration.py",
-    "formats/opening.py",
-)
 
 
 def words(tree):
@@ -30,16 +22,19 @@ def words(tree):
             yield from (value for _, value in ast.iter_fields(node) if isinstance(value, str))
 
 
-def test_shared_code_names_no_model():
-    own = ("compat/", "cli/compat_commands/", "builder/architectures/qwen3_5.py", "formats/models/")
-    leaks = {
-        (name, word)
-        for name, tree in SOURCES.items()
-        if not (MODELS.search(name) or name.startswith(own + REGISTRATION))
-        for word in words(tree)
-        if MODELS.search(word)
-    }
-    assert leaks == set()
+@pytest.mark.parametrize("pipeline", all_pipelines().values(), ids=all_pipelines())
+def test_every_hook_of_a_pipeline_names_something(pipeline):
+    hooks = [value for value in vars(pipeline).values() if isinstance(value, str) and ":" in value]
+    assert all(map(pipeline.load, [*hooks, *pipeline.architectures.values(), *pipeline.layouts.values()]))
+
+
+def test_a_bundle_has_its_pipelines_methods_and_refuses_the_others(tiny_bundle):
+    bundle = coremill.load(tiny_bundle)
+    assert type(bundle) is coremill.TextModel and isinstance(bundle, coremill.Bundle)
+    assert not bundle.makes_sound and not hasattr(bundle, "translate")
+    for method in ("ocr", "transcribe", "speak", "synthesize", "embed", "decide"):
+        with pytest.raises(coremill.WrongTaskError, match="This bundle cannot"):
+            getattr(bundle, method)("text")
 
 
 def test_no_class_name_has_two_meanings():

@@ -28,12 +28,12 @@ if TYPE_CHECKING:
     from coremill.checks.verification.verify import verify
     from coremill.conversion.compile import compile_bundle
     from coremill.conversion.convert import convert
-    from coremill.conversion.publishing.publish import Publication, publish
+    from coremill.conversion.publish import Publication, publish
     from coremill.conversion.summary import Summary
     from coremill.conversion.upgrade import upgrade
+    from coremill.engines import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.engines.base import State
     from coremill.engines.model import Model
-    from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
     from coremill.media.sound_files import encode_sound, stream_sound
     from coremill.pipelines.d1a.run import Decider
     from coremill.pipelines.embed.run import Embedder
@@ -122,11 +122,11 @@ _HOMES = {
     "checks.verification.verify": "verify",
     "conversion.compile": "compile_bundle",
     "conversion.convert": "convert",
-    "conversion.publishing.publish": "Publication publish",
+    "conversion.publish": "Publication publish",
     "conversion.summary": "Summary",
     "engines.base": "State",
     "engines.model": "Model",
-    "engines.names": "COMPUTE_UNITS ENGINE_NAMES",
+    "engines": "COMPUTE_UNITS ENGINE_NAMES",
     "runtime.self_test": "SelfTestResult",
     "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
     "media.sound_files": "encode_sound stream_sound",

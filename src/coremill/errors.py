@@ -57,3 +57,12 @@ def without_warnings() -> Iterator[None]:
         yield
     finally:
         _is_muted.reset(token)
+
+
+@contextmanager
+def needing_extra(extra: str, reason: str) -> Iterator[None]:
+    """Around an import. `reason` ends where "needs" can follow."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(f"{reason} needs {error.name}. Run: pip install 'coremill[{extra}]'") from None

@@ -61,7 +61,7 @@ def test_an_untied_table_is_packed_and_a_dry_run_says_so(tmp_path):
     save_tiny(tmp_path / "model", **WIDE)
     flags = "convert", tmp_path / "model", "-o", tmp_path / "bundle", "--context=32", "--max-size=1.3"
     assert "the table embeddings at 6 bits" in run(*flags, "--dry-run").out
-    assert run(*flags).status == 0 and manifest_of(tmp_path / "bundle")["format_version"] == 1
+    assert run(*flags).status == 0 and "file" in manifest_of(tmp_path / "bundle")["tables"]["embeddings"]
     assert coremill.verify(tmp_path / "bundle").passed
 
 
@@ -82,7 +82,7 @@ def test_shared_rows_are_those_that_the_head_multiplies_by(tmp_path, options):
     model = save_tiny(tmp_path / "model", **shape, tie_word_embeddings=True)
     coremill.convert(tmp_path / "model", tmp_path / "bundle", context=32, share_embeddings=True, **options)
     manifest = manifest_of(tmp_path / "bundle")
-    assert manifest["format_version"] == 2 and len(manifest["tables"]["embeddings"]["pieces"]) == 2
+    assert len(manifest["tables"]["embeddings"]["pieces"]) == 2
     table = open_runner(tmp_path / "bundle").tables["embeddings"]
 
     hidden = np.random.default_rng(0).standard_normal((1, 1, 20)).astype(np.float16).astype(np.float32)
@@ -96,7 +96,7 @@ def test_shared_rows_are_those_that_the_head_multiplies_by(tmp_path, options):
 
 def test_todays_flags_keep_the_table_and_an_untied_head_is_not_shared(tied, tmp_path):
     coremill.convert(tied[0], tmp_path / "plain", context=32, lut=4)
-    assert manifest_of(tmp_path / "plain")["format_version"] == 1
+    assert "file" in manifest_of(tmp_path / "plain")["tables"]["embeddings"]
     assert manifest_of(tmp_path / "plain")["tables"]["embeddings"]["file"] == "embeddings.safetensors"
 
     save_tiny(tmp_path / "model", vocab_size=280)

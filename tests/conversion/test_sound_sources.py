@@ -60,7 +60,7 @@ def test_the_pair_alone_makes_a_bundle_with_their_licences(plapre, sources, tmp_
     manifest = json.loads((tmp_path / "out" / "coremill.json").read_text())
     assert manifest["source"]["components"]["codec"] == {"model": "a local folder", "license": "mit"}
     assert {"vocoder_LICENSE", "codec_MODEL_CARD.md"} <= manifest["files"].keys()
-    assert manifest["format_version"] == 1 and "codec" not in manifest["options"]
+    assert manifest["pipeline"] == "plapre" and "codec" not in manifest["options"]
     with pytest.raises(coremill.WrongTaskError, match="no speaker encoder"):
         coremill.load(tmp_path / "out").encode_voice(recording(24000))
 

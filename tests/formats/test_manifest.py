@@ -36,13 +36,13 @@ def bundles(
     ]
 
 
-def test_the_published_schema_is_current_and_takes_every_layout_as_format_1(bundles):
+def test_the_published_schema_is_current_and_takes_every_layout(bundles):
     assert manifest_schema.PAGE.read_text("utf-8") == manifest_schema.render(), "Run `make docs`."
     validator = jsonschema.Draft202012Validator(json.loads(manifest_schema.render()))
     for bundle in bundles:
         validator.validate(values := stored(bundle))
-        assert values["format_version"] == 1
-    values["settings"]["decide"]["kind"] = "other"
+        assert values["format_version"] == 3
+    values["recipe"]["kind"] = "other"
     assert not validator.is_valid(values)
 
 
@@ -78,10 +78,9 @@ def test_each_plan_states_its_kv_caches(tiny_bundle, qwen_bundle, surya_bundle):
 
 
 @pytest.mark.parametrize("cache", ["state", "io"])
-def test_a_plan_that_is_shorter_than_its_bundle_takes_format_2(tiny_llama, tmp_path, cache):
+def test_a_plan_that_is_shorter_than_its_bundle_sets_the_limit(tiny_llama, tmp_path, cache):
     coremill.convert(tiny_llama[0], tmp_path, context=20, batch=8, cache=cache)
     write_manifest(replace(read_manifest(tmp_path), context=64), tmp_path)
-    assert stored(tmp_path)["format_version"] == 2
     ids = random_ids(20)
     assert_close(coremill.load(tmp_path).logits(ids, 18), reference_logits(tiny_llama[1], ids)[18:])
     with pytest.raises(coremill.ContextFullError, match="context is 20"):
@@ -120,9 +119,9 @@ def test_the_licence_comes_from_the_cards_front_matter(llama_folder, tmp_path, c
 
 def test_a_task_follows_its_recipe_and_no_constant(plapre_bundles, tmp_path):
     bundle = shutil.copytree(plapre_bundles["native"], tmp_path / "bundle")
-    settings = stored(bundle)["settings"]
-    settings["speaker"]["prompt"] |= {"language": "en", "sample_rate": 8000}
-    edit_json(bundle / "coremill.json", settings=settings)
+    recipe = stored(bundle)["recipe"]
+    recipe["prompt"] |= {"language": "en", "sample_rate": 8000}
+    edit_json(bundle / "coremill.json", recipe=recipe)
     with pytest.warns(coremill.CoremillWarning, match="cut short"):
         speech = coremill.load(bundle).speak("2", speaker=np.ones(128), max_tokens=9, seed=0)
     assert (speech.utterances[0].text, speech.sample_rate) == ("two", 8000)

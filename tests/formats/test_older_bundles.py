@@ -6,6 +6,8 @@ Each holds a tiny random model's bundle, with inputs and the results that transf
 import json
 import shutil
 import zipfile
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +15,54 @@ import pytest
 from PIL import Image
 
 import coremill
+from coremill.formats.manifest.integrity import damaged_files
 from coremill.formats.manifest.storage import read_manifest
 from coremill.media import audio
 from coremill.registry import owners
-from tests.support.commands import run
+from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close
 
 HERE = Path(__file__).parent
+
+
+def weights_of(folder):
+    return {
+        path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.suffix in (".bin", ".safetensors")
+    }
+
+
+def assert_whole(bundle, versions):
+    for path in bundle.rglob("coremill.json"):
+        manifest = read_manifest(path.parent)
+        assert manifest.format_version in versions and damaged_files(path.parent, manifest) == []
+        assert manifest.format_version < 3 or not manifest.source.model.startswith("/")
+
+
+@pytest.mark.parametrize("name", ["v1/native-vision", "v2/native-router"])
+def test_an_upgrade_that_is_interrupted_at_any_write_leaves_the_bundle_whole(name, tmp_path, monkeypatch):
+    replace = Path.replace
+    for allowed in count():
+        shutil.unpack_archive(HERE / f"{name}.zip", tmp_path / str(allowed))
+        bundle, writes = tmp_path / str(allowed) / "bundle", iter(range(allowed))
+
+        def interrupted(path, target, writes=writes):
+            if next(writes, None) is None:
+                raise KeyboardInterrupt
+            return replace(path, target)
+
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(Path, "replace", interrupted)
+            coremill.upgrade(bundle)
+            break
+        assert_whole(bundle, {1, 2, 3})
+        assert coremill.upgrade(bundle)
+        assert_whole(bundle, {3})
+    assert allowed > 0
+
+
+def test_upgrade_refuses_what_it_cannot_save(published):
+    assert_refused(run("upgrade", published), "not made by coremill")
+    assert_refused(run("upgrade", HERE / "v1" / "anemll.zip"), "unpack")
 
 
 def test_every_layout_has_a_stored_bundle_of_format_1():
@@ -40,16 +83,14 @@ def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
 def test_the_first_releases_recipes_become_todays(
     qwen_bundle, asr_bundle, plapre_bundles, pointer_bundle, tmp_path
 ):
-    for name, recipe, bundle, fields in (
-        ("native-vision", "vision", qwen_bundle, ["turn"]),
-        ("embeds", "audio", asr_bundle, ["frames_per_vector", "features", "prompt"]),
-        ("plapre", "speaker", plapre_bundles["plapre"], ["prompt"]),
-        ("pointer", "decide", pointer_bundle, ["default_model"]),
+    for name, bundle, fields in (
+        ("native-vision", qwen_bundle, ["turn"]),
+        ("embeds", asr_bundle, ["frames_per_vector", "features", "prompt"]),
+        ("plapre", plapre_bundles["plapre"], ["prompt"]),
+        ("pointer", pointer_bundle, ["default_model"]),
     ):
         shutil.unpack_archive(HERE / "v1" / f"{name}.zip", tmp_path / name)
-        old, new = (
-            getattr(read_manifest(each).settings, recipe) for each in (tmp_path / name / "bundle", bundle)
-        )
+        old, new = (read_manifest(each).recipe for each in (tmp_path / name / "bundle", bundle))
         assert [getattr(old, field) for field in fields] == [getattr(new, field) for field in fields]
 
 
@@ -57,9 +98,15 @@ def test_the_first_releases_recipes_become_todays(
     "archive", sorted(HERE.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
 @pytest.mark.filterwarnings("ignore:.*was cut short")
-def test_a_stored_bundle_gives_its_results(archive, tmp_path, monkeypatch):
+@pytest.mark.parametrize("upgraded", [False, True])
+def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path)
+    if upgraded:
+        before = weights_of(tmp_path)
+        assert run("upgrade", tmp_path / "bundle", "--json").json["upgraded"]
+        assert not coremill.upgrade(tmp_path / "bundle") and weights_of(tmp_path) == before
+        assert_whole(tmp_path / "bundle", {3})
     bundle, case = coremill.load(tmp_path / "bundle"), dict(np.load(tmp_path / "case.npz"))
     assert run("inspect", tmp_path / "bundle").status == 0
     expected = case.pop("expected")

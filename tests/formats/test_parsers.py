@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as arrays
 import coremill
 from coremill import CoremillError
 from coremill.formats.tensors import LazyTensor
-from coremill.formats.tensors.bits import pack_bits, unpack_bits
+from coremill.formats.tensors.packing import pack_bits, unpack_bits
 from coremill.formats.tensors.safetensors_file import StoredTensor, open_safetensors, write_safetensors
 from coremill.formats.tensors.torch_file import open_torch_file
 from coremill.utils.files import parse_json, read_text_from

@@ -54,7 +54,7 @@ def test_logits_match_across_every_move_and_wrap_also_after_going_back(tmp_path,
 def test_a_ring_that_wrapped_is_reused_from_its_copy(tmp_path):
     path, model = converted(tmp_path, "gemma3", context=44, ring=True)
     manifest = open_runner(path).manifest
-    assert manifest.format_version == 2 and 0 < max(manifest.rings.values()) < 20
+    assert 0 < max(manifest.rings.values()) < 20
     bundle, ids = coremill.load(path), random_ids(30, 259)
     bundle.generate(ids[:24], max_tokens=12, end_ids=[])
     for _ in range(2):

@@ -19,7 +19,7 @@ def probed(tiny_llama, tmp_path_factory):
 def test_it_spans_several_blocks_and_expects_what_transformers_gives(probed, tiny_llama):
     manifest = json.loads((probed / "coremill.json").read_text())
     test = manifest["self_test"]
-    assert manifest["format_version"] == 1 and test["start"] > 2 * 8 and len(json.dumps(test)) < 4000
+    assert test["start"] > 2 * 8 and len(json.dumps(test)) < 4000
     expected = reference_logits(tiny_llama[1], test["ids"])[test["start"] :]
     np.testing.assert_allclose(test["top_logits"], np.sort(expected)[:, :-17:-1], atol=0.01)
     best = np.take_along_axis(expected, np.array(test["top_ids"]), 1)

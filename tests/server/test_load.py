@@ -65,8 +65,8 @@ def test_a_request_past_a_limit_is_refused(url, body, status, words):
 
 
 def test_an_answer_is_bounded_by_its_log_probabilities():
-    from coremill.server.errors import ApiError
     from coremill.server.generating import check_answer_size
+    from coremill.server.responses import ApiError
 
     check_answer_size(128 * 4096, 1, "logprobs")
     with pytest.raises(ApiError, match="3,000,000 log-probabilities"):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from tests.support.checkpoints import TINY, randomize, save_tokenizer
 
 # MLX quantises only rows that its groups divide.

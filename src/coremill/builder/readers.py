@@ -9,10 +9,9 @@ from coremill.builder.checkpoint import Config, Weights
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
 from coremill.builder.layers.encoder_block import EncoderAttention, EncoderBlock
-from coremill.builder.layers.heads import VocabularyHead
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import BY_CONFIG_NAME, Activation, Mlp
-from coremill.builder.layers.network import Network
+from coremill.builder.layers.network import Network, VocabularyHead
 from coremill.builder.layers.norms import LayerNorm, RmsNorm
 from coremill.errors import CoremillError, warn
 from coremill.formats.mil.weights import Part

@@ -12,7 +12,7 @@ from coremill.builder.checkpoint.weights import by_plain_name
 from coremill.builder.layers.network import Network, Windowed
 from coremill.builder.options import COMPONENT_SOURCES, ConvertOptions
 from coremill.errors import CoremillError, OptionError, UnsupportedError
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.registry import all_hooks, owners
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate

@@ -17,7 +17,7 @@ from coremill.builder.options import WIDTHS, ConvertOptions
 from coremill.formats.manifest import Settings
 from coremill.formats.manifest.schema import CompressedEntry, CompressionSettings
 from coremill.formats.mil.weights import Part
-from coremill.formats.tensors.affine import AffineTensor
+from coremill.formats.tensors.packing import AffineTensor
 
 INSTALL_TUNE = 'Install it with: pip install "coremill[tune]"'
 _EXAMPLES = 3

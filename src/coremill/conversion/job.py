@@ -9,8 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from coremill.builder.checkpoint import Config
-from coremill.builder.checkpoint.adapter import Adapter
-from coremill.builder.checkpoint.text_files import TextFiles
+from coremill.builder.checkpoint.adapter import Adapter, TextFiles
 from coremill.builder.compress.compressor import Compressor
 from coremill.builder.compress.scheme import Scheme, warn_if_narrow
 from coremill.builder.graph import WeightStore

@@ -12,14 +12,14 @@ from coremill.builder.layers.context import Table
 from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder
 from coremill.conversion.provenance import LEGAL_FILE, copy_legal_files, without_local_paths
 from coremill.errors import CoremillError, UnsupportedError, warn
-from coremill.formats.coreml.blob_writer import place_blobs
+from coremill.formats.coreml.blobs import place_blobs
 from coremill.formats.coreml.writer import write_package
 from coremill.formats.manifest import Manifest, TableEntry
 from coremill.formats.manifest.schema import TablePiece
 from coremill.formats.manifest.storage import MANIFEST_NAME
 from coremill.formats.mil import Constant, DataType
 from coremill.formats.mil.weights import CompressedWeight
-from coremill.formats.tensors.affine import AffineTensor
+from coremill.formats.tensors.packing import AffineTensor
 from coremill.formats.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, load_tokenizer
 from coremill.utils.files import read_json, read_json_object, read_text, stem_of

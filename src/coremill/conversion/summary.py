@@ -9,7 +9,7 @@ from coremill.checks.linting.findings import LintReport
 from coremill.checks.linting.lint import lint_programs
 from coremill.conversion.compression_report import bits_per_weight, remarks
 from coremill.conversion.saving import LaidOut
-from coremill.formats.mil.labels import layers_in
+from coremill.formats.mil.views import layers_in
 
 
 @dataclass(frozen=True)

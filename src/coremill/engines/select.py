@@ -2,13 +2,11 @@
 
 import os
 
-from coremill.engines import apple
+from coremill.engines import COMPUTE_UNITS, ENGINE_NAMES, apple
 from coremill.engines.base import Engine
 from coremill.engines.coreml import CoreML
-from coremill.engines.interpreter.ane_faults import NEURAL_ENGINE
 from coremill.engines.interpreter.engine import Interpreter
-from coremill.engines.interpreter.numerics import Numerics
-from coremill.engines.names import COMPUTE_UNITS, ENGINE_NAMES
+from coremill.engines.interpreter.numerics import NEURAL_ENGINE, Numerics
 from coremill.errors import CoremillError, warn
 
 _DEFAULT = "COREMILL_ENGINE"  # the variable that says what `auto` means

@@ -8,7 +8,7 @@ from pathlib import Path
 from coremill.errors import CoremillError, OptionError
 from coremill.formats.anemll.folder import open_anemll
 from coremill.formats.anemll.meta import META_NAME, read_meta
-from coremill.formats.coreml.blob_reader import Absent
+from coremill.formats.coreml.blobs import Absent
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import damaged_files, require_whole_weights, weight_files

@@ -16,9 +16,15 @@ import numpy as np
 import soundfile
 import soxr
 
-from coremill.errors import CoremillError, OptionError, UnsupportedError, warn, without_warnings
+from coremill.errors import (
+    CoremillError,
+    OptionError,
+    UnsupportedError,
+    needing_extra,
+    warn,
+    without_warnings,
+)
 from coremill.formats.tensors import Array
-from coremill.utils.extras import needing_extra
 from coremill.utils.files import PathLike, open_input, refuse_lfs_pointer, user_path
 
 RATE = 16000

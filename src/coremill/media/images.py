@@ -14,8 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter, ImageOps, UnidentifiedImageError
 
-from coremill.errors import CoremillError, OptionError
-from coremill.utils.extras import needing_extra
+from coremill.errors import CoremillError, OptionError, needing_extra
 from coremill.utils.files import PathLike, open_input, refuse_lfs_pointer, user_path
 
 MAX_PIXELS = 80_000_000  # a little more than A3 at 600 dpi

@@ -10,7 +10,7 @@ from coremill.formats.coreml.stored_rows import open_piece
 from coremill.formats.manifest import Manifest, TableEntry
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.affine import AffineTensor
+from coremill.formats.tensors.packing import AffineTensor
 from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.utils.files import inside
 

@@ -17,7 +17,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from coremill import CoremillError, WrongTaskError
 from coremill.server import routes
 from coremill.server.access import Access, AccessMiddleware
-from coremill.server.errors import ApiError
+from coremill.server.responses import ApiError
 from coremill.server.service import CLOSING_SECONDS, Service
 
 

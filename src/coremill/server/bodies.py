@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
-from coremill.server.errors import ApiError
+from coremill.server.responses import ApiError
 
 
 class ModelRequest(msgspec.Struct, kw_only=True):

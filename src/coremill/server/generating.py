@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from coremill import Bundle, BundleChangedError, CoremillError, Delta, Generation, OptionError, TextStream
 from coremill.server.bodies import ModelRequest
-from coremill.server.errors import ApiError
+from coremill.server.responses import ApiError
 from coremill.server.service import Client
 
 MOST_CHOICES = 128

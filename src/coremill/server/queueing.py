@@ -14,9 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from coremill import Bundle, on_progress
 from coremill.server.bodies import Body, Reader
-from coremill.server.errors import ApiError
+from coremill.server.responses import LAST_EVENT, ApiError, event, json_response
 from coremill.server.service import SMALL_BODY, Client, Service
-from coremill.server.wire import LAST_EVENT, event, json_response
 
 BODY_SECONDS = 120
 _CHUNK_BYTES = 1 << 16

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from coremill import Bundle
-from coremill.server.errors import ApiError
+from coremill.server.responses import ApiError
 
 Done = TypeVar("Done")
 

@@ -47,7 +47,7 @@ def test_keys_and_values_are_made_once_and_coremltools_accepts_the_packages(whis
     manifest = read_manifest(whisper_bundle)
     made = {port.name for port in manifest.outputs("audio")}
     assert len(made) == 6 and made < {port.name for port in manifest.inputs("decode")}
-    assert manifest.format_version == 2
+    assert manifest.pipeline == "whisper"
     assert_apple_agrees_with_bundle(whisper_bundle, tmp_path)
     assert coremill.lint(whisper_bundle).passed
 

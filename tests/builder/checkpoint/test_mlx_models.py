@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 
 import coremill
 from coremill.checks.verification.target import load_reference
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.utils.hub import Location
 from tests.conftest import SMOLLM2
 from tests.support import mlx_exports

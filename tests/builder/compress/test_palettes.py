@@ -9,8 +9,8 @@ from coremltools.optimize.coreml import decompress_weights
 from transformers import AutoTokenizer
 
 import coremill
-from coremill.builder.compress.allocation import allocate
 from coremill.builder.compress.palette import fit_palette
+from coremill.builder.compress.scheme import allocate
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil import DataType, Mapped
 from coremill.formats.tensors import LazyTensor

@@ -36,7 +36,6 @@ def test_a_component_alone_makes_a_bundle(tiny_llama, tmp_path, monkeypatch):
     outcome = runner.run("probe", Step.of_inputs({"rows": rows}))
     np.testing.assert_allclose(outcome.result("plain")[0], rows @ WEIGHT.T, atol=1e-5)
     np.testing.assert_allclose(outcome.result("squashed")[0], np.tanh(rows @ WEIGHT.T), atol=1e-5)
-    assert runner.manifest.format_version == 2
     with pytest.raises(coremill.WrongTaskError, match="generates no tokens"):
         coremill.load(tmp_path / "bundle").generate("Hi")
     with pytest.raises(coremill.UnsupportedError, match="has no decoder"):

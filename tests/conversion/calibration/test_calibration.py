@@ -12,7 +12,8 @@ import torch
 import coremill
 from coremill.builder.compress.gptq import Hessian, RowFeedback, damping, fit_gptq
 from coremill.checks.evaluation import sample_text
-from coremill.conversion.calibration import autograd, gradients, palettes
+from coremill.conversion.calibration import gradients, palettes
+from coremill.conversion.calibration import gradients as autograd
 from coremill.conversion.calibration.samples import built_in_text
 from coremill.formats.mil import DataType
 from tests.builder.architectures.test_parity import MODELS

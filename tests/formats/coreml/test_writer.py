@@ -8,7 +8,7 @@ import coremill
 from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.graph.state import StateVariable
 from coremill.errors import UnsupportedError
-from coremill.formats.coreml.blob_writer import write_blobs
+from coremill.formats.coreml.blobs import write_blobs
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.coreml.schema import messages
 from coremill.formats.mil import DataType, Immediate, Mapped, Opset

@@ -84,7 +84,7 @@ def test_verify_lint_and_coremltools_accept_it(made, family, tmp_path):
     report = coremill.verify(path, engine="fp16")
     assert report.passed and report.prompt.passed and report.to_json()["cosine"] > 0.9999
     assert [layer.error < 0.01 for layer in report.stages[0].layers] == [True] * 3
-    assert coremill.lint(path, strict=True).passed and read_manifest(path).format_version == 2
+    assert coremill.lint(path, strict=True).passed and read_manifest(path).pipeline == "embed"
     assert_apple_agrees_with_bundle(path, tmp_path)
 
 
@@ -97,7 +97,7 @@ def test_padding_leaves_no_trace(made, family):
         step.tokens.ids[step.valid :] = 30
         widths.append(step.width)
 
-    assert np.array_equal(coremill.Bundle(bundle._runner.with_hooks(Hooks(spoil))).embed("a cat"), clean)
+    assert np.array_equal(coremill.Embedder(bundle._runner.with_hooks(Hooks(spoil))).embed("a cat"), clean)
     assert widths == [16]
 
 

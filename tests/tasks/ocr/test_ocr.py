@@ -55,7 +55,7 @@ def test_only_surya_gets_suryas_prompt_by_default(tiny_qwen, tmp_path):
     vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
     edit_json(source / "tokenizer.json", model={"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"})
     coremill.convert(source, tmp_path / "bundle", context=192, patches=96)
-    assert read_manifest(tmp_path / "bundle").settings.vision.ocr.default.instruction == INSTRUCTIONS["page"]
+    assert read_manifest(tmp_path / "bundle").recipe.ocr.default.instruction == INSTRUCTIONS["page"]
 
 
 def receipt(lines):
@@ -67,7 +67,7 @@ def receipt(lines):
 
 def test_a_long_picture_is_read_in_strips_that_cut_no_line(qwen_bundle):
     bundle, picture = coremill.load(qwen_bundle), receipt(20)
-    boxes = [strip.box for strip in cut_strips(picture, read_manifest(qwen_bundle).settings.vision)]
+    boxes = [strip.box for strip in cut_strips(picture, read_manifest(qwen_bundle).recipe)]
     assert len(boxes) > 2 and [box[1] for box in boxes] + [800] == [0] + [box[3] for box in boxes]
     assert all(np.asarray(picture)[box[1]].min() == 255 for box in boxes)
     alone = [bundle.ocr(picture.crop(box), prompt="Hi", max_tokens=3) for box in boxes]
@@ -79,7 +79,7 @@ def test_a_long_picture_is_read_in_strips_that_cut_no_line(qwen_bundle):
 
 
 def test_strips_overlap_where_no_row_is_blank_and_their_texts_and_boxes_join(qwen_bundle):
-    first, second, *_ = cut_strips(noise(900, 96), read_manifest(qwen_bundle).settings.vision)
+    first, second, *_ = cut_strips(noise(900, 96), read_manifest(qwen_bundle).recipe)
     assert second.overlaps and second.box[0] < first.box[2]
     assert without_overlap("Milk 1.20\nBread 2.45", "Bread 2.45\nTea 3.10") == "Tea 3.10"
     placed = place_boxes('<div data-bbox="10 0 900 500">', Strip((0, 200, 96, 600)), (96, 800))

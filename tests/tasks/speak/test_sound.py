@@ -155,7 +155,7 @@ def test_an_overflow_is_named_and_gives_no_sound(sound_bundle):
 )
 def test_a_damaged_recipe_is_refused(sound_bundle, tmp_path, change, cause):
     copy = shutil.copytree(sound_bundle, tmp_path / "copy")
-    settings = json.loads((copy / "coremill.json").read_text())["settings"]
-    edit_json(copy / "coremill.json", settings=settings | {"codec": settings["codec"] | change})
+    recipe = json.loads((copy / "coremill.json").read_text())["recipe"]
+    edit_json(copy / "coremill.json", recipe=recipe | {"codec": recipe["codec"] | change})
     with pytest.raises(coremill.CoremillError, match=cause):
         coremill.load(copy).synthesize([1])

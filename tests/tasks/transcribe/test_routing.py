@@ -65,7 +65,7 @@ def test_each_route_is_its_own_model(mega_release, mega_bundle, tmp_path):
         assert_close(coremill.load(mega_bundle, subfolder=route).logits(ids, audio=clip(1)), expected[route])
     assert worst_error(*expected.values()) > 0.1
     manifest = read_manifest(mega_bundle)
-    assert (manifest.format_version, manifest.source.license) == (2, "apache-2.0")
+    assert (manifest.pipeline, manifest.source.license) == ("qwen3_asr", "apache-2.0")
     assert "adapted/coremill.json" in manifest.files
     assert_apple_agrees(mega_bundle / "router.mlpackage", tmp_path)
 

@@ -1,5 +1,6 @@
 """Whisper's decoding: the prompt, the rules, fallback, long recordings and word times."""
 
+import json
 import shutil
 from itertools import count
 
@@ -14,7 +15,7 @@ from transformers.models.whisper import generation_whisper, tokenization_whisper
 import coremill
 from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.whisper.recipe import LANGUAGES
-from coremill.pipelines.whisper.run import silence, windows, word_times
+from coremill.pipelines.whisper.run import windows, word_times
 from coremill.pipelines.whisper.run.decoding import WindowDecoder, WindowRules
 from coremill.runtime.session import Session
 from coremill.transcription.transcript import TranscribeOptions
@@ -87,7 +88,7 @@ def test_the_tokens_are_transformers(whisper, bundle, asked):
 
 
 def test_the_rules_on_times_are_transformers(whisper, whisper_bundle):
-    recipe, config = read_manifest(whisper_bundle).settings.audio, whisper[1].generation_config
+    recipe, config = read_manifest(whisper_bundle).recipe, whisper[1].generation_config
     theirs, random, kinds = WhisperTimeStampLogitsProcessor(config, 0), np.random.default_rng(0), set()
     for _ in range(20):
         rules, total = WindowRules(recipe, True), 0.0
@@ -162,8 +163,12 @@ def test_silence_is_in_no_segment(bundle, script, noise):
     assert timed(bundle.transcribe(samples + hiss)) == [(0.8, 1.7, "Hi")]
 
 
-def test_what_may_have_been_skipped_is_heard_again_alone(bundle, script, monkeypatch):
-    monkeypatch.setattr(silence, "_SLIP", RATE // 4)
+def test_what_may_have_been_skipped_is_heard_again_alone(whisper_bundle, script, tmp_path):
+    copy = shutil.copytree(whisper_bundle, tmp_path / "copy")  # the recipe's slip is for windows of 30 s
+    recipe = json.loads((copy / "coremill.json").read_text())["recipe"]
+    recipe["silence"]["slip"] = RATE // 4
+    edit_json(copy / "coremill.json", recipe=recipe)
+    bundle = coremill.load(copy)
     samples = np.concatenate([clip(0.5), np.zeros(RATE), clip(0.5)])
     for skipping in (spelled(0, " One", 2), spelled(0, " One", 0.5)):
         script.replies = [skipping, spelled(0, " One", 0.5), spelled(0.2, " two", 1)]
@@ -181,7 +186,7 @@ def test_digital_silence_gives_no_text(whisper_bundle, tmp_path):
 def test_a_long_recording_is_read_as_it_is_needed(whisper_bundle, script):
     runner, read = coremill.load(whisper_bundle)._runner, count()
     options = TranscribeOptions()
-    listener = windows.WhisperSegmenter(runner, runner.manifest.settings.audio, options)
+    listener = windows.WhisperSegmenter(runner, runner.manifest.recipe, options)
     script.replies = [spelled(0, " a", 2)] * 3
     segments = listener.segments((clip(1) for _ in read), lambda sample: None)
     assert [next(segments).start for _ in range(3)] == [0, 2, 4] and next(read) <= 8

@@ -2,6 +2,9 @@
 
 import math
 import re
+import shutil
+import tempfile
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -10,24 +13,29 @@ from pathlib import Path
 
 import numpy as np
 
-from coremill.builder.checkpoint import mlx_adapter
+from coremill.builder.checkpoint import mlx
 from coremill.builder.checkpoint.adapter_scales import AdapterScales
 from coremill.builder.checkpoint.config import Config
-from coremill.builder.checkpoint.text_files import TEXT_FILES
 from coremill.builder.checkpoint.weights import Naming, Weights
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.formats.tensors.torch_file import open_torch_file
+from coremill.formats.tokenizer import TOKENIZER_NAME, chat_template
 from coremill.registry import all_hooks
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
+
+_VOCABULARY = (TOKENIZER_NAME, "vocab.json", "merges.txt")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+TEXT_FILES = (*_VOCABULARY, *_SETTINGS, *_TEMPLATES, "generation_config.json")
 
 _CONFIG_FILE = "adapter_config.json"
 _WEIGHT_FILES: dict[str, Callable[[Path], Mapping[str, LazyTensor]]] = {
     "adapter_model.safetensors": open_safetensors,
     "adapter_model.bin": open_torch_file,
-    mlx_adapter.WEIGHT_FILE: mlx_adapter.open_factors,
+    mlx.WEIGHT_FILE: mlx.open_factors,
 }
 _NOT_PLAIN_LORA = {
     "use_dora": "DoRA",
@@ -51,6 +59,25 @@ _HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
 Delta = Callable[[int, int], Array]  # what to add to a range of rows, each flattened
 
 
+class TextFiles:
+    """`folder` has the checkpoint's small files, or the adapter's where it has them. It lasts as long as this."""
+
+    def __init__(self, base: Path, adapter: Path | None) -> None:
+        self.folder = base
+        if adapter is None or not (own := [name for name in TEXT_FILES if (adapter / name).is_file()]):
+            return
+        self.folder = Path(tempfile.mkdtemp(prefix="coremill-"))
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        replaced = {*own, *_TEMPLATES, *(_VOCABULARY if set(own) & set(_VOCABULARY) else ())}
+        if "tokenizer_config.json" in own:
+            replaced |= set(_SETTINGS)
+        kept = [path for path in base.iterdir() if path.is_file() and path.name not in replaced]
+        for path in (*kept, *(adapter / name for name in own if name not in _TEMPLATES)):
+            (self.folder / path.name).symlink_to(path)
+        if (template := chat_template(adapter) or chat_template(base)) is not None:
+            (self.folder / _TEMPLATES[0]).write_text(template, "utf-8")
+
+
 @dataclass(frozen=True)
 class Adapter:
     location: Location
@@ -64,8 +91,8 @@ def locate_adapter(adapter: PathLike, revision: str | None = None) -> Adapter:
             f"{location.name} has no {_CONFIG_FILE}. Give the folder that PEFT or mlx-lm saved."
         )
     config = Config.read(location.folder / _CONFIG_FILE)
-    if mlx_adapter.is_mlx(config):
-        return Adapter(location, mlx_adapter.as_peft_config(config))
+    if mlx.is_mlx(config):
+        return Adapter(location, mlx.as_peft_config(config))
     config.choice("peft_type", ["LORA"], "LORA")
     for key, feature in _NOT_PLAIN_LORA.items():
         config.refuse(key, feature)
@@ -181,7 +208,5 @@ class _Merge:
 
 def merge_adapter(base: Weights, config: Config, adapter: Adapter, naming: Naming) -> Weights:
     # mlx-lm keeps a tied pair as one matrix, so its change to the embedding is the head's too.
-    may_be_tied = config.text_section().flag("tie_word_embeddings", True) and not mlx_adapter.is_mlx(
-        adapter.config
-    )
+    may_be_tied = config.text_section().flag("tie_word_embeddings", True) and not mlx.is_mlx(adapter.config)
     return Weights(_Merge(base, may_be_tied, adapter, naming).tensors(), base.source)

@@ -1,6 +1,7 @@
-"""Matrices as MLX quantises them: packed codes in `.weight`, beside `.scales` and perhaps `.biases`."""
+"""Read MLX's quantised checkpoints and its adapters."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -8,10 +9,8 @@ import numpy as np
 from coremill.builder.checkpoint.config import Config
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.affine import AffineTensor
-from coremill.formats.tensors.bits import unpack_bits
-from coremill.formats.tensors.names import plain_name
-from coremill.formats.tensors.safetensors_file import StoredTensor
+from coremill.formats.tensors.packing import AffineTensor, unpack_bits
+from coremill.formats.tensors.safetensors_file import StoredTensor, open_safetensors, plain_name
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
 # The modes whose codes are small floats: bits, group size, the codes' type and the scales' type.
@@ -20,6 +19,8 @@ _FLOAT_MODES = {
     "mxfp8": (8, 32, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu),
     "nvfp4": (4, 16, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn),
 }
+
+WEIGHT_FILE = "adapters.safetensors"
 
 
 def _small_floats(codes: StoredTensor, scales: StoredTensor, settings: Config) -> LazyTensor:
@@ -90,3 +91,30 @@ def decode_mlx(stored: Mapping[str, StoredTensor], quantization: Config) -> dict
             del tensors[biases.name]
         del tensors[name]
     return tensors
+
+
+def is_mlx(config: Config) -> bool:
+    return config.has("lora_parameters") or config.has("fine_tune_type")
+
+
+def as_peft_config(config: Config) -> Config:
+    """Its `scale` is what PEFT calls alpha over rank."""
+    if (kind := config.text("fine_tune_type", "lora")) != "lora":
+        raise UnsupportedError(
+            f"{config.describe('fine_tune_type')} is {kind!r}, and coremill merges only LoRA. "
+            "Merge it with mlx_lm.fuse, and convert the result."
+        )
+    lora = config.section("lora_parameters")
+    return config.with_values(r=lora.size("rank"), lora_alpha=lora.number("scale") * lora.size("rank"))
+
+
+def open_factors(path: Path) -> dict[str, LazyTensor]:
+    """Each factor is the transpose of PEFT's."""
+    factors = {}
+    for key, tensor in open_safetensors(path).items():
+        module, _, leaf = key.rpartition(".")
+        if leaf not in ("lora_a", "lora_b") or len(tensor.shape) != 2:
+            raise CoremillError(f"{path}: tensor {key} is no LoRA factor. Merge it with mlx_lm.fuse instead.")
+        kind = "embedding_" if module.rpartition(".")[2].startswith("embed_tokens") else ""
+        factors[f"{module}.lora_{kind}{leaf[-1].upper()}"] = LazyTensor.of(key, tensor.floats().T)
+    return factors

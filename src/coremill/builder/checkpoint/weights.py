@@ -10,8 +10,7 @@ from pathlib import Path
 from coremill.builder.checkpoint.config import Config
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.tensors import LazyTensor
-from coremill.formats.tensors.names import plain_name
-from coremill.formats.tensors.safetensors_file import DTYPES, StoredTensor
+from coremill.formats.tensors.safetensors_file import DTYPES, StoredTensor, plain_name
 from coremill.utils.hub import Location
 
 Naming = Callable[[str], str]  # from a stored name to the one that an architecture asks for

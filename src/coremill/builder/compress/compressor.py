@@ -1,22 +1,69 @@
 """Apply a scheme to each weight that a graph asks for, and keep the account."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from coremill.builder.compress.forms import Stored, int8_weight, palette_weight, stored_palette
 from coremill.builder.compress.gptq import Hessian, RowFeedback, fit_gptq
-from coremill.builder.compress.int8 import fit_int8
-from coremill.builder.compress.palette import fit_palette
+from coremill.builder.compress.palette import fit_palette, representable
 from coremill.builder.compress.scheme import Scheme
-from coremill.builder.compress.spill_file import SpillFile
 from coremill.formats.mil import DataType
 from coremill.formats.mil.constants import to_storage
 from coremill.formats.mil.weights import CompressedWeight, Part
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.formats.tensors.casting import require_finite
+
+_SMALLEST_NORMAL_FP16 = 2.0**-14
+
+
+class SpillFile:
+    _file: IO[bytes]
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def opened_in(self, folder: Path) -> Iterator[None]:
+        """The file has no name, so nothing is left of it however the process ends."""
+        with tempfile.TemporaryFile(dir=folder) as self._file:
+            yield
+
+    def store(self, parts: Stored) -> Callable[[], Stored]:
+        forms = {name: (part.nbytes, part.dtype, part.shape) for name, part in parts.items()}
+        with self._lock:
+            start = self._file.seek(0, 2)
+            self._file.writelines(np.ascontiguousarray(part).data for part in parts.values())
+
+        def fetch() -> Stored:
+            with self._lock:
+                self._file.seek(start)
+                return {
+                    name: np.frombuffer(self._file.read(size), dtype).reshape(shape)
+                    for name, (size, dtype, shape) in forms.items()
+                }
+
+        return fetch
+
+
+def fit_int8(tensor: LazyTensor, dtype: DataType) -> tuple[Array, Array, float]:
+    """Codes, row scales, and the RMS error as a share of the weights' RMS."""
+    codes, scales, error, energy = [], [], 0.0, 0.0
+    for block in tensor.blocks():
+        rows = block.astype(np.float32).reshape(len(block), -1)
+        largest = np.abs(rows).max(axis=1, keepdims=True)
+        scales.append(representable(np.maximum(largest / 127, _SMALLEST_NORMAL_FP16), dtype, tensor.name))
+        codes.append(np.clip(np.rint(rows / scales[-1]), -127, 127).astype(np.int8))
+        error += float(np.square(rows - codes[-1] * scales[-1]).sum())
+        energy += float(np.square(rows).sum())
+    return np.concatenate(codes), np.concatenate(scales), (error / (energy or 1)) ** 0.5
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,8 @@
 import numpy as np
 
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.affine import AffineTensor
-from coremill.formats.tensors.bits import pack_bits
 from coremill.formats.tensors.casting import cast_weights, require_finite
+from coremill.formats.tensors.packing import AffineTensor, pack_bits
 from coremill.formats.tensors.safetensors_file import StoredTensor
 
 _GROUPS = (64, 32)  # of those that MLX takes

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from coremill.builder.graph.forms import Forms
-from coremill.builder.graph.store import WeightStore
+from coremill.builder.graph.scales import Scales
 from coremill.builder.graph.tensor import Tensor
 from coremill.errors import UnsupportedError
 from coremill.formats.mil import (
@@ -16,18 +16,54 @@ from coremill.formats.mil import (
     DataType,
     Flexibility,
     Function,
+    Immediate,
     Operation,
     Opset,
     TensorType,
     Variable,
 )
 from coremill.formats.mil.program import needed
-from coremill.formats.mil.weights import CompressedWeight, Part
+from coremill.formats.mil.weights import CompressedWeight, Part, streamed
 from coremill.formats.tensors import Array, LazyTensor, Shape
+
+Compress = Callable[[LazyTensor, Part], CompressedWeight | None]  # None leaves the weight alone
 
 _NEED_IOS18 = {"read_state", "write_state", "slice_update", "constexpr_blockwise_shift_scale"}
 
 Made = TypeVar("Made")
+
+
+class WeightStore:
+    def __init__(
+        self, dtype: DataType, compress: Compress | None = None, scales: Scales | None = None
+    ) -> None:
+        self.dtype, self.scales = dtype, scales or Scales()
+        self.origins: dict[Argument, tuple[LazyTensor, Part]] = {}  # of the matrices that are not compressed
+        self._compress = compress
+        self._literals: dict[tuple[object, Shape, bytes], Immediate] = {}
+        self._dense: dict[tuple[str, Shape], Constant] = {}
+        self._matrices: dict[tuple[str, Shape], Constant | CompressedWeight] = {}
+
+    def literal(self, values: Array) -> Immediate:
+        key = (values.dtype, values.shape, values.tobytes())
+        if key not in self._literals:
+            self._literals[key] = Immediate(values)
+        return self._literals[key]
+
+    def dense(self, tensor: LazyTensor) -> Constant:
+        key = (tensor.name, tensor.shape)
+        if key not in self._dense:
+            self._dense[key] = streamed(tensor, self.dtype)
+        return self._dense[key]
+
+    def matrix(self, tensor: LazyTensor, part: Part) -> Constant | CompressedWeight:
+        key = (tensor.name, tensor.shape)
+        if key not in self._matrices:
+            compressed = self._compress(tensor, part) if self._compress and part is not Part.EXACT else None
+            self._matrices[key] = compressed or self.dense(tensor)
+            if not compressed:
+                self.origins[self.dense(tensor)] = tensor, part
+        return self._matrices[key]
 
 
 class Graph:

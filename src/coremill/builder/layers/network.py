@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
+from coremill.builder.layers.linear import Linear
 from coremill.builder.options import ConvertOptions
 from coremill.formats.manifest.recipes import Recipe, WindowedRecipe
 from coremill.formats.mil import DataType
@@ -14,6 +15,26 @@ from coremill.formats.tensors import Shape
 
 DeclareInput = Callable[[str, Shape], Tensor]  # for a float input that the task supplies
 Kind = TypeVar("Kind")
+
+
+@dataclass(frozen=True)
+class VocabularyHead:
+    """Scores every token of the vocabulary."""
+
+    project: Linear
+    cap: float | None = None  # logits are squeezed into (-cap, cap)
+    is_tied: Callable[[], bool] = lambda: (
+        False
+    )  # whether its weight is the embeddings, which may take reading both
+
+    @property
+    def rows(self) -> int:
+        return self.project.weight.shape[0]
+
+    def __call__(self, x: Tensor, first: int, last: int) -> Tensor:
+        """The logits of ids `first` up to `last`."""
+        logits = self.project.rows(first, last)(x)
+        return (logits * (1 / self.cap)).apply("tanh") * self.cap if self.cap else logits
 
 
 class Component(Protocol):

@@ -15,7 +15,7 @@ import numpy as np
 
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.linear import Linear
-from coremill.formats.mil.labels import ROTATION
+from coremill.formats.mil.views import ROTATION
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import Array, LazyTensor
 

@@ -9,8 +9,7 @@ from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.graph.forms import Forms
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Decoder
-from coremill.builder.layers.heads import VocabularyHead
-from coremill.builder.layers.network import Network
+from coremill.builder.layers.network import Network, VocabularyHead
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layouts.ports import Ports
 from coremill.builder.options import ConvertOptions

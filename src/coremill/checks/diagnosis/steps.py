@@ -8,9 +8,8 @@ from pathlib import PurePosixPath
 from coremill.checks.diagnosis.fault import Fault
 from coremill.checks.diagnosis.recording import RecordedCall, Recording
 from coremill.formats.manifest import Call, FunctionEntry, Manifest, Port, roles
-from coremill.formats.manifest.recipes import AUDIO
+from coremill.formats.manifest.recipes import AUDIO, VISION
 from coremill.formats.tensors import Array
-from coremill.pipelines.vision.recipe import VISION
 from coremill.utils.files import stem_of
 
 _PLANS = ("decode", "prefill")

@@ -15,8 +15,7 @@ import msgspec
 
 from coremill.checks.doctor import trial as worker
 from coremill.checks.doctor.results import Checkup, Examination, Trial, recommend
-from coremill.engines import apple
-from coremill.engines.names import COMPUTE_UNITS
+from coremill.engines import COMPUTE_UNITS, apple
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import damaged_files
 from coremill.formats.opening import find_bundle

@@ -17,8 +17,8 @@ import numpy as np
 from coremill.checks.doctor.results import Trial
 from coremill.checks.inspection.compute_plan import read_placement
 from coremill.checks.metrics import worst_row_error
+from coremill.engines import COMPUTE_UNITS
 from coremill.engines.compiling import loadable
-from coremill.engines.names import COMPUTE_UNITS
 from coremill.engines.select import select_engine
 from coremill.errors import CoremillError
 from coremill.formats.manifest.schema import SelfTest

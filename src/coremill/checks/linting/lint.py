@@ -10,8 +10,7 @@ from coremill.checks.linting.rules import NEED_A_RUN, RULES
 from coremill.errors import CoremillError
 from coremill.formats.manifest.integrity import check_files
 from coremill.formats.mil import Program
-from coremill.formats.mil.labels import layers_in
-from coremill.formats.mil.views import PackageView
+from coremill.formats.mil.views import PackageView, layers_in
 from coremill.formats.opening import OpenedModel, open_model
 from coremill.utils.files import PathLike
 

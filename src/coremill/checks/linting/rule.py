@@ -8,6 +8,24 @@ from typing import Literal
 from coremill.formats.mil import Operation, Variable
 from coremill.formats.mil.views import FunctionView, PackageView
 
+COREMLTOOLS = "apple/coremltools"
+GUIDE = "apple/coremltools:docs-guides/source/"
+CONVERTER = "apple/coremltools:coremltools/converters/mil/"
+PASSES = CONVERTER + "mil/passes/defs/"
+TORCH_OPS = CONVERTER + "frontend/torch/ops.py"
+APPLE_RULES = "apple/coreai-models:skills/skills/model-authoring/references/neural_engine_rules.md"
+ANEMLL = "Anemll/Anemll:"
+ANEMLL_NOTES = ANEMLL + "docs/RELEASE_NOTES_0.3.5.md"
+FORGE = "Anemll/anemll-forge:"
+FORGE_CHUNK = FORGE + "scripts/qwen38_ane_chunk.py"
+COREML_LLM = "john-rocky/CoreML-LLM:docs/"
+SILICON = "john-rocky/coreai-model-zoo:knowledge/ane-silicon-reference.md"
+COREMLMODELS = "0seba/coremlmodels:"
+MOBIUS = "FluidInference/mobius:models/"
+MOBIUS_ASR = MOBIUS + "stt/qwen3-asr-0.6b/coreml/QWEN3_ASR_COREML.md"
+EXECUTORCH = "pytorch/executorch"
+EXECUTORCH_LLAMA = EXECUTORCH + ":examples/apple/coreml/llama/"
+
 Level = Literal["error", "warning", "info"]
 LEVELS: tuple[Level, ...] = ("error", "warning", "info")
 

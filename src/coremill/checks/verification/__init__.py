@@ -1,6 +1,6 @@
 """Hold a saved bundle against transformers. Nothing here uses the code that built the bundle."""
 
-from coremill.utils.extras import needing_extra
+from coremill.errors import needing_extra
 
 with needing_extra("verify", "Comparing with a checkpoint"):
     import torch  # noqa: F401

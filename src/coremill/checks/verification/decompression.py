@@ -19,7 +19,7 @@ from coremill.errors import CoremillError
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest import Manifest
 from coremill.formats.mil import Constant, Function, Operation, Opset
-from coremill.formats.mil.labels import ROTATION
+from coremill.formats.mil.views import ROTATION
 from coremill.formats.tensors import Array
 from coremill.runtime.tables import Tables
 

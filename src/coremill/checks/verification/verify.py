@@ -14,11 +14,10 @@ from coremill.checks.verification.decompression import (
     round_as_stored,
 )
 from coremill.checks.verification.family import Inputs, family_of_bundle
-from coremill.checks.verification.layers import first_departing_layer, trace_layers
 from coremill.checks.verification.matching import UnmatchedError, compressed_weights, install_matched_weights
 from coremill.checks.verification.reference.model import Reference
 from coremill.checks.verification.target import open_target, require_same_vocabulary, with_sources
-from coremill.checks.verification.watching import Watcher
+from coremill.checks.verification.watching import Watcher, first_departing_layer, trace_layers
 from coremill.engines.select import select_engine
 from coremill.errors import OptionError
 from coremill.formats.manifest import Manifest

@@ -1,11 +1,60 @@
 """`coremill chat`"""
 
+import re
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from coremill.cli.options import engine_options, reply_options
+from coremill import ContextFullError, OptionError
+from coremill.cli.console import note, note_error
+from coremill.cli.flags import as_flags
+from coremill.cli.options import engine_options, reply_options, user_message
+from coremill.cli.replies import note_speed, say_reply
+
+if TYPE_CHECKING:
+    from coremill import Chat
+
+_HELP = (
+    "Type a message. /image FILE adds an image to the next one, /reset starts again, /help shows this, "
+    "and /quit or Ctrl-D ends."
+)
+
+
+def converse(chat: "Chat", images: list[Path]) -> None:
+    """Answer each line of standard input. The `images` go with the next message."""
+    interactive = sys.stdin.isatty()
+    if interactive:
+        note(_HELP)
+    while True:
+        if interactive:
+            click.echo("> ", nl=False, err=True)
+        line = sys.stdin.readline()
+        message = line.removeprefix("\ufeff").strip()
+        if not line or message in ("/quit", "/exit"):
+            return
+        if message == "/reset":
+            chat.reset()
+            images = []
+        elif message.startswith("/image "):
+            images.append(Path(message.removeprefix("/image ").strip().strip("'\"")))
+        elif message in ("/help", "/?", "/image"):
+            note(_HELP)
+        elif re.fullmatch(r"/[a-z]+", message):
+            note(f"There is no command {message}. To send it as a message, put it in quotes. {_HELP}")
+        elif message:
+            said, images = user_message(message, images), []
+            try:
+                say_reply(reply := chat.stream(said))
+            except ContextFullError as error:
+                note(f"{as_flags(str(error))} Type /reset to start again.")
+            except OptionError as error:
+                if not interactive:
+                    raise
+                note_error(error)  # a mistyped file name should not cost the conversation
+            else:
+                note_speed(reply.result())
 
 
 @click.command()
@@ -30,6 +79,5 @@ def command(
       coremill chat smollm2 --temperature 0.7
     """
     from coremill import load
-    from coremill.cli.conversation import converse
 
     converse(load(bundle, engine, compute_units).chat(**options), list(images))

@@ -27,7 +27,7 @@ def command(bundle: str | None, timeout: int, as_json: bool) -> int:
     import msgspec
 
     from coremill.checks.doctor.examine import examine
-    from coremill.checks.doctor.markdown import as_markdown
+    from coremill.checks.doctor.results import as_markdown
     from coremill.conversion.random_models import convert_random_models
 
     if bundle is not None:

@@ -8,7 +8,7 @@ import click
 from coremill import CoremillError
 from coremill.cli.console import note
 from coremill.cli.options import COUNT, engine_options
-from coremill.utils.extras import needing_extra
+from coremill.errors import needing_extra
 
 
 def _by_name(sources: tuple[str, ...]) -> dict[str, str]:

@@ -1,9 +1,11 @@
 """`coremill speak`"""
 
+import io
+import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,7 +13,34 @@ from coremill import CoremillError
 from coremill.cli.console import say, say_json
 from coremill.cli.options import COUNT, PATH, engine_options, json_option
 from coremill.utils.files import user_path
-from coremill.utils.outputs import check_output
+from coremill.utils.outputs import check_output, write_output
+
+if TYPE_CHECKING:
+    from coremill import Speech
+
+_CODES, _SOUND = (".json", ".npy"), (".wav", ".flac", ".mp3", ".opus")
+
+
+def _is_for_sound(path: Path) -> bool:
+    if path.suffix.lower() not in (*_CODES, *_SOUND) or path.is_dir():
+        raise CoremillError(
+            f"Cannot write {path}. Name a .json or .npy file for codes, or for sound one of: {', '.join(_SOUND)}."
+        )
+    return path.suffix.lower() in _SOUND
+
+
+def _encoded(speech: "Speech", suffix: str) -> bytes:
+    import numpy as np
+
+    from coremill import encode_sound
+
+    if suffix == ".json":
+        return f"{json.dumps(speech.codes)}\n".encode()
+    if suffix == ".npy":
+        np.save(file := io.BytesIO(), np.array(speech.codes, np.int32))
+        return file.getvalue()
+    assert speech.audio is not None
+    return encode_sound(speech.audio, speech.sample_rate, suffix[1:])
 
 
 def _pipe(clips: Iterable[Any], rate: int) -> None:
@@ -66,13 +95,12 @@ def command(
       coremill speak plapre "Hej, hvordan har du det?" -o hej.wav --voice ida
     """
     from coremill import load
-    from coremill.cli.speech_files import is_for_sound, save_speech
 
     is_piped, output = str(output) == "-", user_path(output)
     given = {name: value for name, value in options.items() if value is not None}
     if is_piped and (as_json or sys.stdout.isatty()):
         raise CoremillError("With -o -, standard output holds a WAV. Pipe it to a player, without --json.")
-    has_sound = is_piped or is_for_sound(output)
+    has_sound = is_piped or _is_for_sound(output)
     if not is_piped:
         check_output(output, [options["speaker"]])
     opened = load(bundle, engine, compute_units)
@@ -85,7 +113,7 @@ def command(
     if is_piped:
         return _pipe((said.audio for said in opened.stream_speech(text, **given)), rate)
     speech = opened.speak(text, split_sentences=split_sentences, sound=has_sound, **given)
-    save_speech(speech, output)
+    write_output(output, _encoded(speech, output.suffix.lower()))
     if as_json:
         summary = {"codes": speech.codes, "stop_reason": speech.stop_reason, "engine": speech.engine}
         utterances = [

@@ -76,7 +76,7 @@ def command(
     """
     from coremill.builder.compress.scheme import warn_if_narrow
     from coremill.builder.options import PLAIN
-    from coremill.compat.anemll.steps import CHAT, COMPILE, run_steps
+    from coremill.compat.anemll import CHAT, COMPILE, run_steps
     from coremill.engines.compiling import can_compile, require_compiler
 
     output, steps = user_path(output), {only} if only else set(range(restart, CHAT + 1))

@@ -62,7 +62,7 @@ def command(
       coremill compat anemll-chat --meta smollm2/meta.yaml --prompt "Hello" --max-tokens 20
     """
     from coremill.bundle import Bundle
-    from coremill.compat.anemll.loading import check_sizes, open_models
+    from coremill.compat.anemll import check_sizes, open_models
     from coremill.engines.select import select_engine
     from coremill.runtime.runner import Runner
 

@@ -16,9 +16,9 @@ from coremill.compat.surya.exports import layer_counts
 from coremill.compat.surya.project import Project
 from coremill.engines.base import Engine
 from coremill.formats.manifest import roles
+from coremill.formats.manifest.recipes import VISION
 from coremill.formats.tensors import Array
 from coremill.pipelines.vision.check import Qwen35Family
-from coremill.pipelines.vision.recipe import VISION
 from coremill.pipelines.vision.run.views import image_vectors, with_image
 from coremill.runtime.runner import Hooks, HostState, Outcome, Runner
 from coremill.runtime.session import Session, argmax

@@ -11,8 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from coremill.builder.compress.compressor import Compressor
 from coremill.builder.graph.scales import Scales
-from coremill.builder.layers.heads import VocabularyHead
-from coremill.builder.layers.network import Network
+from coremill.builder.layers.network import Network, VocabularyHead
 from coremill.conversion.calibration.graphs import component_graph, decoder_graph
 from coremill.conversion.calibration.palettes import calibrate_palettes
 from coremill.conversion.calibration.ranges import fit_ranges

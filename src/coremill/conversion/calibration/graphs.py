@@ -7,8 +7,7 @@ import numpy as np
 
 from coremill.builder.graph import WeightStore
 from coremill.builder.graph.scales import RecordedScales
-from coremill.builder.layers.heads import VocabularyHead
-from coremill.builder.layers.network import Component, Network
+from coremill.builder.layers.network import Component, Network, VocabularyHead
 from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.builder.layouts.caches import NoCache
 from coremill.builder.layouts.contexts import ProjectingContext

@@ -1,25 +1,25 @@
 """The engines `portable`, `fp16` and `ane-sim`: a plan, and a loop over its steps."""
 
+import mmap
 import threading
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from coremill.engines.base import Engine, Executable, Observer, State, pick_function
-from coremill.engines.interpreter.blas import single_threaded_blas
 from coremill.engines.interpreter.constants import ConstantPool
 from coremill.engines.interpreter.numerics import Numerics, working_dtype
 from coremill.engines.interpreter.planning import is_compiled, make_schedule
 from coremill.engines.interpreter.schedule import Schedule
 from coremill.engines.interpreter.shortcuts import ShortcutBinder
 from coremill.engines.interpreter.simplifying import simplified
-from coremill.engines.interpreter.state import ArrayState
 from coremill.engines.interpreter.validate import require_runnable
 from coremill.engines.ports import declared_inputs, missing_state
+from coremill.errors import CoremillError
 from coremill.formats import mil
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.tensors import Array
@@ -27,6 +27,83 @@ from coremill.utils.threads import once
 
 if TYPE_CHECKING:
     from coremill.engines.interpreter.tape import Tape
+
+
+def _zeros(type: mil.TensorType) -> Array:
+    """Small pages that are made on first write, so that the empty part of a cache costs no memory."""
+    dtype = working_dtype(type.dtype)
+    pages = mmap.mmap(-1, max(1, type.size * dtype.itemsize), flags=mmap.MAP_PRIVATE)
+    if (advice := getattr(mmap, "MADV_NOHUGEPAGE", None)) is not None:
+        pages.madvise(advice)
+    return np.frombuffer(pages, dtype, type.size).reshape(type.static_shape)
+
+
+class ArrayState(State):
+    def __init__(self, declared: Iterable[mil.Variable]) -> None:
+        self._types = {state.name: state.type for state in declared}
+        self._buffers = {name: _zeros(type) for name, type in self._types.items()}
+
+    def _buffer(self, name: str) -> Array:
+        if name not in self._buffers:
+            raise CoremillError(
+                f"This state holds no {name!r}, only: {', '.join(self._buffers) or 'nothing'}. "
+                "Make it with a function that declares that name."
+            )
+        return self._buffers[name]
+
+    def buffer_for(self, declared: mil.Variable) -> Array:
+        buffer = self._buffer(declared.name)
+        if self._types[declared.name] != declared.type:
+            raise CoremillError(
+                f"State {declared.name!r} is declared as {declared.type}, but the one given is "
+                f"{self._types[declared.name]}. Make it with this function's make_state()."
+            )
+        return buffer
+
+    def read_state(self, name: str) -> Array:
+        return self._buffer(name).copy()
+
+    def write_state(self, name: str, value: Array) -> None:
+        buffer, type = self._buffer(name), self._types[name]
+        if np.shape(value) != buffer.shape:
+            raise CoremillError(
+                f"State {name!r} is declared as {type}, but was given shape {list(np.shape(value))}."
+            )
+        with np.errstate(over="ignore"):
+            buffer[...] = np.asarray(value).astype(type.dtype.numpy)
+
+
+@cache
+def _libraries() -> list[Any]:
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class _SingleThreaded:
+    """The setting is the process's, so the last run to end restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._runs = threading.Lock(), 0
+        self._counts: list[int] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._runs == 0:
+                self._counts = [library.num_threads for library in _libraries()]
+                for library in _libraries():
+                    library.set_num_threads(1)
+            self._runs += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._runs -= 1
+            if self._runs == 0:
+                for library, count in zip(_libraries(), self._counts, strict=True):
+                    library.set_num_threads(count)
+
+
+single_threaded_blas = _SingleThreaded()
 
 
 def _recorded(

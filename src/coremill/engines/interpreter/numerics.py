@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from coremill.engines.interpreter.ops import activations, reductions
 from coremill.engines.interpreter.ops.table import OpFunction
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array
 
 SMALLEST_NORMAL_HALF = 2.0**-14
+
+_SOFTPLUS_LIMIT = 10.4  # exp(x) passes 2**15 here
+_SILU_ERROR = 1e-3
 
 
 def working_dtype(dtype: DataType) -> np.dtype[Any]:
@@ -30,3 +34,26 @@ class Numerics:
     rounds: bool = False  # each fp16 result
     smallest: float = 0.0  # fp16 results of a smaller magnitude are lost
     faults: Mapping[str, OpFunction] = field(default_factory=dict)  # replace ops whose result is fp16
+
+
+def softplus(x: Array) -> Array:
+    """N5: large inputs give zero."""
+    return np.where(x > _SOFTPLUS_LIMIT, 0, activations.softplus(x))
+
+
+def reduce_log_sum_exp(x: Array, axes: Array | None = None, keep_dims: bool = False) -> Array:
+    """N6: the maximum is not taken out first, and a sum that overflows gives zero."""
+    total = round_to_half(np.asarray(reductions.reduce_sum(np.exp(x), axes, keep_dims)))
+    return np.where(np.isinf(total), 0, np.log(total))
+
+
+def silu(x: Array) -> Array:
+    """N7: an absolute error near zero. Only its size is reported, so its shape here is a guess."""
+    return np.asarray(activations.silu(x) - _SILU_ERROR * np.exp(-x * x))
+
+
+NEURAL_ENGINE = Numerics(
+    rounds=True,
+    smallest=SMALLEST_NORMAL_HALF,  # N8
+    faults={fault.__name__: fault for fault in (softplus, reduce_log_sum_exp, silu)},
+)

@@ -7,7 +7,7 @@ import numpy as np
 
 from coremill.errors import UnsupportedError
 from coremill.formats.coreml.assembly import BlockAssembler, MalformedError, opset_named, require_static
-from coremill.formats.coreml.blob_reader import Blobs
+from coremill.formats.coreml.blobs import Blobs
 from coremill.formats.coreml.schema import messages
 from coremill.formats.mil import (
     Argument,

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from coremill.formats.coreml.blob_format import RECORD, SENTINEL, TYPE_CODES, WEIGHT_FILE
+from coremill.formats.coreml.blobs import RECORD, SENTINEL, TYPE_CODES, WEIGHT_FILE
 from coremill.formats.manifest.schema import TablePiece
 from coremill.formats.mil import DataType, TensorType
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.bits import packed_size, unpack_bits
+from coremill.formats.tensors.packing import packed_size, unpack_bits
 from coremill.formats.tensors.safetensors_file import OpenFile
 
 

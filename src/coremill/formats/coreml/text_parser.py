@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from coremill.formats.coreml.assembly import BlockAssembler, MalformedError, opset_named, require_static
-from coremill.formats.coreml.blob_reader import Blobs
+from coremill.formats.coreml.blobs import Blobs
 from coremill.formats.coreml.text_syntax import BlobName, TokenReader
 from coremill.formats.mil import (
     Argument,

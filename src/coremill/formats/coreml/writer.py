@@ -4,8 +4,7 @@ import json
 import uuid
 from pathlib import Path
 
-from coremill.formats.coreml.blob_format import WEIGHT_FILE
-from coremill.formats.coreml.blob_writer import place_blobs, write_blobs
+from coremill.formats.coreml.blobs import WEIGHT_FILE, place_blobs, write_blobs
 from coremill.formats.coreml.encoding import encode_model
 from coremill.formats.mil import Program
 from coremill.utils.atomic import staged

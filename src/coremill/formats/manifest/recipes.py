@@ -20,6 +20,8 @@ Id = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Folder = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_-]+$")]
 
+VISION = "vision"  # the tower's plan and package
+
 
 class Recipe(msgspec.Struct, frozen=True, tag_field="kind"):
     """The constants of one task. A recipe that a manifest holds directly names its `pipeline`."""

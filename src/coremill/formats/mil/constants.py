@@ -10,7 +10,7 @@ import numpy as np
 
 from coremill.formats.mil.types import DataType, TensorType
 from coremill.formats.tensors import Array
-from coremill.formats.tensors.bits import pack_bits, unpack_bits
+from coremill.formats.tensors.packing import pack_bits, unpack_bits
 
 
 def to_storage(values: Array, dtype: DataType) -> Array:

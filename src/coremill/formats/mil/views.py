@@ -1,5 +1,6 @@
 """A program, indexed for the questions that rules ask. No large constant is ever read."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -21,6 +22,9 @@ RESHAPES = frozenset({"identity", "cast", "reshape", "transpose", "expand_dims",
 MOVES = SLICES | RESHAPES
 PRODUCTS = frozenset({"conv", "conv_transpose", "linear", "matmul", "einsum", "scaled_dot_product_attention"})
 _SMALL = 1 << 16  # values
+
+ROTATION = "rotation"  # the convs `rotation_0` and `rotation_1` turn the residual, where it is turned
+_LAYER = re.compile(r"layer_(\d{1,4})_(output$)?")
 
 
 def argument(operation: Operation, name: str = "x") -> Argument | None:
@@ -141,3 +145,16 @@ class PackageView:
     def __init__(self, program: Program) -> None:
         self.functions = [FunctionView(function) for function in program.functions.values()]
         self.weight_bytes = sum(c.type.byte_count for c in {c for f in self.functions for c in f.constants})
+
+
+def layer_of(operation: Operation) -> int | None:
+    return int(match[1]) if (match := _LAYER.match(operation.name)) else None
+
+
+def layer_ended_by(operation: Operation) -> int | None:
+    return int(match[1]) if (match := _LAYER.match(operation.name)) and match[2] else None
+
+
+def layers_in(function: Function) -> list[int]:
+    """Empty for a program from another tool."""
+    return [layer for layer in map(layer_ended_by, function.operations) if layer is not None]

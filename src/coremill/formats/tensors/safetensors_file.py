@@ -7,6 +7,7 @@ memory, and it writes only tensors that are already in memory.
 import json
 import math
 import os
+import re
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_WRAPPERS = re.compile(r"^(?:(?:base_model|model|thinker|language_model|text_model)\.)+")
 
 
 @dataclass(frozen=True)
@@ -154,3 +157,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
         for _, tensor in ordered:
             for block in tensor.blocks():
                 file.write(np.ascontiguousarray(block).view(np.uint8).data)
+
+
+def plain_name(stored: str) -> str:
+    """`model.language_model.layers.0.x` and `language_model.model.layers.0.x` are both `layers.0.x`."""
+    return _WRAPPERS.sub("", stored)

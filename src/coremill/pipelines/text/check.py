@@ -4,7 +4,7 @@ from pathlib import Path
 
 from coremill.checks.verification.family import Family
 from coremill.checks.verification.reference.quirks import State
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 
 _SHIFTED_NORMS = ("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")
 

@@ -6,7 +6,6 @@ import msgspec
 
 from coremill.formats.manifest.recipes import Count, Recipe, Side, old_recipe
 
-VISION = "vision"  # the tower's plan and package
 POSITION_TABLE = "patch_positions"
 Colour = tuple[float, float, float]
 

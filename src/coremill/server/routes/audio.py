@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from coremill import Bundle, ContextFullError, OptionError, Segment, Transcript
 from coremill.server.bodies import ModelRequest, form_body
-from coremill.server.errors import ApiError
 from coremill.server.queueing import Result, queued_route
+from coremill.server.responses import ApiError
 from coremill.server.service import Client
 
 _FIELDS = {"context_text": "prompt", "word_times": "timestamp_granularities", "translate": "model"}

@@ -8,7 +8,6 @@ import msgspec
 
 from coremill import Bundle, Delta, Logprob, TextStream
 from coremill.server.bodies import json_body
-from coremill.server.errors import ApiError
 from coremill.server.generating import (
     FINISH_REASONS,
     Alternatives,
@@ -19,8 +18,8 @@ from coremill.server.generating import (
     started,
 )
 from coremill.server.queueing import Result, queued_route
+from coremill.server.responses import ApiError, encoded
 from coremill.server.service import Client
-from coremill.server.wire import encoded
 
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 _FIELDS = {"json_schema": "response_format", "template_vars": "chat_template_kwargs"}

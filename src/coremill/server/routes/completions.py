@@ -11,7 +11,6 @@ import msgspec
 
 from coremill import Bundle, ContextFullError, Logprob
 from coremill.server.bodies import json_body
-from coremill.server.errors import ApiError
 from coremill.server.generating import (
     FINISH_REASONS,
     MOST_CHOICES,
@@ -23,8 +22,8 @@ from coremill.server.generating import (
     started,
 )
 from coremill.server.queueing import Result, queued_route
+from coremill.server.responses import ApiError, encoded
 from coremill.server.service import Client
-from coremill.server.wire import encoded
 
 _Id = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 

@@ -7,8 +7,8 @@ import msgspec
 
 from coremill import Bundle
 from coremill.server.bodies import ModelRequest, json_body
-from coremill.server.errors import ApiError
 from coremill.server.queueing import Result, queued_route
+from coremill.server.responses import ApiError
 from coremill.server.service import Client
 
 MOST_TEXTS = 2048

@@ -1,4 +1,4 @@
-"""GET /v1/models"""
+"""GET /v1/models and /health"""
 
 from typing import Any
 
@@ -6,8 +6,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from coremill.server.responses import json_response
 from coremill.server.service import Service
-from coremill.server.wire import json_response
+
+
+async def _health(request: Request) -> Response:
+    return json_response({"status": "ok", "requests": Service.of(request).requests})
 
 
 def _described(service: Service, name: str) -> dict[str, Any]:
@@ -25,4 +29,4 @@ async def _one(request: Request) -> Response:
     return json_response(_described(Service.of(request), request.path_params["name"]))
 
 
-ROUTES = [Route("/v1/models", _all), Route("/v1/models/{name:path}", _one)]
+ROUTES = [Route("/health", _health), Route("/v1/models", _all), Route("/v1/models/{name:path}", _one)]

@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from coremill import Bundle, OptionError, Utterance, encode_sound, stream_sound
 from coremill.server.bodies import ModelRequest, json_body
-from coremill.server.errors import ApiError
 from coremill.server.queueing import ByteStream, Result, queued_route
+from coremill.server.responses import ApiError
 from coremill.server.service import Client
 
 _MEDIA_TYPES = {

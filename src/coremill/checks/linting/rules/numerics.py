@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, each_function, rule
-from coremill.checks.linting.rules import sources as at
 from coremill.formats.mil import Argument, DataType, Operation, Variable
 from coremill.formats.mil.views import MOVES, FunctionView, argument, is_half, setting, shape_of, small_values
 from coremill.formats.tensors.casting import FP16_MAX

@@ -1,7 +1,7 @@
 """Ops that send work off the Neural Engine."""
 
+from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, each_function, rule
-from coremill.checks.linting.rules import sources as at
 from coremill.formats.mil.views import PRODUCTS, FunctionView, argument, setting, shape_of
 
 _SMALLEST_VOCABULARY = 32000

@@ -2,11 +2,10 @@
 
 import math
 
+from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, PackageHits, each_function, rule
-from coremill.checks.linting.rules import sources as at
 from coremill.formats.mil import Argument, DataType, Variable
-from coremill.formats.mil.labels import layers_in
-from coremill.formats.mil.views import MOVES, FunctionView, PackageView, argument, shape_of
+from coremill.formats.mil.views import MOVES, FunctionView, PackageView, argument, layers_in, shape_of
 from coremill.utils.units import format_bytes
 
 LONGEST_AXIS = 16384

@@ -3,8 +3,8 @@
 import math
 from itertools import pairwise
 
+from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, PackageHits, each_function, rule
-from coremill.checks.linting.rules import sources as at
 from coremill.formats.mil import Argument, DataType, Operation, Variable
 from coremill.formats.mil.views import (
     RESHAPES,

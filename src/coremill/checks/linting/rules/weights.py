@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, PackageHits, each_function, rule
-from coremill.checks.linting.rules import sources as at
 from coremill.formats.mil import Constant, DataType, Immediate, Mapped, Operation
 from coremill.formats.mil.views import FunctionView, PackageView, argument, setting, shape_of
 from coremill.utils.units import format_bytes

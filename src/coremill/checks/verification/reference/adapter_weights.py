@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from coremill.checks.verification.reference.quirks import Quirks
 from coremill.errors import CoremillError
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.utils.files import PathLike, read_json_object
 from coremill.utils.hub import locate
 

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 import transformers
 
-from coremill.checks.verification.reference.clean_copy import link_clean_copy
-from coremill.checks.verification.reference.quirks import Quirks, State
+from coremill.checks.verification.reference.quirks import Quirks, State, link_clean_copy
 from coremill.checks.verification.reference.source_weights import (
     QUANTIZATION_KEYS,
     needs_translating,
@@ -25,7 +24,7 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Source
 from coremill.formats.manifest.origins import require_known
 from coremill.formats.tensors import Array
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from coremill.checks.verification.reference.quirks import Quirks, State
-from coremill.formats.tensors.names import plain_name
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.utils.files import inside, read_json_object
 
 QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")

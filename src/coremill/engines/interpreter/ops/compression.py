@@ -6,7 +6,7 @@ import numpy as np
 
 from coremill.engines.interpreter.ops.table import ints, op
 from coremill.formats.tensors import Array, Shape
-from coremill.formats.tensors.bits import unpack_bits
+from coremill.formats.tensors.packing import unpack_bits
 
 
 def _along(values: Array, axis: Array | None, rank: int) -> Array:

@@ -1,10 +1,15 @@
 """Mega-ASR's release: Qwen3-ASR, an adapter for degraded sound, and a router that says when it applies."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from coremill.builder.checkpoint import Weights
+from coremill.builder.checkpoint.adapter_scales import PEFT_PREFIX, AdapterScales, read_alpha
+from coremill.builder.checkpoint.config import Config
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.convolution import Conv1d
 from coremill.builder.layers.decoder import Layer
@@ -17,7 +22,7 @@ from coremill.builder.reading import Release, Route, Variant
 from coremill.errors import CoremillError
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.formats.tensors.safetensors_file import open_safetensors, plain_name
 from coremill.pipelines.qwen3_asr.recipe import (
     ADAPTER_FOLDER,
     BASE_FOLDER,
@@ -35,6 +40,8 @@ _EPSILON = 1e-5
 _LONGEST_TIMESCALE = 1e4
 _WINDOWS = (1024, 4096, 16384)  # frames. G6: the last is the longest axis that every Neural Engine takes
 _NAMES = BlockNames(("norm1", "norm2"), ("linear1", "linear2"), qkv=("self_attn.in_proj",))
+
+BLOCKS_FILE = "mega_lora_blocks.json"
 
 
 def _positions(stored: LazyTensor, steps: int) -> LazyTensor:
@@ -142,3 +149,52 @@ def _release(location: Location) -> Release | None:
 
 
 VARIANT = Variant((), files=(ROUTER_FILE,), release=_release)
+
+
+class _BlockScales(AdapterScales):
+    def __init__(self, config: Config, modules: Collection[str]) -> None:
+        super().__init__(config)
+        self._blocks_file = config.file.with_name(BLOCKS_FILE)
+        self._blocks: dict[str, list[Config]] = {}
+        listed = Config.read(self._blocks_file).values if self._blocks_file.exists() else {}
+        for name, blocks in listed.items():
+            exact = [module for module in modules if self.spellings(module)[0] == self.spellings(name)[0]]
+            alike = [module for module in modules if plain_name(module) == plain_name(name)]
+            if not alike:
+                raise CoremillError(
+                    f"{self._blocks_file} lists {name}, for which the adapter has no tensors. Download both again."
+                )
+            for module in exact or [module for module in alike if module not in self._blocks]:
+                self._blocks[module] = self._read_blocks(name, blocks)
+
+    def _read_blocks(self, name: str, blocks: Any) -> list[Config]:
+        if not (isinstance(blocks, list) and all(isinstance(block, dict) for block in blocks)):
+            raise CoremillError(f"{self._blocks_file}: {name} must be a list of objects. Download it again.")
+        return [Config(block, self._blocks_file, f"{name}[{number}].") for number, block in enumerate(blocks)]
+
+    def spellings(self, module: str) -> list[str]:
+        """As the trained model called it, and as Mega-ASR's loader does."""
+        (name,) = super().spellings(module)
+        return [name, re.sub(r"^thinker\.layers\.", "thinker.model.layers.", name)]
+
+    def by_rank(self, module: str, rank: int) -> Array:
+        if not self._blocks.get(module):
+            return super().by_rank(module, rank)
+        scales = np.zeros(rank, np.float32)
+        for block in self._blocks[module]:
+            start = block.integer("start")
+            if (end := block.integer("end", least=start + 1)) > rank:
+                raise CoremillError(
+                    f"{block.describe('end')} is {end}, but that module's rank is only {rank}."
+                )
+            own_rank = block.size("rank", end - start)
+            scales[start:end] += read_alpha(block, "alpha", own_rank) / own_rank
+        return scales
+
+
+def scales_for(config: Config, modules: Collection[str]) -> AdapterScales | None:
+    """None for an adapter that is not Mega-ASR's. `modules` are the names in the adapter's keys."""
+    is_named_so = any(module.removeprefix(PEFT_PREFIX).startswith("thinker.layers.") for module in modules)
+    return (
+        _BlockScales(config, modules) if is_named_so or config.file.with_name(BLOCKS_FILE).exists() else None
+    )

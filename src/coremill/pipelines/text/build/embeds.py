@@ -1,8 +1,8 @@
 """One stateful package that takes an embedding and gives 16 pieces of logits, as Mega-ASR's decoder does."""
 
 from coremill.builder.graph import Tensor
-from coremill.builder.layers.heads import VocabularyHead
 from coremill.builder.layers.linear import to_rows
+from coremill.builder.layers.network import VocabularyHead
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.caches import whole_model_cache
 from coremill.builder.layouts.chunks import even_ranges

@@ -18,8 +18,9 @@ from coremill.builder.layouts.components import add_component
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_conv
 from coremill.errors import CoremillError, warn
+from coremill.formats.manifest.recipes import VISION
 from coremill.formats.tensors import LazyTensor
-from coremill.pipelines.vision.recipe import POSITION_TABLE, VISION, Colour, GridRecipe, Pixels, TileRecipe
+from coremill.pipelines.vision.recipe import POSITION_TABLE, Colour, GridRecipe, Pixels, TileRecipe
 
 CHANNELS = 3
 _MOST_PATCHES = 16384  # G6: the longest axis that every Neural Engine takes

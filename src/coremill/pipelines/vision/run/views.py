@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 
 from coremill.errors import CoremillError, warn
-from coremill.formats.manifest.recipes import filled
+from coremill.formats.manifest.recipes import VISION, filled
 from coremill.formats.manifest.roles import MASK_VALUE
 from coremill.formats.tensors import Array
 from coremill.media.images import Page
 from coremill.pipelines.vision.patch_grid import Size, fitted_size, natural_size, patch_order, position_inputs
-from coremill.pipelines.vision.recipe import POSITION_TABLE, VISION, GridRecipe, TileRecipe, VisionRecipe
+from coremill.pipelines.vision.recipe import POSITION_TABLE, GridRecipe, TileRecipe, VisionRecipe
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens, fill_placeholders

@@ -1,18 +1,33 @@
-"""Every failure, in OpenAI's shape."""
+"""Responses in OpenAI's shapes: JSON, server-sent events and errors."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from coremill import BundleChangedError, ContextFullError, CoremillError, OptionError, WrongTaskError
-from coremill.server.wire import json_response
+
+LAST_EVENT = b"data: [DONE]\n\n"
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """Encode part of an answer now, as JSON takes a fraction of the memory that its objects do."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def event(value: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
 class ApiError(Exception):

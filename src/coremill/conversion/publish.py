@@ -10,6 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from coremill.checks.evaluation import Evaluation, evaluate
+from coremill.conversion.card import model_card
 from coremill.conversion.provenance import (
     CARD_NAME,
     LEGAL_FILE,
@@ -18,7 +19,6 @@ from coremill.conversion.provenance import (
     read_card,
     without_local_paths,
 )
-from coremill.conversion.publishing.card import model_card
 from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files, weight_files

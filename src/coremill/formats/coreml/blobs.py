@@ -1,18 +1,47 @@
-"""Map the blobs of a model's weight files. Only their records are read."""
+"""Read and write `weight.bin`, the blob file of a Core ML package."""
 
 import mmap
 import os
+import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
 from coremill.errors import CoremillError
-from coremill.formats.coreml.blob_format import HEADER, RECORD, SENTINEL, TYPE_CODES, VERSION
 from coremill.formats.mil import Constant, DataType, Mapped, Streamed, TensorType
-from coremill.utils import files
+from coremill.utils import files, progress
+from coremill.utils.threads import in_parallel
+
+WEIGHT_FILE = "Data/com.apple.CoreML/weights/weight.bin"  # in a package that coremill wrote
+ALIGNMENT = 64
+VERSION = 2
+SENTINEL = 0xDEADBEEF
+HEADER = struct.Struct("<II56x")  # blob count, version
+RECORD = struct.Struct("<IIQQQ32x")  # sentinel, type code, byte count, data offset, unused bits at the end
+
+TYPE_CODES = {
+    DataType.FP16: 1,
+    DataType.FP32: 2,
+    DataType.UINT8: 3,
+    DataType.INT8: 4,
+    DataType.BF16: 5,
+    DataType.INT16: 6,
+    DataType.UINT16: 7,
+    DataType.INT4: 8,
+    DataType.UINT1: 9,
+    DataType.UINT2: 10,
+    DataType.UINT4: 11,
+    DataType.UINT3: 12,
+    DataType.UINT6: 13,
+    DataType.INT32: 14,
+    DataType.UINT32: 15,
+}
 
 _PREFIX = "@model_path/"
+
+_SMALLEST_BLOB = 10  # values; coremltools keeps shorter tensors in the program
 
 
 class Absent(Streamed):
@@ -95,3 +124,48 @@ class Blobs:
         """The blobs stay mapped."""
         for file in self._files.values():
             file.close()
+
+
+def belongs_in_blob(constant: Constant) -> bool:
+    """Integers wider than a byte stay in the program, as opsets before iOS 18 require."""
+    dtype = constant.type.dtype
+    storable = dtype in (DataType.FP16, DataType.FP32) or (dtype in TYPE_CODES and dtype.bits <= 8)
+    return storable and constant.type.size >= _SMALLEST_BLOB
+
+
+def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+    return offset
+
+
+def place_blobs(constants: Iterable[Constant]) -> tuple[dict[Constant, int], int]:
+    """The offset of each blob's record, and the file's size."""
+    offsets, end = {}, HEADER.size
+    for constant in filter(belongs_in_blob, constants):
+        offsets[constant] = end + -end % ALIGNMENT
+        end = offsets[constant] + RECORD.size + constant.type.byte_count
+    return offsets, end
+
+
+def write_blobs(path: Path, constants: Iterable[Constant], activity: str) -> dict[Constant, int]:
+    """Returns the offset of each blob's record."""
+    offsets, end = place_blobs(constants)
+    with path.open("wb") as file:
+        descriptor = file.fileno()
+
+        def write(constant: Constant) -> int:
+            type, start = constant.type, offsets[constant] + RECORD.size
+            unused_bits = -(type.size * type.dtype.bits) % 8
+            record = RECORD.pack(SENTINEL, TYPE_CODES[type.dtype], type.byte_count, start, unused_bits)
+            position = _write_at(descriptor, memoryview(record), offsets[constant])
+            for piece in constant.storage():
+                position = _write_at(descriptor, piece.data, position)
+            assert position - start == type.byte_count, f"{type} gave {position - start} bytes"
+            return position
+
+        _write_at(descriptor, memoryview(HEADER.pack(len(offsets), VERSION)), 0)
+        for position in in_parallel(write, offsets):
+            progress.report(activity, position, end)
+    return offsets

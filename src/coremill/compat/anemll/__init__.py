@@ -1,1 +1,0 @@
-"""Stand in for ANEMLL's `convert_model.sh` and `chat.py`."""

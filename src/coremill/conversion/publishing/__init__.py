@@ -1,1 +1,0 @@
-"""Put a bundle on the hub, with a card that says what it is."""
