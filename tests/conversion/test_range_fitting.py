@@ -6,7 +6,7 @@ import torch
 
 import coremill
 from coremill.conversion.calibration import calibrate
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import random_ids, reference_logits, save_tokenizer, tiny_model
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close, worst_error

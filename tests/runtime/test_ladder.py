@@ -14,7 +14,7 @@ from coremill.runtime import ladder, runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.utils.files import size_on_disk
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run

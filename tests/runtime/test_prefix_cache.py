@@ -7,7 +7,7 @@ import pytest
 
 import coremill
 from coremill.runtime.runner import Runner
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.parity import assert_close, worst_error
 

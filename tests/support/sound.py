@@ -1,6 +1,6 @@
 """Seeded random checkpoints of the Kanade codec, the HiFT vocoder and WavLM, tiny or at their true shapes.
 
-`tests/tasks/speak/upstream/` holds what upstream's modules gave for exactly these weights and inputs. A change
+`tests/pipelines/plapre/upstream/` holds what upstream's modules gave for exactly these weights and inputs. A change
 to what is drawn here makes those arrays wrong.
 """
 

@@ -9,7 +9,7 @@ import numpy as np
 import transformers
 
 import coremill
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support import vocabularies
 from tests.support.checkpoints import SPECIAL_TOKENS, random_ids, save_tiny, save_tokenizer
 from tests.support.mlx_exports import WIDE, export

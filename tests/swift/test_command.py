@@ -3,8 +3,8 @@
 import pytest
 
 import coremill
-from tests.builder.architectures.test_parity import MODELS
 from tests.conftest import SMOLLM2
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import assert_refused, run
 

@@ -12,13 +12,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 import coremill
 from coremill.media.audio import read_samples
+from tests.pipelines.d1a.test_decide import REQUEST
 from tests.support.commands import assert_refused, run
 from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
 from tests.support.mega_asr import recordings
 from tests.support.sound import recording
 from tests.support.speech import RATE, clip
 from tests.support.vision import noise, save_tiny_idefics
-from tests.tasks.test_decide import REQUEST
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 

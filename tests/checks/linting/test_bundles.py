@@ -7,7 +7,7 @@ import pytest
 import coremill
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil.views import layer_of
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import run
 from tests.support.speech import save_asr, save_plapre

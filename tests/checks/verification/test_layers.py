@@ -9,7 +9,7 @@ import torch
 import coremill
 from coremill.builder.layers.norms import RmsNorm
 from coremill.pipelines.text.build import gated_delta
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.commands import run
 from tests.support.speech import clip, save_asr

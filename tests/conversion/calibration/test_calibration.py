@@ -16,7 +16,7 @@ from coremill.conversion.calibration import gradients, palettes
 from coremill.conversion.calibration import gradients as autograd
 from coremill.conversion.calibration.samples import built_in_text
 from coremill.formats.mil import DataType
-from tests.builder.architectures.test_parity import MODELS
+from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import run
 

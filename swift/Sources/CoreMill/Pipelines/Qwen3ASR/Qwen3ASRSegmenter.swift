@@ -1,5 +1,5 @@
 /// For a model that has the sound in its prompt. It writes no times, so a segment runs from cut to cut.
-struct PromptListener: Listener {
+struct Qwen3ASRSegmenter: Listener {
     struct Recipe: Decodable, Sendable {
         /// The reply is `languageLabel`, a language's name, `marker`, and the transcript.
         struct Words: Decodable {

@@ -1,5 +1,5 @@
 /// Moves a window over a recording, by the times that the model writes.
-struct WindowListener: Listener {
+struct WhisperSegmenter: Listener {
     /// A segment's ids, and its samples in the window.
     private struct Stretch {
         let ids: [Int]

@@ -116,7 +116,7 @@ extension Unicode.Scalar {
 }
 
 enum AudioRecipe: Recipe {
-    case prompted(PromptListener.Recipe)
+    case prompted(Qwen3ASRSegmenter.Recipe)
     case windowed(WindowRecipe)
 
     static let kinds = ["prompted", "windowed"]
@@ -172,8 +172,8 @@ extension ModelBundle {
             throw CoreMillError.invalidInput("The option temperature must be from 0 to 1, and maxTokens 1 or more.")
         }
         switch recipe {
-        case .prompted(let recipe): return try PromptListener(recipe, generator, options)
-        case .windowed(let recipe): return try WindowListener(recipe, generator, options)
+        case .prompted(let recipe): return try Qwen3ASRSegmenter(recipe, generator, options)
+        case .windowed(let recipe): return try WhisperSegmenter(recipe, generator, options)
         }
     }
 }
