@@ -19,7 +19,7 @@ from coremill.media.images import read_page, read_pages
 from tests.support.commands import assert_refused, run
 from tests.support.speech import RATE
 
-HEIC = Path(__file__).parent / "ocr" / "on-its-side.heic"  # 96 by 64, red at the top left, to be turned right
+HEIC = Path(__file__).parent / "on-its-side.heic"  # 96 by 64, red at the top left, to be turned right
 TIME = np.arange(3 * RATE) / RATE
 SWEEP = (0.4 * np.sin(2 * np.pi * (200 + 150 * TIME) * TIME)).astype(np.float32)
 

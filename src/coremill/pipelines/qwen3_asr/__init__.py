@@ -13,7 +13,7 @@ PIPELINE = Pipeline(
     migrate="recipe:migrate",
     architectures={"qwen3_asr": "build.architecture:read"},
     variant="build.mega_asr:VARIANT",
-    adapter_scales="build.adapter:scales_for",
+    adapter_scales="build.mega_asr:scales_for",
     samples="build.samples:Qwen3AsrSamples",
     families="check:FAMILIES",
 )
