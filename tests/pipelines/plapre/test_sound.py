@@ -12,7 +12,7 @@ import soundfile
 import soxr
 
 import coremill
-from coremill.pipelines.plapre.run.synthesizer import Synthesizer
+from coremill.pipelines.plapre.run.synthesizer import UtteranceMaker
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.sound import RATE, recording, some_codes
@@ -39,8 +39,8 @@ def test_a_seed_repeats_the_samples_and_they_are_those_of_the_codes(bundle, plap
 
 
 def test_a_sentence_is_heard_before_the_next_is_begun(bundle, monkeypatch):
-    whole, begun, say = bundle.speak(TEXT, split_sentences=True, **BRIEF), [], Synthesizer._say
-    monkeypatch.setattr(Synthesizer, "_say", lambda *given: begun.append(given[1]) or say(*given))
+    whole, begun, say = bundle.speak(TEXT, split_sentences=True, **BRIEF), [], UtteranceMaker._say
+    monkeypatch.setattr(UtteranceMaker, "_say", lambda *given: begun.append(given[1]) or say(*given))
     stream = bundle.stream_speech(TEXT, **BRIEF)
     first = next(stream)
     assert begun == ["Hej du."] and len(first.audio) == 960 * len(first.codes)

@@ -12,7 +12,7 @@ from coremill.bundle import open_runner
 from coremill.formats.tokenizer import load_tokenizer
 from coremill.media.log_mel import log_mel
 from coremill.pipelines.qwen3_asr.recipe import FEATURES
-from coremill.pipelines.qwen3_asr.run import audio_recipe, audio_vectors, window_inputs
+from coremill.pipelines.qwen3_asr.run import audio_vectors, window_inputs
 from coremill.runtime.step import Step
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
@@ -58,7 +58,7 @@ def test_padding_never_reaches_the_real_vectors(asr, asr_bundle, tmp_path):
     assert len(vectors) == 4 * 13 + 12
     assert_close(audio_vectors(open_runner(tmp_path / "bundle", "portable"), samples), vectors, 1e-4)
 
-    (given,) = window_inputs(audio_recipe(runner.manifest), samples)
+    (given,) = window_inputs(runner.manifest.recipe, samples)
     given["features"][5:] = 3  # the chunks that are all padding
     assert_close(runner.run("audio", Step.of_inputs(given)).result("vectors")[0, :64], vectors, 1e-6)
 

@@ -9,8 +9,7 @@ import torch
 from coremltools.proto.FeatureTypes_pb2 import ArrayFeatureType
 
 import coremill
-from coremill.bundle import open_runner
-from coremill.pipelines.qwen3_asr.run import with_audio
+from coremill.bundle import bundle_on, open_runner
 from coremill.pipelines.whisper.run.word_times import alignment_keys
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
@@ -91,7 +90,7 @@ def test_coremills_own_tools_work_on_it(folder):
     assert coremill.load(folder, "fp16").self_test().passed
     runner, host = open_runner(folder), WhisperKitHost(folder)
     host.start(clip(1))
-    tokens = with_audio(runner, Tokens.of(IDS[:5]), clip(1))
+    tokens = bundle_on(runner)._with_audio(Tokens.of(IDS[:5]), clip(1))
     ((rows,),) = Session(runner).results(tokens, alignment_keys(runner.manifest))
     assert_close(rows, np.vstack([host.step(id)["alignment_heads_weights"] for id in IDS[:5]]))
 

@@ -13,9 +13,10 @@ import numpy as np
 import torch
 import transformers
 
-from coremill.checks.verification.reference.quirks import Quirks, State, link_clean_copy
+from coremill.checks.verification.reference.quirks import Quirks, State
 from coremill.checks.verification.reference.source_weights import (
     QUANTIZATION_KEYS,
+    link_clean_copy,
     needs_translating,
     read_state,
     stored_vocabulary,

@@ -3,6 +3,7 @@
 This shares no code with the converter's readers, so that a mistake there cannot hide here.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from coremill.checks.verification.reference.quirks import Quirks, State
 from coremill.formats.tensors.safetensors_file import plain_name
-from coremill.utils.files import inside, read_json_object
+from coremill.utils.files import inside, read_json_object, read_text
 
 QUANTIZATION_KEYS = ("quantization", "quantization_config", "compression_config")
 
@@ -133,3 +134,19 @@ def read_state(folder: Path, quirks: Quirks) -> State:
     )
     quirks.repair(state)
     return state
+
+
+def link_clean_copy(source: Path, target: Path, quirks: Quirks) -> None:
+    """JSON becomes plain UTF-8, and weight files that the index does not name are left out."""
+    wanted = {path.name for path in weight_files(source)}
+    index = source / "model.safetensors.index.json"
+    is_stale = index.exists() and not wanted <= set(read_json_object(index)["weight_map"].values())
+    for path in source.iterdir():
+        if path == index and is_stale:
+            continue
+        if path.suffix in (".json", ".jinja") and not path.name.startswith("."):
+            (target / path.name).write_text(read_text(path), "utf-8")
+        elif path.name in wanted or not (path.name.startswith("model") and path.suffix == ".safetensors"):
+            (target / path.name).symlink_to(path)
+    config = read_json_object(source / "config.json")
+    (target / "config.json").write_text(json.dumps(quirks.own_config(config)), "utf-8")
