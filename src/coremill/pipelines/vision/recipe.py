@@ -14,7 +14,7 @@ QWEN_TURN = "<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n"
 
 SAMPLE_SIZE = (512, 512)
 SAMPLE_LINES = "Invoice 123\nTotal $42.00"
-SAMPLE_INSTRUCTION = "SURYA_OCR this image to HTML."
+SAMPLE_INSTRUCTION = "OCR this image to HTML."
 
 
 class Pixels(msgspec.Struct, frozen=True):
@@ -87,9 +87,9 @@ VisionRecipe = GridRecipe | TileRecipe
 # The model knows these exact words, and no others.
 SURYA_TASKS = {
     "page": OcrPrompt(
-        f"SURYA_OCR this image to HTML. Each block is a div with data-label and data-bbox ({_BOX}).", 12288
+        f"OCR this image to HTML. Each block is a div with data-label and data-bbox ({_BOX}).", 12288
     ),
-    "block": OcrPrompt("SURYA_OCR this block image to HTML.", 8192),
+    "block": OcrPrompt("OCR this block image to HTML.", 8192),
     "layout": OcrPrompt(
         'Output the layout of this image as JSON. Each entry is a dict with "label", "bbox", and "count" '
         f"fields. Bbox is {_BOX}.",
@@ -109,7 +109,7 @@ IDEFICS3_MARKUP = TileMarkup(
     tiles_end="\n",
     whole="<fake_token_around_image><global-img>{image}<fake_token_around_image>",
 )
-# Asked to "IDEFICS3_OCR" a picture, SmolVLM describes it. It has no tasks of its own.
+# Asked to "OCR" a picture, SmolVLM describes it. It has no tasks of its own.
 IDEFICS3_OCR = OcrPrompts(OcrPrompt("Type out all the words in this image."), SURYA_TASKS)
 
 
