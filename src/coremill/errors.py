@@ -1,4 +1,4 @@
-"""What a caller can get wrong. Each message names the file or value, the cause and the cure.
+"""The errors and warnings for bad input or use. Each message names the file or value, the cause and the cure.
 
 A message names an option as Python spells it, in backticks: `context`, `layout="native"` or `verify()`.
 The command line shows those as its flags and commands.
@@ -13,7 +13,7 @@ _is_muted = ContextVar("is_muted", default=False)
 
 
 class CoremillError(Exception):
-    """Bad input or use."""
+    """The base class of every error for bad input or use."""
 
 
 class UnsupportedError(CoremillError):
@@ -45,13 +45,14 @@ class CoremillWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a `CoremillWarning`, unless this thread has muted them."""
     if not _is_muted.get():
         warnings.warn(message, CoremillWarning, stacklevel=3)
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """In this thread alone, where `warnings.catch_warnings` would change every thread's filters."""
+    """Mute warnings in this thread alone. `warnings.catch_warnings` would change every thread's filters."""
     token = _is_muted.set(True)
     try:
         yield
@@ -61,7 +62,7 @@ def without_warnings() -> Iterator[None]:
 
 @contextmanager
 def needing_extra(extra: str, reason: str) -> Iterator[None]:
-    """Around an import. `reason` ends where "needs" can follow."""
+    """Turn a failed import into advice to install `extra`. `reason` is the subject of "needs <module>"."""
     try:
         yield
     except ModuleNotFoundError as error:

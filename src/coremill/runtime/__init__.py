@@ -1,1 +1,1 @@
-"""The host: it feeds ports by their roles and runs a manifest's plans. No model or layout is named here."""
+"""The host runtime: it runs a manifest's plans, feeding each port by its role. It names no model or layout."""

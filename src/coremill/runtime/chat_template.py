@@ -50,6 +50,7 @@ def _check_size(size: int, limit: int = MAX_LENGTH) -> None:
 
 
 def _checked(value: Any) -> Any:
+    """Return `value`, unless the template is out of time or the value is too large."""
     if time.thread_time() > _deadline.get():
         _refuse(f"it ran for more than {MAX_SECONDS} seconds, which is the limit")
     if isinstance(value, str | list | tuple):
@@ -62,7 +63,7 @@ def _checked_items(items: Iterable[Any]) -> Iterator[Any]:
 
 
 def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a filter or method that takes a width or a count."""
+    """Wrap a filter or method that takes a width or a count, so that it refuses a huge one."""
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -73,7 +74,7 @@ def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _AddChecks(NodeTransformer):
-    """Jinja's sandbox has no hook for a loop's steps, for filters or for `~`."""
+    """Adds time and size checks to loops, filters and `~`, for which Jinja's sandbox has no hook."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **keywords: Any) -> nodes.Node:
         def through(name: str, value: nodes.Node) -> nodes.Filter:
@@ -119,14 +120,15 @@ def _compile(source: str) -> jinja2.Template:
 
 
 def render_chat(source: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-    """The conversation, followed by the opening of the assistant's turn."""
+    """Render the conversation, followed by the opening of the assistant's turn."""
     given = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
     _deadline.set(time.thread_time() + MAX_SECONDS)
     try:
         pieces, length = [], 0
         for piece in _compile(source).generate({**given, "messages": messages}):
             pieces.append(piece)
-            _check_size(length := length + len(piece))
+            length += len(piece)
+            _check_size(length)
         return "".join(pieces)
     except Exception as error:  # a template is a program, and can raise anything
         raise CoremillError(

@@ -1,4 +1,4 @@
-"""From ids to text, a token at a time."""
+"""Decode token ids to text incrementally."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -11,13 +11,14 @@ _WINDOW = 8  # earlier tokens that a decoder may need: for a character's bytes, 
 
 
 class Detokenizer:
-    """The pieces join to what the tokens add to the decoding of `before`. Special tokens show only if `shown`.
+    """A streaming decoder of the tokens that follow `before`. It hides special tokens that are not in `shown`.
 
     tokenizers' `DecodeStream` cannot give up its last bytes, and fails when a run of byte tokens turns invalid.
     """
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = (), shown: Collection[int] = ()) -> None:
-        self._tokenizer, self._hidden = tokenizer, tokenizer.special_ids.difference(shown)
+        self._tokenizer = tokenizer
+        self._hidden = tokenizer.special_ids.difference(shown)
         visible = [id for id in before if self._is_visible(id)]
         start = max(0, len(visible) - _WINDOW)
         while start and self._is_byte(visible[start]):
@@ -38,7 +39,7 @@ class Detokenizer:
         return text[common_prefix(self._sent, text) :]
 
     def add(self, id: int) -> str:
-        """The text that no later token can change."""
+        """Add a token, and return the new text that no later token can change."""
         if not self._is_visible(id):
             return ""
         self._window.append(id)
@@ -54,7 +55,8 @@ class Detokenizer:
         return piece
 
     def finish(self) -> str:
-        """What was held back."""
+        """Return the text that was held back."""
         text = self._decoded()
-        piece, self._sent = self._unsent(text), text
+        piece = self._unsent(text)
+        self._sent = text
         return piece

@@ -1,4 +1,4 @@
-"""The value of an input port, worked out from its role and the step."""
+"""Compute the value of an input port from its role and the current step."""
 
 import math
 
@@ -15,7 +15,7 @@ from coremill.runtime.tables import Tables
 
 
 def visible_keys(role: Mask, step: Step, keys: int) -> Array:
-    """Boolean [T, keys]. Every token sees itself, so no row is empty."""
+    """Return the attention mask as boolean [T, keys]. Every token sees itself, so no row is empty."""
     slots = step.slot + np.arange(step.width)
     if role.span == "both_ways":
         apart = np.abs(slots[:, None] - slots)
@@ -24,7 +24,7 @@ def visible_keys(role: Mask, step: Step, keys: int) -> Array:
         key_slots = np.arange(keys)
     elif role.span == "block":
         key_slots = slots
-    else:  # each place holds the latest token that fell on it, and one that has none is put in the future
+    else:  # a ring buffer: each slot holds the latest token written to it, and an empty one counts as future
         places = keys - step.width
         history = step.slot - 1 - (step.slot - 1 - np.arange(places)) % max(places, 1)
         key_slots = np.concatenate([np.where(history >= 0, history, slots[-1] + 1), slots])
@@ -38,7 +38,7 @@ def visible_keys(role: Mask, step: Step, keys: int) -> Array:
     return np.asarray(visible & (distance < role.window) if role.window else visible)
 
 
-def _with_own_vectors(rows: Array, step: Step) -> Array:
+def _with_input_embeddings(rows: Array, step: Step) -> Array:
     for index, vector in step.tokens.vectors.items():
         if vector.shape != rows.shape[1:]:
             raise CoremillError(
@@ -49,6 +49,7 @@ def _with_own_vectors(rows: Array, step: Step) -> Array:
 
 
 def _rotary_rows(role: roles.RotaryRows, step: Step, tables: Tables) -> Array:
+    """Return the RoPE table's rows for the step. With M-RoPE, each column follows its own position axis."""
     last = tables[role.table].shape[0] - 1
     positions = np.minimum(step.tokens.positions, last)  # only padding runs past the table
     if not role.axes:
@@ -58,13 +59,13 @@ def _rotary_rows(role: roles.RotaryRows, step: Step, tables: Tables) -> Array:
 
 
 def feed(port: Port, step: Step, tables: Tables) -> Array:
-    """In any shape that holds the port's values in order. A mask is as long as its own cache."""
+    """Return the port's values, in order but in any shape. A mask is as long as its own KV cache."""
     role, tokens, per_token = port.role, step.tokens, math.prod(port.shape) // max(step.width, 1)
     match role:
         case roles.TokenIds():
             return tokens.ids
         case roles.Embeddings():
-            return _with_own_vectors(tables.rows(EMBEDDINGS, tokens.ids), step)
+            return _with_input_embeddings(tables.rows(EMBEDDINGS, tokens.ids), step)
         case roles.TableRows(table):
             return tables.rows(table, tokens.ids)
         case roles.RotaryRows():

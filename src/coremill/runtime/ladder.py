@@ -11,11 +11,9 @@ from coremill.formats.tensors import Array
 
 
 def resized(cache: Array, slots: int) -> Array:
-    """With its first slots kept. They are its last axis but one."""
-    moved, kept = (
-        np.zeros((*cache.shape[:-2], slots, cache.shape[-1]), cache.dtype),
-        min(slots, cache.shape[-2]),
-    )
+    """Return a KV cache resized to `slots` along its last axis but one, with its first slots kept."""
+    moved = np.zeros((*cache.shape[:-2], slots, cache.shape[-1]), cache.dtype)
+    kept = min(slots, cache.shape[-2])
     moved[..., :kept, :] = cache[..., :kept, :]
     return moved
 
@@ -23,7 +21,7 @@ def resized(cache: Array, slots: int) -> Array:
 def take_over(
     states: dict[tuple[StateEntry, ...], State], declared: tuple[StateEntry, ...], new: State
 ) -> None:
-    """Put `new` in the place of the state with the same names at another length, if there is one."""
+    """Register the state `new`, and move into it the contents of the same state at another context length."""
     for other in [key for key in states if [each.name for each in key] == [each.name for each in declared]]:
         old = states.pop(other)
         for entry in declared:
@@ -32,13 +30,15 @@ def take_over(
 
 
 class LoadedFunctions:
-    """Those of one length stay while a sequence holds them, and the length that was used last always does.
+    """The loaded functions, grouped by context length.
+
+    A group stays loaded while a sequence holds it, and the one that was used last always does.
 
     On a device each loaded function may have its own copy of the weights (Q10).
     """
 
     class Group(dict[Call, Executable]):
-        """Unlike a dict, it can be held weakly."""
+        """The functions of one context length. Unlike a plain dict, it can be weakly referenced."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._lengths: dict[Call, int | None] = {}  # None for a function that serves several
@@ -47,15 +47,20 @@ class LoadedFunctions:
                 length = manifest.context_of(name)
                 self._lengths[call] = length if self._lengths.get(call, length) == length else None
         self._groups = weakref.WeakValueDictionary[int, LoadedFunctions.Group]()
-        self._shared, self._latest = self.Group(), self.Group()
+        self._shared = self.Group()
+        self._latest = self.Group()
 
     def group(self, call: Call) -> "LoadedFunctions.Group":
-        if (length := self._lengths.get(call)) is None:
+        """Return the group that `call` belongs to, and mark it as the latest used."""
+        length = self._lengths.get(call)
+        if length is None:
             return self._shared
         self._latest = self._groups.setdefault(length, self.Group())
         return self._latest
 
     def get(self, call: Call, load: Callable[[], Executable]) -> Executable:
-        if call not in (group := self.group(call)):
+        """Return the loaded function for `call`, calling `load` if there is none."""
+        group = self.group(call)
+        if call not in group:
             group[call] = load()
         return group[call]

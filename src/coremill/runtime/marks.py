@@ -1,4 +1,4 @@
-"""Keep a user's text from spelling the tokens that give a conversation its structure."""
+"""Keep a user's text from being tokenized as the special tokens that structure a conversation."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-# A noncharacter. With "0" it breaks up a look-alike while a template is rendered, and with "1" it is itself.
+# A Unicode noncharacter. Followed by "0" it breaks up a special token's spelling, and by "1" it is itself.
 _ESCAPE = "\U0010fffe"
 _BREAK, _ITSELF = _ESCAPE + "0", _ESCAPE + "1"
 BYTE_TOKEN = r"<0x[0-9A-Fa-f]{2}>"
@@ -20,21 +20,24 @@ class Verbatim(str):
 
 
 def unguarded(text: str) -> str:
+    """Remove the escapes that `SpecialTokens.guard` added."""
     return text.replace(_BREAK, "").replace(_ITSELF, _ESCAPE)
 
 
 class SpecialTokens:
-    """Some of `backend`'s added tokens. They are tokens where a template wrote them, and text elsewhere."""
+    """A set of added tokens that are tokens where a template wrote them, and plain text elsewhere."""
 
     def __init__(self, backend: tokenizers.Tokenizer, ids: Mapping[str, int]) -> None:
-        self._backend, self._texts, self._ids = backend, set(ids), set(ids.values())
+        self._backend = backend
+        self._texts = set(ids)
+        self._ids = set(ids.values())
         choices = "|".join(map(re.escape, sorted(ids, key=lambda text: (-len(text), text)))) or "(?!)"
         self._genuine = re.compile(f"({choices})(?!{_BREAK})")
         self._starts = re.compile(f"(?=({choices})).", re.DOTALL)
         self._secret = _ESCAPE + secrets.token_hex(8)
 
     def guard(self, value: Any, allowed: Collection[str] = ()) -> Any:
-        """`value`, with each look-alike in its strings broken up, but for those `allowed`."""
+        """Return `value` with the special tokens in its strings escaped, except those `allowed`."""
         if isinstance(value, Mapping):
             return {self.guard(key, allowed): self.guard(item, allowed) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -45,7 +48,8 @@ class SpecialTokens:
         return self._starts.sub(lambda match: match[0] + _BREAK * (match[1] not in allowed), text)
 
     def encode(self, guarded: str) -> list[int]:
-        pieces = self._genuine.split(guarded)  # text, mark, text, and so on
+        """Tokenize guarded text. Only unescaped special tokens get their own ids."""
+        pieces = self._genuine.split(guarded)  # text, special token, text, and so on
         ids: list[int] = self._backend.encode(unguarded(guarded), add_special_tokens=False).ids
         if sum(id in self._ids for id in ids) <= len(pieces) // 2:
             return ids
@@ -54,7 +58,7 @@ class SpecialTokens:
 
     @cached_property
     def _renamed(self) -> tokenizers.Tokenizer:
-        """A copy whose marks have spellings that nobody can type, and that no normalising or merging yields."""
+        """A copy of the tokenizer whose special tokens have secret spellings, which no text can produce."""
 
         def renamed(text: str) -> str:
             return self._secret + text if text in self._texts else text

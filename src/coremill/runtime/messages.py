@@ -33,6 +33,7 @@ def join_texts(parts: Iterable[dict[str, Any]], separator: str = "") -> list[dic
 
 
 def opening(system: str | None) -> list[Message]:
+    """Return the start of a conversation: the system message, if there is one."""
     if not isinstance(system, str | None):
         raise option_error("system", "text", system)
     return [] if system is None else [{"role": "system", "content": system}]
@@ -67,10 +68,11 @@ def _parts(field: str, content: Any) -> list[dict[str, Any]]:
 
 
 def _tool_call(field: str, call: Any) -> dict[str, Any]:
-    """OpenAI gives the arguments as JSON text, and templates want the object."""
+    """Check a tool call, and parse its arguments: OpenAI gives JSON text, and templates want the object."""
     function = _typed(field, call, Mapping, "an object").get("function")
-    function = _typed(field := f"{field}.function", function, Mapping, "an object")
-    name, arguments = _typed(f"{field}.name", function.get("name"), str, "text"), function.get("arguments")
+    field = f"{field}.function"
+    name = _typed(f"{field}.name", _typed(field, function, Mapping, "an object").get("name"), str, "text")
+    arguments = function.get("arguments")
     try:
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
     except (ValueError, RecursionError):
@@ -82,7 +84,8 @@ def _tool_call(field: str, call: Any) -> dict[str, Any]:
 def _message(field: str, given: Any) -> dict[str, Any]:
     _typed(field, given, Mapping, "an object with a role and content")
     message = {key: value for key, value in given.items() if value is not None and key != "content"}
-    if (role := message.get("role")) not in _ROLES:
+    role = message.get("role")
+    if role not in _ROLES:
         raise option_error(f"{field}.role", f"one of {', '.join(_ROLES)}", role)
     calls = _typed(f"{field}.tool_calls", message.pop("tool_calls", []), list | tuple, "a list")
     if calls:
@@ -102,7 +105,7 @@ def _message(field: str, given: Any) -> dict[str, Any]:
 
 
 def read_messages(messages: Any) -> list[dict[str, Any]]:
-    """Each one's content becomes a list of text and image parts."""
+    """Check messages, and return them with each one's content as a list of text and image parts."""
     if not (isinstance(messages, list | tuple) and messages):
         raise option_error("messages", "a list of at least one message", messages)
     if len(messages) > MAX_MESSAGES:
@@ -113,14 +116,16 @@ def read_messages(messages: Any) -> list[dict[str, Any]]:
 
 
 def tool_schemas(tools: Any) -> dict[str, dict[str, Any]]:
-    """Each tool's parameters, by its name."""
+    """Check tool definitions, and return the JSON schema of each tool's parameters by its name."""
     schemas: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(_typed("tools", json_value("tools", tools), list, "a list")):
         field = f"tools[{index}]"
         if _typed(field, tool, dict, "an object").get("type", "function") != "function":
             raise option_error(f"{field}.type", '"function"', tool["type"])
-        function = _typed(field := f"{field}.function", tool.get("function"), dict, "an object")
-        if not (isinstance(name := function.get("name"), str) and re.fullmatch(r"[\w.-]+", name)):
+        field = f"{field}.function"
+        function = _typed(field, tool.get("function"), dict, "an object")
+        name = function.get("name")
+        if not (isinstance(name, str) and re.fullmatch(r"[\w.-]+", name)):
             raise option_error(f"{field}.name", "made of letters, digits, _, . and -", name)
         _typed(f"{field}.description", function.get("description"), str | None, "text")
         if name in schemas:

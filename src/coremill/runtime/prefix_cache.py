@@ -1,4 +1,4 @@
-"""Keep the caches of finished sequences, so that a prompt that starts the same way is not fed again."""
+"""Prefix caching: keep the KV caches of finished sequences, so that a shared prompt prefix is not fed again."""
 
 import hashlib
 import threading
@@ -21,7 +21,7 @@ _LONG_PROMPT = 256  # tokens; progress is reported from here on
 
 
 def _identities(prompt: Tokens) -> list[object]:
-    """Two images have the same placeholder ids, so a vector stands for itself."""
+    """Return a key for each token: its id, or the hash of its input embedding, as images share placeholder ids."""
     identities: list[object] = prompt.ids.tolist()
     for index, vector in prompt.vectors.items():
         identities[index] = hashlib.blake2b(vector.tobytes(), digest_size=16).digest()
@@ -29,7 +29,7 @@ def _identities(prompt: Tokens) -> list[object]:
 
 
 class ReusableSession(Session):
-    """Takes one whole prompt after another, and feeds only what it does not hold.
+    """A session that takes one whole prompt after another, and feeds only the part that it has not cached.
 
     Masks hide stale keys, so a KV cache can go back to any length. A recurrent state can only go back to a
     snapshot. The runner replaces those arrays and never writes into them, so a snapshot copies nothing.
@@ -48,26 +48,27 @@ class ReusableSession(Session):
         self._goal = 0  # the prompt's length, while its progress is reported
 
     def _shared(self, identities: list[object]) -> int:
-        """The last token is always fed, for its logits."""
+        """Return the length of the prefix shared with a prompt, less its last token, which is fed for its logits."""
         held = [*self._prompt[: len(self.ids)], *self.ids[len(self._prompt) :]]
         return common_prefix(held, identities[:-1])
 
     def reusable(self, identities: list[object]) -> int:
+        """Return how many tokens of a prompt need not be fed again."""
         shared = self._shared(identities)
-        return (
-            max(length for length in self._snapshots if length <= shared)
-            if self._needs_snapshot(shared)
-            else shared
-        )
+        if self._needs_snapshot(shared):
+            return max(length for length in self._snapshots if length <= shared)
+        return shared
 
     def _needs_snapshot(self, length: int) -> bool:
         has_wrapped = any(len(self.ids) > slots for slots in self._rings.values())
         return length < len(self.ids) and bool(self._recurrent or has_wrapped)
 
     def start(self, prompt: Tokens) -> Array:
+        """Rewind to the reusable prefix, feed the rest of `prompt`, and return the logits after it."""
         check_fit(len(prompt), self.context)
         identities = _identities(prompt)
-        shared, self.cached = self._shared(identities), self.reusable(identities)
+        shared = self._shared(identities)
+        self.cached = self.reusable(identities)
         self._go_back(self.cached)
         self._prompt = identities
         stops = self._likely_forks(prompt, shared)
@@ -75,16 +76,19 @@ class ReusableSession(Session):
         self._goal = len(prompt) if len(prompt) - self.cached >= _LONG_PROMPT else 0
         try:
             for stop in sorted(stop for stop in stops if self.cached < stop < len(prompt) - 1):
-                self.logits(part := self._next(prompt, stop), len(part))
+                part = self._next(prompt, stop)
+                self.logits(part, len(part))
             logits = self.extend(self._next(prompt, len(prompt)))
         finally:
-            goal, self._goal = self._goal, 0
+            goal = self._goal
+            self._goal = 0
             if goal:
                 progress.report(_READING, goal, goal)
         self._next_position = int(prompt.positions.max()) + 1
         return logits
 
     def release(self) -> None:
+        """Give the session back to its prefix cache."""
         self.state.functions = None
         if home := self._home():
             home.keep(self)
@@ -94,7 +98,7 @@ class ReusableSession(Session):
         return prompt.cut(len(self.ids), stop)
 
     def _likely_forks(self, prompt: Tokens, shared: int) -> set[int]:
-        """Where a later prompt may part from this one: after the first turn, after the last, and as this did."""
+        """Return where a later prompt may diverge: after the first turn, after the last, and where this one did."""
         prefill = self._manifest.plans.get("prefill")
         if not (self._recurrent or self._rings) or (prefill and prefill.whole_prompt):
             return set()
@@ -110,15 +114,14 @@ class ReusableSession(Session):
         del self.ids[length:]
 
     def _copied(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """What a snapshot holds of `arrays`."""
+        """Return a snapshot of `arrays`: copies of the ring buffers, and the recurrent states themselves."""
         rings = {key: array.copy() for key, array in arrays.items() if key in self._rings}
         return rings | {key: array for key, array in arrays.items() if key in self._recurrent}
 
     def _take_snapshot(self) -> None:
         self._snapshots[len(self.ids)] = self._copied(self.state.arrays)
-        if len(self._snapshots) > (
-            len(self._pinned) if self._rings else _MOST_SNAPSHOTS
-        ):  # thin out where they lie closest
+        limit = len(self._pinned) if self._rings else _MOST_SNAPSHOTS
+        if len(self._snapshots) > limit:  # thin out where they lie closest
             gaps = ((b - a, b) for a, b in pairwise(sorted(self._snapshots)) if b not in self._pinned)
             del self._snapshots[min(gaps)[1]]
 
@@ -133,14 +136,16 @@ class ReusableSession(Session):
 
 
 class PrefixCache:
-    """Up to `size` idle sessions. One that is taken belongs to its taker alone, until it is released."""
+    """A pool of up to `size` idle sessions. One that is taken belongs to its taker until it is released."""
 
     def __init__(self, runner: Runner, size: int) -> None:
-        self._runner, self._size = runner, size
+        self._runner = runner
+        self._size = size
         self._idle: list[ReusableSession] = []  # the least recently used is first
         self._lock = threading.Lock()
 
     def take(self, prompt: Tokens) -> Session:
+        """Take the idle session that saves the most of `prompt`, or make a new one."""
         if not self._size:
             return Session(self._runner)
         identities = _identities(prompt)
@@ -155,5 +160,6 @@ class PrefixCache:
             return session
 
     def keep(self, session: ReusableSession) -> None:
+        """Add an idle session, and evict the least recently used if the pool is full."""
         with self._lock:
             self._idle = [*self._idle, session][-self._size :]

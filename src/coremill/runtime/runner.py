@@ -1,4 +1,4 @@
-"""Run one plan of a manifest on one step."""
+"""Run a manifest's plans, one step at a time."""
 
 import copy
 import math
@@ -36,11 +36,13 @@ class HostState:
 
     arrays: dict[str, Array] = field(default_factory=dict)
     states: dict[tuple[StateEntry, ...], State] = field(default_factory=dict)
-    functions: object = None  # keeps those loaded that its length of a ladder needs
+    functions: object = None  # keeps the functions of its context length loaded
 
 
 @dataclass(frozen=True)
 class Hooks:
+    """Callbacks that observe a runner's steps, ops and function calls."""
+
     on_step: Callable[[str, Step, HostState], None] | None = None  # before a plan runs
     on_op: Observer | None = None
     on_call: Callable[[Call, Mapping[str, Array], Mapping[str, Array]], None] | None = None  # inputs, outputs
@@ -48,16 +50,19 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Outcome:
+    """The values of one plan run, by role."""
+
     values: dict[roles.Role, Array]
 
     @property
     def logits(self) -> Array | None:
-        """float32 [rows, vocabulary], with padding's rows."""
+        """The logits as float32 [rows, vocabulary], padding rows included. None if the plan gives none."""
         pieces = {role.first: value for role, value in self.values.items() if isinstance(role, roles.Logits)}
         rows = [pieces[first].reshape(-1, pieces[first].shape[-1]) for first in sorted(pieces)]
         return np.concatenate(rows, axis=1, dtype=np.float32) if rows else None
 
     def result(self, key: str) -> Array:
+        """Return the output whose role is `Result(key)`."""
         return self.values[roles.Result(key)]
 
 
@@ -69,7 +74,7 @@ def _in_port_form(values: Array, port: Port) -> Array:
 
 
 def _append(cache: Array, rows: Array, step: Step) -> None:
-    """Padding is left out. A cache that is shorter than the sequence is a ring."""
+    """Write a step's keys or values, without padding, to a KV cache. One that is too short wraps as a ring."""
     slots = cache.shape[-2]
     kept = np.arange(max(0, step.valid - slots), step.valid)
     with np.errstate(over="ignore"):
@@ -77,8 +82,8 @@ def _append(cache: Array, rows: Array, step: Step) -> None:
 
 
 @dataclass
-class _OnFirstUse:
-    """What is read at its first use, by one thread."""
+class _LazyParts:
+    """The parts of a bundle that are loaded on first use, under a lock."""
 
     functions: LoadedFunctions
     tokenizer: Tokenizer | None = None
@@ -86,29 +91,28 @@ class _OnFirstUse:
 
 
 class Runner:
-    """An open bundle on an engine. It stays the bundle that was opened, or says that its files changed."""
+    """An open bundle on an engine. It raises `BundleChangedError` if its files change while it is open."""
 
     def __init__(self, folder: Path, manifest: Manifest, engine: Engine) -> None:
-        self.folder, self.manifest, self.engine = folder.resolve(), manifest, engine
-        names = [
-            *(each.path for each in manifest.packages),
-            *manifest.table_files,
-        ]
+        self.folder = folder.resolve()
+        self.manifest = manifest
+        self.engine = engine
+        names = [*(each.path for each in manifest.packages), *manifest.table_files]
         files = [file for name in names for file in files_of(self.folder / name)]
         self._weights = Snapshot((file for file in files if file.suffix in _WEIGHT_SUFFIXES), *_CHANGED)
         listed = [name for name in manifest.files if name.endswith(".json") and "/" not in name]
         others = (self.folder / name for name in (manifest.text.tokenizer, *listed) if name)
-        self._files = Snapshot(
-            [*(file for file in files if file.name != "Manifest.json"), *others], *_CHANGED
-        )
+        watched = [file for file in files if file.name != "Manifest.json"]
+        self._files = Snapshot([*watched, *others], *_CHANGED)
         self._is_ladder = bool(manifest.ladder_phases)
-        self._hooks, self._loaded = Hooks(), _OnFirstUse(LoadedFunctions(manifest))
+        self._hooks = Hooks()
+        self._loaded = _LazyParts(LoadedFunctions(manifest))
         with self.reading():
             self.tables = Tables.of_bundle(self.folder, manifest)
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around any read of the bundle by path. A change is the truer cause of what else went wrong."""
+        """Guard a read of the bundle's files. If they changed, that error replaces any other, as its cause."""
         with self._loaded.lock:
             self._files.require_same()
             try:
@@ -118,6 +122,7 @@ class Runner:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The bundle's tokenizer, loaded on first use."""
         with self._loaded.lock:
             if self._loaded.tokenizer is None:
                 with self.reading():
@@ -131,12 +136,14 @@ class Runner:
             return Runner(*open_bundle(self.folder / route), self.engine)
 
     def with_hooks(self, hooks: Hooks) -> "Runner":
-        """A runner that shares this one's loaded functions and tables, and reports to `hooks`."""
+        """Return a runner that shares this one's loaded functions and tables, and reports to `hooks`."""
         other = copy.copy(self)
         other._hooks = hooks
         return other
 
     def executable(self, call: Call) -> Executable:
+        """Return the function that `call` names, loading it on first use."""
+
         def load() -> Executable:
             with self.reading():
                 return self.engine.load(self.folder / call.package, call.function)
@@ -149,13 +156,14 @@ class Runner:
         self._loaded.functions.group(call)[call] = executable
 
     def run(self, plan: str, step: Step, state: HostState | None = None) -> Outcome:
+        """Run a plan's calls on one step, update the caches in `state`, and return the outputs."""
         state, hooks = state or HostState(), self._hooks
         self._weights.require_not_overwritten()
         if hooks.on_step:
             hooks.on_step(plan, step, state)
         values: dict[roles.Role, Array] = {}
         for call in self.manifest.plans[plan].calls[:1]:
-            with self._loaded.lock:  # before any loading, so that the length that it leaves is let go first
+            with self._loaded.lock:  # before loading, so that the previous length's functions are freed first
                 state.functions = self._loaded.functions.group(call)
         for call in self.manifest.plans[plan].calls:
             function, executable = self.manifest.function(call), self.executable(call)
@@ -181,24 +189,20 @@ class Runner:
         return Outcome(values)
 
     def run_encoder(self, plan: str, given: Mapping[str, Array]) -> dict[str, Array]:
-        """Its results that the decoder is given, in the form of those ports, so that no step has to cast them."""
+        """Run an encoder, and return the decoder's inputs from it, already cast and shaped for their ports."""
         outcome = self.run(plan, Step.of_inputs(given))
-        ports = (
-            (port.role.key, port)
-            for port in self.manifest.inputs("decode")
-            if isinstance(port.role, roles.Given)
-        )
-        return {key: _in_port_form(outcome.result(key), port) for key, port in ports}
+        ports = self.manifest.inputs("decode")
+        keyed = {port.role.key: port for port in ports if isinstance(port.role, roles.Given)}
+        return {key: _in_port_form(outcome.result(key), port) for key, port in keyed.items()}
 
     def _input(self, port: Port, step: Step, state: HostState, values: dict[roles.Role, Array]) -> Array:
         if isinstance(port.role, roles.Memory):
             kept = state.arrays.get(port.role.key)
             if kept is not None and self._is_ladder and kept.size != math.prod(port.shape):
                 kept = resized(kept, port.shape[-2])
-            kept = (
-                np.zeros(port.shape, DataType(port.type).numpy) if kept is None else _in_port_form(kept, port)
-            )
-            state.arrays[port.role.key] = kept
+            if kept is None:
+                kept = np.zeros(port.shape, DataType(port.type).numpy)
+            kept = state.arrays[port.role.key] = _in_port_form(kept, port)
             return kept
         if port.role not in values:
             values[port.role] = feed(port, step, self.tables)
@@ -206,7 +210,7 @@ class Runner:
 
 
 def window_of(rows: Array, start: int, size: int) -> Array:
-    """`size` rows from `start` on, with zeros for those that lie outside."""
+    """Return `size` rows from `start` on, with zeros for those that are out of range."""
     window = np.zeros((size, *rows.shape[1:]), np.float32)
     inside = rows[max(start, 0) : start + size]
     window[max(-start, 0) :][: len(inside)] = inside
@@ -214,5 +218,7 @@ def window_of(rows: Array, start: int, size: int) -> Array:
 
 
 def run_window(runner: Runner, name: str, size: int, inputs: Mapping[str, Array], result: str) -> Array:
-    runner.manifest.plan(plan := window_plan(name, size))
+    """Run the plan `name` at window size `size`, and return one result as float32, without its batch axis."""
+    plan = window_plan(name, size)
+    runner.manifest.plan(plan)  # raises if the bundle lacks it
     return np.asarray(runner.run(plan, Step.of_inputs(inputs)).result(result)[0], np.float32)

@@ -1,4 +1,4 @@
-"""Choose the next token."""
+"""Sample the next token from logits."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ _MOST_BIAS = 1e9
 
 @dataclass(frozen=True)
 class Sampling:
-    """Checked when it is made. None leaves a step out."""
+    """Sampling settings, checked on creation. None turns a setting off."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -46,6 +46,7 @@ class Sampling:
         object.__setattr__(self, "seed", check_int("seed", self.seed, 0))
 
     def warn_of_idle(self) -> Self:
+        """Warn of settings that do nothing at a temperature of 0, and return self."""
         idle = {"top_k": (None, 1), "top_p": (None, 1), "min_p": (None, 0)}
         for name, neutral in idle.items():
             if not self.temperature and getattr(self, name) not in neutral:
@@ -66,7 +67,7 @@ def _bias_row(biases: Mapping[int, float], rows: int) -> Array:
 
 
 def ranked(scores: Array, allowed: Array, count: int | None) -> Array:
-    """Allowed ids, best first."""
+    """Return the `count` best allowed token ids, best first. None means all."""
     ids = np.flatnonzero(allowed)
     if count is not None and count < len(ids):
         ids = np.sort(ids[np.argpartition(-scores[ids], count)[:count]])
@@ -74,6 +75,7 @@ def ranked(scores: Array, allowed: Array, count: int | None) -> Array:
 
 
 def check_finite(logits: Array) -> None:
+    """Raise if any logit is NaN or infinite."""
     if not np.isfinite(logits).all():
         raise CoremillError(
             "The model's logits are not finite, most likely from an fp16 overflow. "
@@ -82,10 +84,13 @@ def check_finite(logits: Array) -> None:
 
 
 class Constraint(Protocol):
-    def allowed(self, logits: Array) -> Array:
-        """Boolean, for each id."""
+    """A restriction on which tokens may come next, such as a grammar."""
 
-    def accept(self, id: int) -> None: ...
+    def allowed(self, logits: Array) -> Array:
+        """Return a boolean mask of the token ids that may come next."""
+
+    def accept(self, id: int) -> None:
+        """Advance past the token that was chosen."""
 
 
 class Sampler:
@@ -99,16 +104,21 @@ class Sampler:
         constraint: Constraint | None = None,
         random: np.random.Generator | None = None,
     ) -> None:
-        self._allowed, self._sampling, self._constraint = allowed, sampling or Sampling(), constraint
+        self._allowed = allowed
+        self._sampling = sampling or Sampling()
+        self._constraint = constraint
         self._random = random or np.random.default_rng(self._sampling.seed)
         biases = self._sampling.logit_bias
         self._bias = None if biases is None else _bias_row(biases, len(allowed))
-        self._prompt, self._chosen = set(prompt), Counter[int]()
+        self._prompt = set(prompt)
+        self._chosen = Counter[int]()
 
     def best(self, logits: Array, count: int | None) -> Array:
+        """Return the `count` most likely token ids that may be chosen, best first."""
         return ranked(logits, self._allowed, count)
 
     def _adjusted(self, logits: Array) -> Array:
+        """Return the logits with the bias and the penalties applied."""
         sampling, scores = self._sampling, logits.astype(np.float64)
         if self._bias is not None:
             scores += self._bias

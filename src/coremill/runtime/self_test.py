@@ -28,26 +28,31 @@ PROBE_TEXT = (
 
 @dataclass(frozen=True)
 class SelfTestResult:
+    """The result of a self-test: the RMS error of each row's top logits, and the most that is allowed."""
+
     errors: tuple[float, ...]  # for each row, in logit units. Infinite where any logit is not finite
     tolerance: float
 
     @property
     def worst(self) -> float:
+        """The largest error of any row."""
         return max(self.errors)
 
     @property
     def passed(self) -> bool:
+        """Whether every row is within the tolerance."""
         return self.worst <= self.tolerance
 
 
 def _probe(runner: Runner) -> Probe:
-    """Two blocks and a padded one go through prefill, where the context has room. On a ladder, decode then moves up."""
+    """Choose a probe that prefills two and a half blocks, if they fit. On a ladder, decoding changes length."""
     manifest, context = runner.manifest, Session(runner).context
     prefill = manifest.plans.get("prefill")
     block = max(prefill.tokens if prefill else 1, _SMALLEST_BLOCK)
     wanted = prefill.tokens if prefill and prefill.whole_prompt else block * 5 // 2
     rows = min(_ROWS, (context + 1) // 2)
-    if len(ladder := manifest.plans_of("decode")) > 1:
+    ladder = manifest.plans_of("decode")
+    if len(ladder) > 1:
         wanted = max(wanted, manifest.context_of(ladder[0]) - rows // 2)
     start = min(wanted, context - rows)
     ids = np.array(runner.tokenizer.encode(PROBE_TEXT) if manifest.text.tokenizer else [], np.int64)
@@ -59,17 +64,17 @@ def _probe(runner: Runner) -> Probe:
 
 
 def probe_tokens(runner: Runner, ids: Sequence[int]) -> Tokens:
-    """A decoder that attends over an encoder gets that encoder's results for inputs of zero."""
-    if (plan := runner.manifest.encoder_plan) is None:
+    """Return the decoder's input for a probe. With cross-attention, the encoder is run on zeros."""
+    plan = runner.manifest.encoder_plan
+    if plan is None:
         return Tokens.of(ids)
-    zeros = {
-        p.role.key: np.zeros(p.shape) for p in runner.manifest.inputs(plan) if isinstance(p.role, roles.Given)
-    }
+    ports = runner.manifest.inputs(plan)
+    zeros = {port.role.key: np.zeros(port.shape) for port in ports if isinstance(port.role, roles.Given)}
     return replace(Tokens.of(ids), given=runner.run_encoder(plan, zeros))
 
 
 def record(runner: Runner, probe: Probe | None = None) -> SelfTest:
-    """The test that expects what `runner` gives."""
+    """Run a probe, and return a self-test that expects the logits that `runner` gave."""
     ids, start = probe or _probe(runner)
     logits = Session(runner).logits(probe_tokens(runner, ids), start).astype(np.float64)
     if not np.isfinite(logits).all():
@@ -88,7 +93,7 @@ def record(runner: Runner, probe: Probe | None = None) -> SelfTest:
 
 
 def judge(test: SelfTest, logits: Array) -> SelfTestResult:
-    """`logits` is [rows, vocabulary]."""
+    """Compare logits of shape [rows, vocabulary] with those that a self-test expects."""
     with np.errstate(all="ignore"):
         gaps = np.take_along_axis(logits, np.array(test.top_ids), 1) - np.array(test.top_logits)
         errors = np.where(np.isfinite(logits).all(axis=1), np.sqrt(np.square(gaps).mean(axis=1)), np.inf)
@@ -96,4 +101,5 @@ def judge(test: SelfTest, logits: Array) -> SelfTestResult:
 
 
 def replay(runner: Runner, test: SelfTest) -> SelfTestResult:
+    """Run a self-test's probe on `runner`, and judge the logits."""
     return judge(test, Session(runner).logits(probe_tokens(runner, test.ids), test.start))

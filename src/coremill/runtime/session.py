@@ -1,4 +1,4 @@
-"""One sequence on its way through a decoder."""
+"""Prefill and decode one sequence."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,10 +17,12 @@ StopReason = Literal["eos", "max_tokens", "context", "stop", "tool_calls", "canc
 
 
 def argmax(logits: Array) -> int:
+    """Choose the next token greedily."""
     return int(logits.argmax())
 
 
 def check_fit(needed: int, context: int, subject: str = "The prompt") -> None:
+    """Raise `ContextFullError` if `needed` tokens exceed the context."""
     if needed > context:
         larger = f", or convert again with `context` above {needed}" if needed < MAX_CONTEXT else ""
         raise ContextFullError(
@@ -29,10 +31,11 @@ def check_fit(needed: int, context: int, subject: str = "The prompt") -> None:
 
 
 class Session:
-    """Starts from an empty cache. No token is ever fed twice, as a recurrence would count it twice."""
+    """One sequence and its KV cache. No token is ever fed twice, as a recurrent state would count it twice."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner, self._manifest = runner, runner.manifest
+        self.runner = runner
+        self._manifest = runner.manifest
         if self._manifest.routes:
             raise self._manifest.cannot("generate tokens")
         if "decode" not in self._manifest.plans:
@@ -47,29 +50,33 @@ class Session:
 
     @staticmethod
     def after(runner: Runner, prompt: Tokens, state: HostState) -> "Session":
-        """Goes on from a `state` that already holds `prompt`."""
+        """Return a session that continues from a `state` that already holds `prompt`."""
         session = Session(runner)
-        session.state, session.ids = state, prompt.ids.tolist()
-        session._next_position, session._given = int(prompt.positions.max()) + 1, prompt.given
+        session.state = state
+        session.ids = prompt.ids.tolist()
+        session._next_position = int(prompt.positions.max()) + 1
+        session._given = prompt.given
         return session
 
     @property
     def context(self) -> int:
+        """The most tokens that the sequence can have."""
         return self._manifest.context_of("decode")
 
     @property
     def room(self) -> int:
+        """How many more tokens fit in the context."""
         return self.context - len(self.ids)
 
     def start(self, prompt: Tokens) -> Array:
-        """The logits after a whole prompt."""
+        """Feed a whole prompt, and return the logits after it."""
         return self.extend(prompt)
 
     def release(self) -> None:
-        """The reply is over, and nothing more is asked of this session."""
+        """Mark the session as finished. A reusable one goes back to its prefix cache."""
 
     def extend(self, tokens: Tokens) -> Array:
-        """Feed `tokens` the fastest way, and give the logits after the last."""
+        """Feed `tokens` the fastest way, and return the logits after the last."""
         if not len(tokens):
             raise CoremillError("The prompt is empty. Give at least one token.")
         tokens = self._admit(tokens)
@@ -86,7 +93,7 @@ class Session:
         return np.asarray(logits[-1])
 
     def generate(self, logits: Array, choose: Callable[[Array], int]) -> Iterator[tuple[int, Array]]:
-        """Each token that follows `logits`, with the scores that it was chosen from, until the context is full.
+        """Yield each next token with the logits that it was chosen from, until the context is full.
 
         A token is fed only when the next one is asked for.
         """
@@ -98,7 +105,7 @@ class Session:
             logits = self.extend(replace(Tokens.of([token]), given=self._given))
 
     def logits(self, tokens: Tokens, start: int) -> Array:
-        """Prefill `tokens[:start]`, decode the rest, and give the logits after each of those."""
+        """Prefill `tokens[:start]`, decode the rest, and return the logits after each decoded token."""
         if not 0 <= start <= len(tokens):
             raise CoremillError(f"start is {start}, but there are {len(tokens)} tokens.")
         tokens = self._admit(tokens)
@@ -107,13 +114,13 @@ class Session:
         return self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))
 
     def score(self, tokens: Tokens, start: int) -> Array:
-        """The logits after every token: in blocks up to `start` where the bundle can, then one by one."""
+        """Return the logits after every token: in blocks up to `start` where the bundle can, then one by one."""
         tokens = self._admit(tokens)
         blocks = self._stacked(self._steps("score", tokens.cut(0, start)))
         return np.concatenate([blocks, self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))])
 
     def results(self, tokens: Tokens, keys: Sequence[str]) -> list[Array]:
-        """Feed `tokens`, and give for each key that result's rows, as [groups, tokens, width]."""
+        """Feed `tokens`, and return the result that each key names, as [groups, tokens, width]."""
         steps, done = [], len(self.ids)
         for _ in self._steps("prefill", self._admit(tokens)):
             found = (np.array(self._outcome.result(key), ndmin=4)[0] for key in keys)
@@ -122,8 +129,10 @@ class Session:
         return [np.concatenate(rows, axis=1) for rows in zip(*steps, strict=True)]
 
     def check_ids(self, tokens: Tokens) -> None:
+        """Raise if a token id is outside the vocabulary."""
         rows = self._manifest.vocabulary
-        if len(outside := tokens.ids[(tokens.ids < 0) | (tokens.ids >= rows)]):
+        outside = tokens.ids[(tokens.ids < 0) | (tokens.ids >= rows)]
+        if len(outside):
             raise CoremillError(
                 f"Token id {outside[0]} has no row in this model, which has {rows}. "
                 "Check that the tokenizer belongs to the model."
@@ -156,7 +165,7 @@ class Session:
             yield None if logits is None else logits[: len(part)]
 
     def _plan_for(self, phase: str, waiting: int) -> str:
-        """On a ladder, at the shortest length that holds the step's real tokens."""
+        """Return the plan for the next step. On a ladder, it is the shortest that holds the real tokens."""
         manifest, filled = self._manifest, len(self.ids)
         for name in self._ladders.get(phase, ()):
             if filled + min(waiting, manifest.plans[name].tokens) <= manifest.context_of(name):

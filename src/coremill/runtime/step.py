@@ -1,4 +1,4 @@
-"""What goes into the decoder: a run of tokens, and one call's worth of them."""
+"""The decoder's inputs: a run of tokens, and the padded part of it that one step takes."""
 
 from __future__ import annotations
 
@@ -17,11 +17,7 @@ Embeds = Mapping[int, Array]  # start index -> [count, width]
 
 @dataclass(frozen=True)
 class Tokens:
-    """Ids, with what images, audio and speakers add to them.
-
-    `positions` is [3, n], counted from the start of this run. `vectors` replace the embeddings at their
-    indices. `given` feeds the ports of that role in every step.
-    """
+    """Token ids, with the positions and input embeddings that images, audio and speakers add."""
 
     ids: Array
     positions: Array
@@ -30,6 +26,7 @@ class Tokens:
 
     @staticmethod
     def of(ids: Sequence[int] | Array) -> Tokens:
+        """Return plain text tokens at positions 0, 1, 2 and so on."""
         values = np.asarray(ids)
         if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
             raise CoremillError(
@@ -39,19 +36,22 @@ class Tokens:
 
     @staticmethod
     def joined(runs: Sequence[Tokens]) -> Tokens:
-        """Each run's positions go on from the highest before it."""
-        positions, vectors, index, position = [], dict[int, Array](), 0, 0
+        """Concatenate runs. Each one's positions continue from the highest before it."""
+        positions = []
+        vectors: dict[int, Array] = {}
+        index = position = 0
         for run in runs:
             positions.append(run.positions + position)
             vectors |= {index + offset: vector for offset, vector in run.vectors.items()}
-            index, position = index + len(run), position + int(run.positions.max(initial=-1)) + 1
+            index += len(run)
+            position += int(run.positions.max(initial=-1)) + 1
         return Tokens(np.concatenate([run.ids for run in runs]), np.hstack(positions), vectors)
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def with_vectors(self, start: int, vectors: Array) -> Tokens:
-        """`vectors` is [count, width], and takes the place of the tokens from `start` on."""
+        """Return a copy in which `vectors`, [count, width], are the input embeddings from `start` on."""
         rows = np.asarray(vectors, np.float32)
         rows = rows[0] if rows.ndim == 3 and len(rows) == 1 else np.atleast_2d(rows)
         if rows.ndim != 2 or not 0 <= start <= len(self) - len(rows):
@@ -64,15 +64,15 @@ class Tokens:
         return replace(self, vectors={**self.vectors, **dict(enumerate(rows, start))})
 
     def with_embeds(self, embeds: Embeds | None) -> Tokens:
+        """Return a copy with input embeddings, which are given by the index at which they start."""
         tokens = self
         for start, vectors in (embeds or {}).items():
             tokens = tokens.with_vectors(start, vectors)
         return tokens
 
     def cut(self, start: int, stop: int) -> Tokens:
-        vectors = {
-            index - start: self.vectors[index] for index in range(start, stop) if index in self.vectors
-        }
+        """Return the tokens from `start` up to `stop`, with their positions and input embeddings."""
+        vectors = {at - start: self.vectors[at] for at in range(start, stop) if at in self.vectors}
         return Tokens(self.ids[start:stop], self.positions[:, start:stop], vectors, self.given)
 
 
@@ -90,7 +90,7 @@ class Step:
 
     @staticmethod
     def padded(tokens: Tokens, width: int, slot: int = 0) -> Step:
-        """Padding is id 0, at the positions that follow."""
+        """Return a step of `tokens` padded to `width` with id 0, at the positions that follow."""
         extra = width - len(tokens)
         if not extra:
             return Step(tokens, width, slot)
@@ -100,21 +100,23 @@ class Step:
 
     @staticmethod
     def of_inputs(given: Mapping[str, Array]) -> Step:
-        """For an encoder, which takes no tokens."""
+        """Return a step with named inputs and no tokens, for an encoder."""
         return Step(replace(Tokens.of([]), given=given), valid=0)
 
     @property
     def width(self) -> int:
+        """The number of tokens, padding included."""
         return len(self.tokens)
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the prefix that two sequences share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def fill_placeholders(tokens: Tokens, placeholder: int, vectors: Array, source: str) -> Tokens:
-    """`vectors` take the places of the `placeholder` ids, in order. `source` is such as "image"."""
+    """Put `vectors` in place of the `placeholder` ids, in order. `source`, such as "image", is for errors."""
     places = np.flatnonzero(tokens.ids == placeholder)
     if len(places) != len(vectors):
         raise CoremillError(

@@ -1,4 +1,4 @@
-"""The host's tables, read row by row from the bundle and never held whole."""
+"""The host's lookup tables, such as embeddings and RoPE angles. They are read by row, and never held whole."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +16,8 @@ from coremill.utils.files import inside
 
 
 def _open_pieces(folder: Path, entry: TableEntry, floats: DataType) -> LazyTensor:
-    (count, width), ends = entry.shape, np.cumsum([piece.rows for piece in entry.pieces]).tolist()
+    count, width = entry.shape
+    ends = np.cumsum([piece.rows for piece in entry.pieces]).tolist()
     if ends[-1] != count:
         raise CoremillError(
             f"The manifest's pieces hold {ends[-1]} of a table's {count} rows. Convert the model again."
@@ -53,13 +54,14 @@ def _open_table(folder: Path, entry: TableEntry, floats: DataType) -> LazyTensor
 
 
 class Tables:
-    """Each table is already times its scale."""
+    """A bundle's lookup tables by name, each already multiplied by its scale."""
 
     def __init__(self, tables: Mapping[str, LazyTensor]) -> None:
         self._tables = tables
 
     @staticmethod
     def of_bundle(folder: Path, manifest: Manifest) -> "Tables":
+        """Open the tables that a manifest lists."""
         floats = DataType(manifest.precision)
         return Tables({name: _open_table(folder, entry, floats) for name, entry in manifest.tables.items()})
 
@@ -69,9 +71,9 @@ class Tables:
         return self._tables[name]
 
     def rows(self, name: str, indices: Array) -> Array:
+        """Return the rows at `indices` of the table `name`."""
         table = self[name]
-        if len(outside := np.flatnonzero((indices < 0) | (indices >= table.shape[0]))):
-            raise CoremillError(
-                f"Id {indices[outside[0]]} has no row in {name}, which has {table.shape[0]} rows."
-            )
+        outside = indices[(indices < 0) | (indices >= table.shape[0])]
+        if len(outside):
+            raise CoremillError(f"Id {outside[0]} has no row in {name}, which has {table.shape[0]} rows.")
         return table.take(indices)

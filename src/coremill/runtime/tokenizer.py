@@ -1,4 +1,4 @@
-"""Between text and ids."""
+"""Convert between text and token ids, and apply the chat template."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -37,10 +37,12 @@ def _check_unicode(text: str) -> str:
 
 
 class Tokenizer:
-    """Nothing in it changes once it is made, so threads can share it."""
+    """A bundle's tokenizer and chat template. Immutable, so threads can share it."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._settings, self._rows, self._context = manifest.text, manifest.vocabulary, manifest.context
+        self._settings = manifest.text
+        self._rows = manifest.vocabulary
+        self._context = manifest.context
         if self._settings.tokenizer is None:
             raise WrongTaskError(
                 f"{folder} has no tokenizer, as its checkpoint had no tokenizer.json. {NO_TOKENIZER_CURE}"
@@ -62,14 +64,11 @@ class Tokenizer:
         )
 
     @cached_property
-    def _marks(self) -> SpecialTokens:
+    def _special(self) -> SpecialTokens:
         """The tokens that a user's text must not spell: special ones, end tokens, and the template's own."""
         stored = self._settings.template_ids
-        ids = {
-            *self.special_ids,
-            *self._settings.end_ids,
-            *(self.find_template_ids() if stored is None else stored),
-        }
+        template_ids = self.find_template_ids() if stored is None else stored
+        ids = {*self.special_ids, *self._settings.end_ids, *template_ids}
         texts = {
             text: id for id, text in self.added.items() if id in ids and not re.fullmatch(BYTE_TOKEN, text)
         }
@@ -77,32 +76,34 @@ class Tokenizer:
 
     @cached_property
     def has_token(self) -> Array:
-        """For each row of the head. Heads are often padded with rows that mean nothing."""
+        """A boolean mask of the LM head's rows that have a token. Heads are often padded with unused rows."""
         return np.isin(np.arange(self._rows), list(self._backend.get_vocab().values()))
 
     def find(self, token: str) -> int | None:
+        """Return a token's id, or None if the vocabulary lacks it."""
         id: int | None = self._backend.token_to_id(token)
         return id
 
     def id_of(self, token: str) -> int:
+        """Return the id of a token that the vocabulary must have."""
         if (id := self.find(token)) is None:
             raise CoremillError(f"The tokenizer has no token {token}. Check that it belongs to the model.")
         return id
 
     def encode(self, text: str) -> list[int]:
-        """Nothing is added, and a special token's text is that token."""
+        """Tokenize text, adding no BOS or EOS. A special token's spelling becomes that token."""
         return list(self._backend.encode(_check_unicode(text), add_special_tokens=False).ids)
 
     def encode_start(self, text: str, count: int) -> list[int]:
-        """The first `count` ids of `encode`, without the memory that tokenizing all of a long text takes."""
+        """Return the first `count` ids of `encode`, without tokenizing all of a long text."""
         size = _SLICE
         while len(ids := self.encode(text[:size])) < 2 * count + _SEAM_TOKENS and size < len(text):
             size *= 8
         return ids[:count]
 
     def encode_as_text(self, text: str) -> list[int]:
-        """Nothing is added, and a special token's text stays text."""
-        return self._marks.encode(self.guard(_check_unicode(text)))
+        """Tokenize text, adding no BOS or EOS. A special token's spelling stays plain text."""
+        return self._special.encode(self.guard(_check_unicode(text)))
 
     def refuse_huge(self, text: str) -> None:
         """Refuse a long text that cannot fit the context, without the memory that tokenizing it all takes."""
@@ -116,33 +117,31 @@ class Tokenizer:
                 )
 
     def encode_without_tags(self, text: str) -> list[int]:
-        """As `encode_as_text`, and a tag such as `<audio>` stays text even where it is not marked special."""
+        """Tokenize as `encode_as_text` does, also keeping as text a tag like `<audio>` that is not special."""
         starts = [tag.start() + 1 for tag in re.finditer(_TAG, text) if self.find(tag[0]) is not None]
         pieces = (text[start:stop] for start, stop in pairwise([0, *starts, len(text)]))
         return [id for piece in pieces for id in self.encode_as_text(piece)]
 
     def encode_template(self, template: str, **values: str) -> list[int]:
-        """A recipe's template: its `<...>` are tokens, and `values` stay text."""
+        """Fill in and tokenize a recipe's template. Its `<...>` are tokens, and `values` stay plain text."""
         self.refuse_huge("".join(values.values()))
-        pieces = enumerate(re.split(f"({_TAG})", template))
-        return [
-            id
-            for index, piece in pieces
-            for id in (
-                [self.id_of(piece)] if index % 2 else self.encode_without_tags(filled(piece, **values))
-            )
-        ]
+        ids: list[int] = []
+        for index, piece in enumerate(re.split(f"({_TAG})", template)):
+            ids += [self.id_of(piece)] if index % 2 else self.encode_without_tags(filled(piece, **values))
+        return ids
 
     def encode_raw(self, text: str) -> list[int]:
+        """Tokenize a prompt that uses no chat template, with one BOS if the model has it."""
         return self._with_one_start(self.encode(text))
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether the model has a chat template."""
         return self._settings.chat_template is not None
 
     def guard(self, text: str) -> str:
-        """A user's text, marked so that `encode_rendered` finds no special token in it."""
-        return str(self._marks.guard(text))
+        """Escape a user's text, so that `encode_rendered` finds no special token in it."""
+        return str(self._special.guard(text))
 
     def render_unguarded(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """Render the chat template on messages that are trusted, or already guarded."""
@@ -151,9 +150,8 @@ class Tokenizer:
                 "This model has no chat template (chat_template.jinja), as is usual for a base model. "
                 "Continue a text with `raw=True`, or convert an instruction-tuned model."
             )
-        return render_chat(
-            self._settings.chat_template, messages, {**self._settings.special_tokens, **variables}
-        )
+        variables = {**self._settings.special_tokens, **variables}
+        return render_chat(self._settings.chat_template, messages, variables)
 
     def render(
         self,
@@ -161,22 +159,24 @@ class Tokenizer:
         variables: Mapping[str, Any] | None = None,
         reply_marks: Collection[str] = (),
     ) -> str:
-        """The chat template's text, for `encode_rendered`. What the messages and variables say is guarded.
+        """Render the chat template for `encode_rendered`, with special tokens in its inputs escaped.
 
         The system and the assistant may spell the `reply_marks`, which open no turn.
         """
         guarded = [
-            self._marks.guard(message, reply_marks if message["role"] in ("system", "assistant") else ())
+            self._special.guard(message, reply_marks if message["role"] in ("system", "assistant") else ())
             | {"role": message["role"]}
             for message in messages
         ]
-        return self.render_unguarded(guarded, self._marks.guard(variables or {}))
+        return self.render_unguarded(guarded, self._special.guard(variables or {}))
 
     def encode_rendered(self, text: str) -> list[int]:
+        """Tokenize the result of `render`, with one BOS if the model has it."""
         self.refuse_huge(text)
-        return self._with_one_start(self._marks.encode(_check_unicode(text)))
+        return self._with_one_start(self._special.encode(_check_unicode(text)))
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Render and tokenize a conversation."""
         return self.encode_rendered(self.render(messages))
 
     def _with_one_start(self, ids: list[int]) -> list[int]:
@@ -184,20 +184,21 @@ class Tokenizer:
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """Return the text of token ids."""
         return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
 
     def spelling(self, id: int) -> str | None:
-        """As the vocabulary has it. None for a row with no token."""
+        """Return a token as the vocabulary spells it, or None for an id with no token."""
         text: str | None = self._backend.id_to_token(id)
         return text
 
     def text_of(self, id: int) -> str:
-        """Some tokenizers drop the space that starts a text, so `id` is read second."""
+        """Return one token's text. It is decoded twice over, as some tokenizers drop a leading space."""
         once, twice = (self.decode([id] * count, keep_special=True) for count in (1, 2))
         return twice[len(once) :] or once
 
     def bytes_of(self, id: int) -> bytes:
-        """Exact also for a token that holds only part of a character."""
+        """Return one token's bytes, exact even if it holds only part of a character."""
         text, spelling = self.text_of(id), self.spelling(id) or ""
         if "\ufffd" in text and re.fullmatch(BYTE_TOKEN, spelling):
             return bytes.fromhex(spelling[3:5])
@@ -206,4 +207,5 @@ class Tokenizer:
         return text.encode()
 
     def to_json(self) -> str:
+        """Return the tokenizer in the form of tokenizer.json."""
         return str(self._backend.to_str())

@@ -1,4 +1,4 @@
-"""Work out a manifest's `text` section from the chat template, once, so that no host has to."""
+"""Derive a manifest's `text` section from the chat template at conversion, so that no host has to."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.runtime.tokenizer import Tokenizer
 
-# By the name of each format, the texts that give it away in a chat template. The first that matches is taken.
+# For each format, the strings that identify it in a chat template. The first format that matches is taken.
 _CALL_SIGNS = {
     "gemma": ("<|tool_call>",),
     "tagged": ("<parameter=", "<tool_call><function="),
@@ -35,9 +35,8 @@ def reply_formats(template: str) -> dict[str, str | None]:
     """Return the manifest's `call_format` and `thinking_format` for a chat template."""
 
     def find(formats: dict[str, Any]) -> str | None:
-        return next(
-            (name for name, signs in formats.items() if any(sign in template for sign in signs)), None
-        )
+        found = (name for name, signs in formats.items() if any(sign in template for sign in signs))
+        return next(found, None)
 
     return {"call_format": find(_CALL_SIGNS), "thinking_format": find(_THINKING_SIGNS)}
 
