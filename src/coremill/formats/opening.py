@@ -74,7 +74,7 @@ def _locate_bundle(path: PathLike, revision: str | None = None, subfolder: str |
 
 
 def is_bundle(path: PathLike) -> bool:
-    """As against a checkpoint. What is neither here nor on the hub is refused."""
+    """Return whether `path` names a bundle rather than a checkpoint. Raises if it is neither here nor on the hub."""
     folder = _locate_bundle(path).folder
     return any((folder / name).exists() for name in _READERS)
 
@@ -82,7 +82,7 @@ def is_bundle(path: PathLike) -> bool:
 def find_bundle(
     path: PathLike, revision: str | None = None, subfolder: str | None = None
 ) -> tuple[Path, Manifest]:
-    """A folder, a zip of one or a hub id. Its weights may be damaged, which a check wants to report."""
+    """Return the folder and manifest for a folder, a zip or a hub id, without checking the weights."""
     location = _locate_bundle(path, revision, subfolder)
     for name, read in _READERS.items():
         if (location.folder / name).exists():
@@ -94,19 +94,22 @@ def find_bundle(
 def open_bundle(
     path: PathLike, revision: str | None = None, subfolder: str | None = None
 ) -> tuple[Path, Manifest]:
-    """As `find_bundle`, for running it."""
+    """Find a bundle in order to run it, which also refuses damaged weights."""
     folder, manifest = find_bundle(path, revision, subfolder)
     require_whole_weights(folder, manifest)
     return folder, manifest
 
 
 def is_lone_model(path: PathLike) -> bool:
+    """Return whether `path` names a single Core ML model rather than a bundle."""
     local = user_path(path)
     return local.suffix in _MODEL_SUFFIXES or any((local / name).exists() for name in _MODEL_FILES)
 
 
 @dataclass(frozen=True)
 class OpenedModel:
+    """The programs of a bundle, or of a single model, which has no manifest."""
+
     folder: Path  # which holds the packages
     programs: dict[str, Program]  # by their paths in it
     manifest: Manifest | None
@@ -120,7 +123,7 @@ class OpenedModel:
 
 
 def open_model(path: PathLike) -> OpenedModel:
-    """The programs of a bundle, or of one model alone. Weights that were never downloaded are `Absent`."""
+    """Read the programs of a bundle or of a single model. Weights that were never downloaded are `Absent`."""
     if is_lone_model(path):
         local = user_path(path)
         whole = Path(os.path.normpath(local.absolute()))

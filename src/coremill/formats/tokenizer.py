@@ -30,22 +30,22 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def _has_only_qwen_parts(folder: Path) -> bool:
-    """Some Qwen releases have a vocabulary and merges, and leave the rest to the tokenizer's class."""
-    if (folder / TOKENIZER_NAME).exists() or not all(
-        (folder / n).exists() for n in ("vocab.json", "merges.txt")
-    ):
+    """Return whether the tokenizer is only a vocabulary and merges, as in some Qwen releases."""
+    has_parts = (folder / "vocab.json").exists() and (folder / "merges.txt").exists()
+    if (folder / TOKENIZER_NAME).exists() or not has_parts:
         return False
-    return str(_optional_json(folder / "tokenizer_config.json").get("tokenizer_class")).startswith(
-        "Qwen2Tokenizer"
-    )
+    config = _optional_json(folder / "tokenizer_config.json")
+    return str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Return whether `load_tokenizer` has the files that it needs in `folder`."""
     return (folder / TOKENIZER_NAME).exists() or _has_only_qwen_parts(folder)
 
 
 def _from_qwen_parts(folder: Path) -> Tokenizer:
-    vocabulary, lines = read_json_object(folder / "vocab.json"), read_text(folder / "merges.txt").split("\n")
+    vocabulary = read_json_object(folder / "vocab.json")
+    lines = read_text(folder / "merges.txt").split("\n")
     merges: list[Any] = [
         tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")
     ]
@@ -55,13 +55,11 @@ def _from_qwen_parts(folder: Path) -> Tokenizer:
         raise CoremillError(
             f"vocab.json and merges.txt in {folder} make no tokenizer: {error}. Download them again."
         ) from None
-    tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.decoder = decoders.ByteLevel()
+    words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, byte_level])
     return tokenizer
 
 
@@ -85,18 +83,17 @@ def _apply_config(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
     for step in _steps(tokenizer.normalizer):
         if isinstance(step, normalizers.BertNormalizer) and config:
             step.lowercase = bool(config.get("do_lower_case", True))
-            step.strip_accents = (
-                None if config.get("strip_accents") is None else bool(config["strip_accents"])
-            )
+            strips = config.get("strip_accents")
+            step.strip_accents = None if strips is None else bool(strips)
             step.handle_chinese_chars = bool(config.get("tokenize_chinese_chars", True))
     if isinstance(adds_space := config.get("add_prefix_space"), bool):
         for step in _steps(tokenizer.pre_tokenizer):
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = adds_space
-            elif isinstance(step, pre_tokenizers.Metaspace) and adds_space == (
-                step.prepend_scheme == "never"
-            ):
-                step.prepend_scheme = "always" if adds_space else "never"
+            elif isinstance(step, pre_tokenizers.Metaspace):
+                keeps_scheme = adds_space and step.prepend_scheme != "never"
+                if not keeps_scheme:
+                    step.prepend_scheme = "always" if adds_space else "never"
 
 
 def load_tokenizer(path: Path) -> Tokenizer:
@@ -120,6 +117,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 
 def chat_template(folder: Path) -> str | None:
+    """Read the default chat template, from whichever file holds it."""
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
     template = _optional_json(folder / "chat_template.json").get("chat_template")
@@ -131,7 +129,7 @@ def chat_template(folder: Path) -> str | None:
 
 
 def named_tokens(folder: Path) -> dict[str, str]:
-    """Such as `bos_token`."""
+    """Read the special tokens by name, such as `bos_token`."""
     tokens = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):
         for name, value in _optional_json(folder / file).items():
@@ -146,10 +144,9 @@ def _configured_end_ids(folder: Path) -> set[int]:
     ids: set[int] = set()
     for section in (config, config.get("text_config"), _optional_json(folder / "generation_config.json")):
         value = section.get("eos_token_id") if isinstance(section, dict) else None
+        listed = value if isinstance(value, list) else [value]
         try:
-            stated = msgspec.convert(
-                value if isinstance(value, list) else [value], list[int | None], strict=False
-            )
+            stated = msgspec.convert(listed, list[int | None], strict=False)
         except msgspec.ValidationError:
             raise CoremillError(
                 f"A config in {folder} has eos_token_id {value!r}. Make it a token's id, or a list of them."
@@ -159,7 +156,7 @@ def _configured_end_ids(folder: Path) -> set[int]:
 
 
 def _sampling_defaults(folder: Path) -> SamplingDefaults:
-    """As transformers reads them: without `do_sample`, only the penalty counts."""
+    """Read the sampling defaults as transformers does: without `do_sample`, only the penalty counts."""
     path = folder / "generation_config.json"
     config = {key: value for key, value in _optional_json(path).items() if value is not None}
     penalty = {"repetition_penalty": config.get("repetition_penalty")}
@@ -172,7 +169,7 @@ def _sampling_defaults(folder: Path) -> SamplingDefaults:
 
 
 def describe_text(folder: Path, vocabulary: int) -> TextSettings:
-    """The text settings of a checkpoint, or of a bundle that another tool wrote."""
+    """Read the text settings of a checkpoint, or of a bundle that another tool wrote."""
     config = _optional_json(folder / "tokenizer_config.json")
     special = named_tokens(folder)
     template = chat_template(folder)

@@ -12,6 +12,8 @@ from coremill.formats.manifest import Call, FunctionEntry, PackageEntry, Plan, r
 
 @dataclass(frozen=True)
 class Contract:
+    """The packages, plans and sizes that an ANEMLL bundle's ports declare."""
+
     packages: tuple[PackageEntry, ...]
     plans: dict[str, Plan]
     context: int
@@ -19,16 +21,16 @@ class Contract:
 
 
 def _open(path: Path) -> dict[str, DeclaredFunction]:
-    """By phase. A package with one function has only `decode`."""
+    """Read a package's functions, by phase. A package with one function has only `decode`."""
     program = read_program(path, needs_weights=False)
     names = {
         "decode": "infer" if "infer" in program.functions else program.default_function,
         "prefill": "prefill",
     }
     return {
-        phase: DeclaredFunction(path, program.functions[n])
-        for phase, n in names.items()
-        if n in program.functions
+        phase: DeclaredFunction(path, program.functions[name])
+        for phase, name in names.items()
+        if name in program.functions
     }
 
 
@@ -56,7 +58,7 @@ def _chunk(
 
 
 def read_contract(folder: Path, models: Sequence[str]) -> Contract:
-    """`models` are the embeddings, the chunks in order, and the head."""
+    """Check the packages against ANEMLL's contract. `models` are the embeddings, the chunks in order, and the head."""
     embeddings, *chunks, head = (_open(folder / name) for name in models)
     first, last = chunks[0]["decode"], head["decode"]
     width, context = first.shape("hidden_states")[-1], first.shape("causal_mask")[-1]

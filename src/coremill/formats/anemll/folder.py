@@ -1,4 +1,4 @@
-"""Find the files that `meta.yaml` stands for, and describe them in a manifest."""
+"""Find the files that `meta.yaml` names, and describe them in a manifest."""
 
 import glob
 from pathlib import Path
@@ -33,7 +33,7 @@ def _find_model(location: Location, stems: Stems) -> str:
 
 
 def _text_settings(folder: Path, meta: Meta, vocabulary: int) -> TextSettings:
-    """A `tokenizer_path` is often one on its author's machine, so only one within the bundle is followed."""
+    """Read the text settings. `tokenizer_path` is often on its author's machine, so it counts only in the bundle."""
     stated = Path(meta.tokenizer or ".")
     if stated.is_absolute() or ".." in stated.parts or not (folder / stated / TOKENIZER_NAME).is_file():
         if meta.tokenizer:
@@ -43,9 +43,10 @@ def _text_settings(folder: Path, meta: Meta, vocabulary: int) -> TextSettings:
 
 
 def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
-    """With zipped models, the folder that it gives is a stand-in in the user's cache."""
+    """Return an ANEMLL bundle's folder and manifest. Zipped models are unpacked to a folder in the user's cache."""
     location.fetch(_TEXT_FILES)
-    folder, models = location.folder, [_find_model(location, stems) for stems in meta.models]
+    folder = location.folder
+    models = [_find_model(location, stems) for stems in meta.models]
     if archives := [name for name in models if name.endswith(".zip")]:
         folder = with_models_unpacked(folder, archives)
     contract = read_contract(folder, [name.removesuffix(".zip") for name in models])

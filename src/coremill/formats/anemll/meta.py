@@ -28,7 +28,7 @@ Stems = tuple[str, ...]  # the names that one model may have, without an extensi
 
 @dataclass(frozen=True)
 class Meta:
-    """`context` and `batch` are only what the file says. The packages have the last word."""
+    """The contents of `meta.yaml`. The packages override `context` and `batch` if they disagree."""
 
     embeddings: Stems
     chunks: tuple[Stems, ...]
@@ -41,29 +41,34 @@ class Meta:
 
     @property
     def models(self) -> list[Stems]:
+        """The possible names of each model, in running order."""
         return [self.embeddings, *self.chunks, self.head]
 
 
 def model_name(prefix: str, part: str, bits: int | None) -> str:
+    """Return ANEMLL's file name for a part of a model, without an extension."""
     return f"{prefix}_{part}" + (f"_lut{bits}" if bits else "")
 
 
 def chunk_name(base: str, number: int, count: int) -> str:
+    """Return ANEMLL's file name for chunk `number` of `count`, counted from 1."""
     return f"{base}_chunk_{number:02}of{count:02}"
 
 
 def chunks_named(name: str, count: int | None = None) -> tuple[Stems, ...]:
-    """Every chunk, from the name of any one, or from the name without a chunk's number."""
+    """Return the names of all chunks, given the name of any one, with or without its number."""
     stem = stem_of(name)
     numbered = _CHUNK.search(stem)
-    base, count = _CHUNK.sub("", stem), count or max(1, int(numbered[1]) if numbered else 1)
+    base = _CHUNK.sub("", stem)
+    count = count or max(1, int(numbered[1]) if numbered else 1)
     chunks = tuple((chunk_name(base, number, count),) for number in range(1, count + 1))
     return ((*chunks[0], base),) if count == 1 else chunks
 
 
 class _Section:
     def __init__(self, values: Mapping[str, Any], path: Path) -> None:
-        self._values, self._path = values, path
+        self._values = values
+        self._path = path
 
     def text(self, key: str) -> str | None:
         value = self._values.get(key, "")
@@ -110,11 +115,12 @@ def _refuse_variants(parameters: _Section, path: Path) -> None:
 
 
 def read_meta(path: Path) -> Meta:
+    """Read `meta.yaml`, and refuse the variants that coremill cannot run."""
     info, parameters = _sections(path)
     _refuse_variants(parameters, path)
 
     def names(key: str, part: str, bits_key: str) -> list[str]:
-        """As stated, and as ANEMLL's own host builds it. Published files follow either."""
+        """Return a model's name as stated, and as ANEMLL's host builds it. Published files follow either."""
         bits, stated = parameters.count(bits_key), parameters.text(key)
         built = model_name(parameters.text("model_prefix") or "llama", part, bits)
         return list(dict.fromkeys([stem_of(stated), built] if stated else [built]))

@@ -107,11 +107,13 @@ class Blobs:
     """The blobs that the program in `source` names. Each is one object, however often it is named."""
 
     def __init__(self, source: Path, needs_weights: bool = True) -> None:
-        self._source, self._needs_weights = source, needs_weights
+        self._source = source
+        self._needs_weights = needs_weights
         self._files: dict[str, _WeightFile] = {}
         self._blobs: dict[tuple[str, int, TensorType], Constant] = {}
 
     def get(self, file_name: str, offset: int, type: TensorType) -> Constant:
+        """Return the blob whose record is at `offset` in a weight file."""
         if file_name not in self._files:
             path = files.inside(self._source.parent, file_name.removeprefix(_PREFIX), self._source)
             self._files[file_name] = _WeightFile(path, self._needs_weights)
@@ -121,13 +123,13 @@ class Blobs:
         return self._blobs[key]
 
     def close(self) -> None:
-        """The blobs stay mapped."""
+        """Close the files. The blobs stay mapped."""
         for file in self._files.values():
             file.close()
 
 
 def belongs_in_blob(constant: Constant) -> bool:
-    """Integers wider than a byte stay in the program, as opsets before iOS 18 require."""
+    """Return whether a constant goes in the weight file. Before iOS 18, integers wider than a byte may not."""
     dtype = constant.type.dtype
     storable = dtype in (DataType.FP16, DataType.FP32) or (dtype in TYPE_CODES and dtype.bits <= 8)
     return storable and constant.type.size >= _SMALLEST_BLOB
@@ -141,7 +143,7 @@ def _write_at(descriptor: int, data: memoryview, offset: int) -> int:
 
 
 def place_blobs(constants: Iterable[Constant]) -> tuple[dict[Constant, int], int]:
-    """The offset of each blob's record, and the file's size."""
+    """Lay out the weight file, and return the offset of each blob's record and the file's size."""
     offsets, end = {}, HEADER.size
     for constant in filter(belongs_in_blob, constants):
         offsets[constant] = end + -end % ALIGNMENT
@@ -150,7 +152,7 @@ def place_blobs(constants: Iterable[Constant]) -> tuple[dict[Constant, int], int
 
 
 def write_blobs(path: Path, constants: Iterable[Constant], activity: str) -> dict[Constant, int]:
-    """Returns the offset of each blob's record."""
+    """Write the weight file, and return the offset of each blob's record."""
     offsets, end = place_blobs(constants)
     with path.open("wb") as file:
         descriptor = file.fileno()

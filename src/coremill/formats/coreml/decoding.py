@@ -47,7 +47,7 @@ def _color_space(feature: Any) -> str:
 
 
 class _Decoder:
-    """Equal types and values are decoded once, and are one object."""
+    """Decodes functions. Equal types and values are decoded once, and share one object."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
@@ -160,6 +160,7 @@ class _Decoder:
 
 
 def parse_model(data: bytes) -> Any:
+    """Parse the bytes of a `Model` message."""
     from google.protobuf.message import DecodeError
 
     try:
@@ -169,6 +170,7 @@ def parse_model(data: bytes) -> Any:
 
 
 def decode_model(model: Any, blobs: Blobs) -> Program:
+    """Convert a `Model` message to a program, with its weights from `blobs`."""
     kind = model.WhichOneof("Type")
     if kind not in ("mlProgram", None):
         raise UnsupportedError(

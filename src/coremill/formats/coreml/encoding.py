@@ -25,7 +25,9 @@ _LIST_FIELDS = {  # every other type is stored as bytes
 
 class _FunctionEncoder:
     def __init__(self, function: Function, offsets: Mapping[Constant, int], message: Any) -> None:
-        self._function, self._offsets, self._message = function, offsets, message
+        self._function = function
+        self._offsets = offsets
+        self._message = message
         self._block = message.block_specializations[function.opset.proto_name]
         self._constant_names: dict[Constant, str] = {}
         self._types: dict[TensorType, Any] = {}
@@ -36,9 +38,8 @@ class _FunctionEncoder:
         for variable in function.inputs:
             self._message.inputs.add(name=variable.name, type=self._type(variable.type))
         for state in function.states:
-            self._message.inputs.add(name=state.name).type.stateType.wrappedType.CopyFrom(
-                self._type(state.type)
-            )
+            port = self._message.inputs.add(name=state.name)
+            port.type.stateType.wrappedType.CopyFrom(self._type(state.type))
         for operation in function.operations:
             self._operation(operation)
         self._block.outputs.extend(variable.name for variable in function.outputs)
@@ -126,17 +127,15 @@ def _describe(function: Function, message: Any) -> None:
 
 
 def encode_model(program: Program, offsets: Mapping[Constant, int]) -> bytes:
-    """`offsets` places the constants that are in the weight file."""
+    """Serialize a program as a `Model` message. `offsets` locates the constants that are in the weight file."""
     model = messages("Model").Model()
     model.specificationVersion = max(function.opset for function in program.functions.values()).value
     model.mlProgram.version = 1
-    metadata, about = model.description.metadata, program.about
+    metadata = model.description.metadata
     metadata.userDefined.update(program.metadata)
-    metadata.shortDescription, metadata.license, metadata.versionString = (
-        about.description,
-        about.license,
-        about.version,
-    )
+    metadata.shortDescription = program.about.description
+    metadata.license = program.about.license
+    metadata.versionString = program.about.version
     for name, function in program.functions.items():
         _FunctionEncoder(function, offsets, model.mlProgram.functions[name]).encode()
     if list(program.functions) == ["main"]:

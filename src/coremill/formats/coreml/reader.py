@@ -15,7 +15,7 @@ from coremill.utils import files
 
 
 def _description(path: Path) -> dict[str, Any]:
-    """Core ML itself does not need the file, and some published models come without it."""
+    """Read `metadata.json`. Core ML does not need it, and some published models come without it."""
     match files.read_json(path) if path.exists() else [{}]:
         case [dict() as description] if isinstance(description.get("userDefinedMetadata", {}), dict):
             return description
@@ -24,7 +24,8 @@ def _description(path: Path) -> dict[str, Any]:
 
 def _color_spaces(description: dict[str, Any]) -> dict[str, str]:
     spaces = {}
-    for feature in schema if isinstance(schema := description.get("inputSchema"), list) else ():
+    schema = description.get("inputSchema")
+    for feature in schema if isinstance(schema, list) else ():
         match feature:
             case {"name": str(name), "colorspace": str(space)}:
                 spaces[name] = space.upper()
@@ -32,13 +33,13 @@ def _color_spaces(description: dict[str, Any]) -> dict[str, str]:
 
 
 def read_compiled(source: Path, blobs: Blobs) -> Program:
+    """Read a program from the `model.mil` of an `.mlmodelc`."""
     functions = parse_functions(files.read_text(source), blobs)
     if not functions:
         raise MalformedError("it has no function")
     description = _description(source.with_name("metadata.json"))
-    default = str(
-        description.get("defaultFunctionName") or ("main" if "main" in functions else next(iter(functions)))
-    )
+    fallback = "main" if "main" in functions else next(iter(functions))
+    default = str(description.get("defaultFunctionName") or fallback)
     if default not in functions:
         raise MalformedError(f"it lacks its default function, {default!r}")
     functions[default].images = _color_spaces(description)
@@ -61,7 +62,7 @@ def _root_model(package: Path) -> Path:
 
 
 def _source(path: Path) -> Path:
-    """The file that holds the program."""
+    """Return the file that holds a model's program."""
     if not path.exists():
         raise CoremillError(f"{path} does not exist. Give the path of an .mlpackage or an .mlmodelc.")
     if (path / "model.mil").exists():
@@ -97,7 +98,7 @@ def _message(source: Path) -> Any:
 
 
 def read_specification(path: Path) -> Any:
-    """A package's `Model` message."""
+    """Read a package's `Model` message."""
     source = _source(path)
     if source.suffix == ".mil":
         raise CoremillError(
@@ -108,9 +109,9 @@ def read_specification(path: Path) -> Any:
 
 
 def read_program(path: Path, needs_weights: bool = True) -> Program:
-    """From an `.mlpackage` or an `.mlmodelc`. Without `needs_weights`, those may be Git LFS pointers."""
+    """Read an `.mlpackage` or an `.mlmodelc`. Without `needs_weights`, its weights may be Git LFS pointers."""
     source = _source(path)
     with _naming(source), closing(Blobs(source, needs_weights)) as blobs:
-        return (
-            read_compiled(source, blobs) if source.suffix == ".mil" else decode_model(_message(source), blobs)
-        )
+        if source.suffix == ".mil":
+            return read_compiled(source, blobs)
+        return decode_model(_message(source), blobs)

@@ -21,7 +21,7 @@ FEATURE_TYPES = {"fp16": "FLOAT16", "fp32": "FLOAT32", "fp64": "DOUBLE", "int32"
 
 @once
 def messages(module: str) -> Any:
-    """One generated module: `Model`, `MIL` or `FeatureTypes`."""
+    """Import one generated protobuf module: `Model`, `MIL` or `FeatureTypes`."""
     if _ALIAS not in sys.modules:
         spec = importlib.util.find_spec("coremltools")
         if spec is None or spec.origin is None:

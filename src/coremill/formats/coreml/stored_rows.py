@@ -13,47 +13,39 @@ from coremill.formats.tensors.safetensors_file import OpenFile
 
 
 def _blob(file: OpenFile, record: int, dtype: DataType, *shape: int) -> int:
-    """Where its data starts."""
+    """Check that a blob has this type and shape, and return the offset of its data."""
     sentinel, code, count, start, _ = RECORD.unpack(file.read(record, RECORD.size).tobytes())
-    if (sentinel, code, count) != (
-        SENTINEL,
-        TYPE_CODES[dtype],
-        (type := TensorType(dtype, shape)).byte_count,
-    ):
+    type = TensorType(dtype, shape)
+    if (sentinel, code, count) != (SENTINEL, TYPE_CODES[dtype], type.byte_count):
         raise file.damaged(f"the manifest's {type} is not at offset {record:,}")
     return int(start)
 
 
 def open_piece(package: Path, piece: TablePiece, width: int, floats: DataType) -> LazyTensor:
-    """Its rows as float32."""
+    """Open a piece of a table as a lazy tensor whose rows are decompressed to float32."""
     file, dtype = OpenFile(package / WEIGHT_FILE), DataType(piece.type)
     start = _blob(file, piece.values, dtype, piece.rows, width)
 
     def small(record: int | None, *shape: int) -> LazyTensor | None:
-        return (
-            None
-            if record is None
-            else file.tensor("", _blob(file, record, floats, *shape), shape, floats.numpy)
-        )
+        if record is None:
+            return None
+        return file.tensor("", _blob(file, record, floats, *shape), shape, floats.numpy)
 
     palettes = small(piece.palettes, -(-piece.rows // piece.group), 1 << dtype.bits)
-    row_scales, column_scales = small(piece.row_scales, piece.rows, 1), small(piece.column_scales, 1, width)
+    row_scales = small(piece.row_scales, piece.rows, 1)
+    column_scales = small(piece.column_scales, 1, width)
 
     def read_rows(first: int, last: int) -> Array:
         if palettes:
-            skipped, count = first * width % 8, (last - first) * width  # eight codes always end on a byte
+            skipped = first * width % 8  # eight codes always end on a byte
+            count = skipped + (last - first) * width
             offset = start + (first * width - skipped) * dtype.bits // 8
-            codes = unpack_bits(
-                file.read(offset, packed_size(skipped + count, dtype.bits)), dtype.bits, skipped + count
-            )
+            codes = unpack_bits(file.read(offset, packed_size(count, dtype.bits)), dtype.bits, count)
             tables = palettes.take(np.arange(first, last) // piece.group)
             rows = np.take_along_axis(tables, codes[skipped:].reshape(-1, width), axis=1)
         else:
-            rows = (
-                file.tensor("", start, (piece.rows, width), dtype.numpy)
-                .read_rows(first, last)
-                .astype(np.float32)
-            )
+            stored = file.tensor("", start, (piece.rows, width), dtype.numpy)
+            rows = stored.read_rows(first, last).astype(np.float32)
         if row_scales:
             rows *= row_scales.read_rows(first, last)
         return np.asarray(rows * column_scales.read() if column_scales else rows)

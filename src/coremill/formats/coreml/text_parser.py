@@ -24,7 +24,7 @@ Literal = tuple[TensorType, Any]
 
 
 def _flexibility(entries: Any) -> dict[str, Flexibility]:
-    """Enumerated shapes come as named sets, each with one shape for every input."""
+    """Read the flexible shapes by input. Enumerated shapes come as named sets, each with a shape for every input."""
     parts = {key: dict(value) for key, value in entries}
     choices = [dict(choice) for choice in parts.get("EnumeratedShapes", {}).values()]
     return {
@@ -53,7 +53,8 @@ def _immediate(type: TensorType, content: Any) -> Immediate:
 
 class _Parser:
     def __init__(self, text: str, blobs: Blobs) -> None:
-        self._tokens, self._blobs = TokenReader(text), blobs
+        self._tokens = TokenReader(text)
+        self._blobs = blobs
         self._immediates: dict[tuple[TensorType, str], Immediate] = {}
 
     def program(self) -> dict[str, Function]:
@@ -84,9 +85,9 @@ class _Parser:
 
     def _attributes(self) -> dict[str, Literal]:
         tokens = self._tokens
-        return (
-            dict(tokens.items("[", lambda: (self._key(), tokens.literal()))) if tokens.peek() == "[" else {}
-        )
+        if tokens.peek() != "[":
+            return {}
+        return dict(tokens.items("[", lambda: (self._key(), tokens.literal())))
 
     def _variable(self) -> Variable:
         type = self._tokens.type()
@@ -162,4 +163,5 @@ class _Parser:
 
 
 def parse_functions(text: str, blobs: Blobs) -> dict[str, Function]:
+    """Parse the text of `model.mil` into its functions, by name."""
     return _Parser(text, blobs).program()

@@ -26,6 +26,8 @@ _MAX_NESTING = 32
 
 
 class BlobName(NamedTuple):
+    """A reference to a blob: its weight file and the offset of its record."""
+
     path: str
     offset: int
 
@@ -54,14 +56,19 @@ def _scalar(token: str) -> str | bool | int | float:
 
 
 class TokenReader:
+    """A cursor over the tokens of `model.mil`."""
+
     def __init__(self, text: str) -> None:
-        self._text, self._position = text, 0
+        self._text = text
+        self._position = 0
         self._tokens: list[str] = [*_TOKEN.findall(text), "", ""]
 
     def peek(self, ahead: int = 0) -> str:
+        """Return an upcoming token without consuming it. It is empty at the end of the text."""
         return self._tokens[self._position + ahead]
 
     def unexpected(self, wanted: str) -> MalformedError:
+        """Return the error for finding the current token where `wanted` should be."""
         if not self.peek():
             return MalformedError(f"it ends where {wanted} should follow")
         start = next(islice(_TOKEN.finditer(self._text), self._position, None)).start()
@@ -69,17 +76,20 @@ class TokenReader:
         return MalformedError(f"line {line} has {self.peek()[:60]!r} where {wanted} should be")
 
     def accept(self, token: str) -> bool:
+        """Consume `token` if it is next, and return whether it was."""
         found = self._tokens[self._position] == token
         self._position += found
         return found
 
     def expect(self, *tokens: str) -> None:
+        """Consume these tokens, or raise."""
         for token in tokens:
             if self._tokens[self._position] != token:
                 raise self.unexpected(repr(token))
             self._position += 1
 
     def name(self) -> str:
+        """Consume an identifier."""
         token = self._tokens[self._position]
         if not (token[:1].isalnum() or token[:1] == "_"):
             raise self.unexpected("a name")
@@ -87,6 +97,7 @@ class TokenReader:
         return token
 
     def items(self, opener: str, item: Callable[[], Item]) -> list[Item]:
+        """Consume a bracketed, comma-separated list, reading each element with `item`."""
         self.expect(opener)
         found: list[Item] = []
         while not self.accept(_CLOSERS[opener]):
@@ -96,7 +107,7 @@ class TokenReader:
         return found
 
     def type(self, depth: int = 0) -> TensorType:
-        """A state has the type that it wraps, and another container that of its elements, with no shape."""
+        """Consume a type. A state gives the type that it wraps; other containers give their elements', with no shape."""
         token = self.peek()
         if (type := _tensor_type(token)) is not None:
             self._position += 1
@@ -113,9 +124,11 @@ class TokenReader:
         return last if token == "state" else replace(last, shape=None)
 
     def starts_literal(self) -> bool:
+        """Return whether a literal is next."""
         return self.peek(1) in ("(", "<") if self.peek() else False
 
     def literal(self, depth: int = 0) -> tuple[TensorType, Any]:
+        """Consume a literal, and return its type and content."""
         type = self.type()
         self.expect("(")
         content = self._content(depth + 1)
@@ -123,7 +136,7 @@ class TokenReader:
         return type, content
 
     def _content(self, depth: int) -> Any:
-        """A scalar, a `BlobName`, or nested lists of them. A dictionary is a list of pairs."""
+        """Consume a scalar, a `BlobName`, or nested lists of them. A dictionary is a list of pairs."""
         token = self.peek()
         if depth > _MAX_NESTING:
             raise self.unexpected("the end of a value")

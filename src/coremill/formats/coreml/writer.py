@@ -31,6 +31,7 @@ def _package_manifest() -> str:
 
 
 def write_package(program: Program, path: Path) -> None:
+    """Write a program as a new `.mlpackage` at `path`."""
     data = path / "Data" / _AUTHOR
     (data / "weights").mkdir(parents=True)
     offsets = write_blobs(path / WEIGHT_FILE, program.constants(), f"Writing {path.name}")
@@ -39,12 +40,12 @@ def write_package(program: Program, path: Path) -> None:
 
 
 def package_size(program: Program) -> int:
-    """The bytes that `write_package` would write."""
+    """Return the number of bytes that `write_package` would write."""
     offsets, weights = place_blobs(program.constants())
     return weights + len(encode_model(program, offsets)) + len(_package_manifest())
 
 
 def replace_package(program: Program, path: Path) -> None:
-    """An earlier package at `path` stays until the new one is whole. Anything else there is refused."""
+    """Write a package atomically. An earlier package at `path` is replaced, and anything else there is refused."""
     with staged(path, True, "a package", lambda folder: (folder / "Manifest.json").is_file()) as fresh:
         write_package(program, fresh)

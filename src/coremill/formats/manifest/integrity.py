@@ -1,4 +1,4 @@
-"""Hold a bundle's files against the sizes and hashes in its manifest."""
+"""Check a bundle's files against the sizes and hashes in its manifest."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -20,6 +20,7 @@ def _ends_in_zeros(path: Path) -> bool:
 
 
 def is_pointer(path: Path) -> bool:
+    """Return whether a file is a Git LFS pointer."""
     with suppress(OSError), path.open("rb") as file:
         return is_lfs_pointer(file.read(64))
     return False
@@ -29,9 +30,8 @@ def _damage(folder: Path, name: str, listed: FileEntry, is_hashed: Callable[[Pat
     path = inside(folder, name, folder / MANIFEST_NAME)
     try:
         size = path.stat().st_size
-        if name.endswith(
-            ".mlpackage/Manifest.json"
-        ):  # coremltools writes it anew whenever it opens a package
+        # coremltools rewrites this file whenever it opens a package.
+        if name.endswith(".mlpackage/Manifest.json"):
             return None
         if size != listed.size:
             return f"{name} has {size:,} bytes, and the manifest lists {listed.size:,}."
@@ -46,7 +46,7 @@ def _damage(folder: Path, name: str, listed: FileEntry, is_hashed: Callable[[Pat
 
 
 def damaged_files(folder: Path, manifest: Manifest, names: Iterable[str] | None = None) -> list[str]:
-    """A sentence for each listed file, or each of `names`, that is missing or is not what was written."""
+    """Return a sentence for each listed file, or each of `names`, that is missing or has changed."""
 
     def check(name: str) -> str | None:
         return _damage(folder, name, manifest.files[name], lambda _: True)
@@ -55,7 +55,7 @@ def damaged_files(folder: Path, manifest: Manifest, names: Iterable[str] | None 
 
 
 def weight_files(manifest: Manifest) -> list[str]:
-    """The listed files that hold the model's numbers. People do edit the others, such as a template."""
+    """Return the listed files that hold weights. Users may edit the others, such as a template."""
     tables = manifest.table_files
     packages = tuple(f"{package.path}/" for package in manifest.packages)
     return [
@@ -68,7 +68,7 @@ def weight_files(manifest: Manifest) -> list[str]:
 
 
 def require_whole_weights(folder: Path, manifest: Manifest) -> None:
-    """Quick enough for every load: sizes, and the hash only of a file that ends in zeros."""
+    """Refuse damaged weights, quickly enough for every load: check sizes, and hash only files that end in zeros."""
     for name in weight_files(manifest):
         if damage := _damage(folder, name, manifest.files[name], _ends_in_zeros):
             if is_pointer(folder / name):
@@ -80,7 +80,7 @@ def require_whole_weights(folder: Path, manifest: Manifest) -> None:
 
 
 def check_files(folder: Path, manifest: Manifest) -> tuple[list[str], list[str]]:
-    """Sentences on damaged weights, and on other files that differ. Git LFS pointers are passed over."""
+    """Hash all files but Git LFS pointers. Return sentences on damaged weights, and on other files that differ."""
     weights = weight_files(manifest)
     present = [name for name in manifest.files if not is_pointer(folder / name)]
     others = damaged_files(folder, manifest, [name for name in present if name not in weights])

@@ -30,7 +30,7 @@ class Recipe(msgspec.Struct, frozen=True, tag_field="kind"):
 
 
 class LogMel(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Slaney mel bands of a centred STFT's power, with a periodic Hann window, and without the `last_frame`.
+    """Log-mel features: Slaney bands of a centred STFT's power, with a periodic Hann window and no `last_frame`.
 
     A value is (log10(max(power, floor)) + offset) / scale. The logarithm is first raised to within
     `decades`, if given, of the clip's largest. A clip is padded with silence to `min_samples`.
@@ -47,25 +47,27 @@ class LogMel(msgspec.Struct, frozen=True, omit_defaults=True):
     last_frame: bool = False  # true keeps it
 
     def frame_count(self, samples: int) -> int:
+        """Return the number of frames for a clip of this many samples."""
         return max(samples, self.min_samples) // self.hop + self.last_frame
 
 
 class WindowedRecipe(Recipe, frozen=True):
-    """Its component has a plan for each of `windows`, and an input `valid` that is 0 in padding."""
+    """A recipe whose component has a plan for each of `windows`, and an input `valid` that is 0 in padding."""
 
     windows: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)]
 
     def window_for(self, length: int) -> int:
-        """The smallest that holds `length`, or else the largest."""
+        """Return the smallest window that holds `length`, or else the largest."""
         return min((size for size in self.windows if size >= length), default=max(self.windows))
 
 
 def window_plan(component: str, size: int) -> str:
+    """Return the name of a component's plan for one window size."""
     return f"{component}_{size}"
 
 
 def filled(template: str, **values: object) -> str:
-    """Braces in the values, and others in the template, are left as they are."""
+    """Fill a template's `{name}` places. Braces in the values, and unknown names, are left as they are."""
     return re.sub(r"\{(\w+)\}", lambda place: str(values.get(place[1], place[0])), template)
 
 

@@ -12,15 +12,15 @@ MASK_VALUE = -30000.0  # finite in fp16 even with a score added (N10)
 
 
 class _Role(msgspec.Struct, frozen=True, tag_field="kind", forbid_unknown_fields=True):
-    pass
+    """The base of all roles, which JSON tags by `kind`."""
 
 
 class TokenIds(_Role, frozen=True, tag="token_ids"):
-    """[T]"""
+    """[T]: the token ids."""
 
 
 class Embeddings(_Role, frozen=True, tag="embeddings"):
-    """[T, width]: rows of the `embeddings` table, or the task's own vectors in their place."""
+    """[T, width]: input embeddings. They are rows of the `embeddings` table, or the task's own vectors."""
 
 
 class TableRows(_Role, frozen=True, tag="table_rows"):
@@ -30,14 +30,14 @@ class TableRows(_Role, frozen=True, tag="table_rows"):
 
 
 class RotaryRows(_Role, frozen=True, tag="rotary_rows"):
-    """[T, width]: each position's row of a table. `axes` gives the position axis of each column."""
+    """[T, width]: each position's row of a RoPE table. `axes` gives the position axis of each column."""
 
     table: str
     axes: tuple[int, ...] = ()
 
 
 class Positions(_Role, frozen=True, tag="positions"):
-    """[T]: rotary positions."""
+    """[T]: the position ids, for RoPE."""
 
 
 class WriteIndex(_Role, frozen=True, tag="write_index"):
@@ -53,14 +53,14 @@ class Valid(_Role, frozen=True, tag="valid"):
 
 
 class Mask(_Role, frozen=True, tag="mask"):
-    """[T, keys]: 0 where a token may look, and a very negative number elsewhere."""
+    """[T, keys]: the additive attention mask. 0 where a token may attend, and very negative elsewhere."""
 
     span: MaskSpan
     window: int | None = None
 
 
 class Link(_Role, frozen=True, tag="link"):
-    """An input takes the latest output with the same key in this step."""
+    """A value passed between calls. An input takes the latest output with the same key in this step."""
 
     key: str
 
@@ -72,7 +72,7 @@ class Memory(_Role, frozen=True, tag="memory"):
 
 
 class NewRows(_Role, frozen=True, tag="new_rows"):
-    """[heads, T, width]: this step's rows, for later calls and for the memory with the same key."""
+    """[heads, T, width]: this step's keys or values, for later calls and for the memory with the same key."""
 
     key: str
 
@@ -141,6 +141,7 @@ Role = (
 
 
 def describe(role: Role) -> str:
+    """Return a role as short text, such as `link(key=hidden)`."""
     fields = {name: value for name, value in msgspec.structs.asdict(role).items() if value not in (None, ())}
     details = ", ".join(f"{name}={'...' if isinstance(v, tuple) else v}" for name, v in fields.items())
     return f"{role.__struct_config__.tag}({details})" if details else str(role.__struct_config__.tag)

@@ -23,10 +23,12 @@ PortType = Literal["fp16", "fp32", "int32"]
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of the manifest's structs: frozen, and saved without defaults."""
 
 
 class Port(Record, frozen=True):
+    """An input or output of a function, and the role that tells a host what it means."""
+
     name: str
     type: PortType
     shape: tuple[Size, ...]
@@ -34,15 +36,20 @@ class Port(Record, frozen=True):
     other_shapes: tuple[tuple[Size, ...], ...] = ()  # enumerated shapes, for plans with other token counts
 
     def shape_holding(self, size: int) -> tuple[int, ...] | None:
+        """Return the port's shape that has `size` elements, or None."""
         return next((shape for shape in (self.shape, *self.other_shapes) if math.prod(shape) == size), None)
 
 
 class StateEntry(Record, frozen=True):
+    """A Core ML state that a function reads and writes."""
+
     name: str
     shape: tuple[Size, ...]
 
 
 class FunctionEntry(Record, frozen=True):
+    """The interface of one function in a package."""
+
     name: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -50,11 +57,15 @@ class FunctionEntry(Record, frozen=True):
 
 
 class PackageEntry(Record, frozen=True):
+    """A Core ML package, by its path in the bundle, and its functions."""
+
     path: str
     functions: tuple[FunctionEntry, ...]
 
 
 class Call(Record, frozen=True):
+    """A call of one function of one package."""
+
     package: str
     function: str
 
@@ -76,7 +87,7 @@ class Plan(Record, frozen=True):
 
 
 class TablePiece(Record, frozen=True):
-    """Rows that lie in a package's weights. An offset is that of a blob's record in its `weight.bin`.
+    """Table rows that are stored in a package's weights. An offset is that of a blob's record in its `weight.bin`.
 
     A value is the stored one, or with `palettes` the entry that it names in the palette of its `group` of rows.
     The scales multiply it. Palettes and scales have the bundle's precision.
@@ -99,7 +110,7 @@ class TablePiece(Record, frozen=True):
 
 
 class TableEntry(Record, frozen=True, kw_only=True):
-    """A matrix in a safetensors file, or in `pieces`. With `bits`, it is codes beside `.scales` and `.biases`."""
+    """A look-up table, in a safetensors file or in `pieces`. With `bits`, it is codes beside `.scales` and `.biases`."""
 
     file: str = ""
     key: str = ""
@@ -114,24 +125,27 @@ class TableEntry(Record, frozen=True, kw_only=True):
 
 
 class ComponentSource(Record, frozen=True):
+    """The checkpoint of a component that came from outside the main one."""
+
     model: str
     revision: str | None = None
     license: str | None = None
 
 
 class Source(Record, frozen=True):
+    """The checkpoint that a bundle was converted from."""
+
     model: str
     architecture: str
     revision: str | None = None
     adapter: str | None = None
     license: str | None = None
-    components: dict[
-        str, ComponentSource
-    ] = {}  # other checkpoints, by the option of `convert` that named each
+    # Other checkpoints, by the option of `convert` that named each.
+    components: dict[str, ComponentSource] = {}
 
 
 class SamplingDefaults(Record, frozen=True):
-    """What the model's makers recommend. A host uses them only when it is asked to."""
+    """The sampling settings that the model's makers recommend. A host uses them only when it is asked to."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -141,6 +155,8 @@ class SamplingDefaults(Record, frozen=True):
 
 
 class TextSettings(Record, frozen=True):
+    """The tokenizer, chat template and special tokens."""
+
     tokenizer: str | None = None
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
@@ -153,7 +169,7 @@ class TextSettings(Record, frozen=True):
 
 
 class CompressedEntry(Record, frozen=True):
-    """Its op's name ends in `label`, and the ops that scale it end in `label_rows` and `label_columns`."""
+    """A compressed weight. Its op's name ends in `label`, and its scaling ops' in `label_rows` and `label_columns`."""
 
     label: str
     source: str
@@ -165,11 +181,11 @@ class CompressedEntry(Record, frozen=True):
 
 
 class CompressionSettings(Record, frozen=True):
-    """A host does not need this; `verify` does."""
+    """What was compressed, and how. Only `verify` needs it."""
 
     weights: tuple[CompressedEntry, ...] = ()
     tables: tuple[str, ...] = ()  # those that were quantised here, and not by the source
-    rotated: bool = False  # the residual between the layers is
+    rotated: bool = False  # whether the residual stream is rotated (QuaRot)
 
 
 class Settings(Record, frozen=True):
@@ -181,13 +197,16 @@ class Settings(Record, frozen=True):
 
 
 class FileEntry(Record, frozen=True):
+    """The size and hash of a file in the bundle."""
+
     size: int
     sha256: str
 
 
 class SelfTest(Record, frozen=True):
-    """`ids[:start]` go through prefill, and the rest through decode. Row i is about the logits after `ids[start + i]`.
+    """Reference logits with which a host checks a device.
 
+    `ids[:start]` go through prefill, and the rest through decode. Row i is about the logits after `ids[start + i]`.
     It passes if all logits are finite, and in each row the RMS error over `top_ids` is at most `tolerance`.
     """
 
@@ -198,7 +217,8 @@ class SelfTest(Record, frozen=True):
     tolerance: Annotated[float, msgspec.Meta(gt=0)]
 
     def __post_init__(self) -> None:
-        rows, widths = len(self.ids) - self.start, {len(row) for row in (*self.top_ids, *self.top_logits)}
+        rows = len(self.ids) - self.start
+        widths = {len(row) for row in (*self.top_ids, *self.top_logits)}
         if not len(self.top_ids) == len(self.top_logits) == rows or len(widths) != 1 or 0 in widths:
             raise ValueError("top_ids and top_logits need a row for each id from start on, all of one length")
 
@@ -243,6 +263,7 @@ class Manifest(Record, frozen=True, kw_only=True):
         return self.plans[name]
 
     def function(self, call: Call) -> FunctionEntry:
+        """Return the function that a call names."""
         for package in self.packages:
             for function in package.functions:
                 if (package.path, function.name) == (call.package, call.function):
@@ -252,18 +273,22 @@ class Manifest(Record, frozen=True, kw_only=True):
         )
 
     def inputs(self, plan: str) -> Iterator[Port]:
+        """Yield the inputs of all of a plan's calls."""
         for call in self.plans[plan].calls:
             yield from self.function(call).inputs
 
     def outputs(self, plan: str) -> Iterator[Port]:
+        """Yield the outputs of all of a plan's calls."""
         for call in self.plans[plan].calls:
             yield from self.function(call).outputs
 
     @property
     def table_files(self) -> list[str]:
+        """The safetensors files that hold tables."""
         return list(dict.fromkeys(table.file for table in self.tables.values() if table.file))
 
     def context_of(self, plan: str) -> int:
+        """Return the longest sequence that a plan serves."""
         return self.plans[plan].context or self.context
 
     @property
@@ -275,13 +300,14 @@ class Manifest(Record, frozen=True, kw_only=True):
         return next(plans, None) if wanted else None
 
     def plans_of(self, phase: str) -> list[str]:
-        """The plan of that name, after any that stand in for it on a context ladder. Shortest first."""
+        """Return the plans of a phase, one for each length of the context ladder, shortest first."""
         return sorted(
             (name for name, plan in self.plans.items() if (plan.phase or name) == phase), key=self.context_of
         )
 
     @property
     def ladder_phases(self) -> set[str]:
+        """The phases that have plans for several context lengths."""
         return {plan.phase for plan in self.plans.values() if plan.phase}
 
     @property
@@ -291,6 +317,7 @@ class Manifest(Record, frozen=True, kw_only=True):
         return {key: slots for key, slots in caches.items() if slots < self.context_of("decode")}
 
     def cannot(self, purpose: str) -> WrongTaskError:
+        """Return the error for a task that this bundle cannot do."""
         if self.routes:
             return WrongTaskError(
                 f"This bundle cannot {purpose}: it only transcribes. Open one of its models, in the folder "
@@ -302,7 +329,7 @@ class Manifest(Record, frozen=True, kw_only=True):
         )
 
     def with_cache_lengths(self) -> "Manifest":
-        """A plan that does not state its caches gets those that its ports and states declare."""
+        """Return the manifest with each plan's `caches` filled in from its ports and states, if it states none."""
         appended = {p.role.key for n in self.plans for p in self.outputs(n) if isinstance(p.role, NewRows)}
 
         def stated(name: str, plan: Plan) -> Plan:

@@ -18,6 +18,7 @@ MANIFEST_NAME = "coremill.json"
 
 
 def describe_file(path: Path) -> FileEntry:
+    """Return a file's size and SHA-256."""
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
         return FileEntry(file.tell(), digest.hexdigest())
@@ -53,9 +54,8 @@ def _decode(values: dict[str, Any]) -> Manifest:
             values = migrate(values)
     manifest = msgspec.convert(values, Manifest)
     pipeline = find_pipeline(manifest.pipeline)
-    holder = msgspec.defstruct(
-        "Holder", [("recipe", pipeline.load(pipeline.recipe))]
-    )  # so errors name the key
+    # The recipe is decoded inside a struct so that errors name its key.
+    holder = msgspec.defstruct("Holder", [("recipe", pipeline.load(pipeline.recipe))])
     return replace(manifest, **msgspec.structs.asdict(msgspec.convert({"recipe": manifest.recipe}, holder)))
 
 

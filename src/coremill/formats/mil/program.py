@@ -27,6 +27,8 @@ Argument = Variable | Constant
 
 @dataclass(eq=False, slots=True)
 class Operation:
+    """One op, with its arguments by parameter name."""
+
     type: str
     name: str
     inputs: dict[str, tuple[Argument, ...]]  # only a variadic parameter has several arguments
@@ -34,12 +36,13 @@ class Operation:
     blocks: tuple[Block, ...] = ()
 
     def arguments(self) -> Iterator[Argument]:
+        """Yield the arguments of all parameters."""
         for arguments in self.inputs.values():
             yield from arguments
 
 
 def needed(operations: Sequence[Operation], outputs: Iterable[Variable]) -> list[Operation]:
-    """Without the ops that reach neither an output nor a state."""
+    """Return `operations` without those that reach neither an output nor a state."""
     wanted: set[Argument] = set(outputs)
     kept = []
     for operation in reversed(operations):
@@ -67,6 +70,7 @@ class Flexibility:
     ranges: tuple[tuple[int, int | None], ...] = ()  # inclusive; None is unbounded
 
     def allows(self, shape: Shape) -> bool:
+        """Return whether the input accepts `shape`."""
         if self.enumerated:
             return shape in self.enumerated
         return len(shape) == len(self.ranges) and all(
@@ -83,6 +87,8 @@ class Flexibility:
 
 @dataclass(eq=False)
 class Function:
+    """A function of a program: its ports, its states and its ops in order."""
+
     name: str
     opset: Opset
     inputs: list[Variable]
@@ -94,6 +100,7 @@ class Function:
     images: dict[str, str] = field(default_factory=dict)  # each image input's RGB, BGR or GRAYSCALE...
 
     def constants(self) -> Iterator[Constant]:
+        """Yield the constants that the ops take, with repeats."""
         for operation in self.operations:
             yield from (argument for argument in operation.arguments() if isinstance(argument, Constant))
 
@@ -109,6 +116,8 @@ class About:
 
 @dataclass(eq=False)
 class Program:
+    """An ML Program: functions that can share weights, and metadata."""
+
     functions: dict[str, Function]
     default_function: str
     metadata: dict[str, str] = field(default_factory=dict)  # Core ML's user-defined metadata
@@ -116,9 +125,9 @@ class Program:
 
     @staticmethod
     def of(*functions: Function, metadata: dict[str, str] | None = None) -> Program:
-        """The first function is the default."""
+        """Make a program whose default is the first of `functions`."""
         return Program({function.name: function for function in functions}, functions[0].name, metadata or {})
 
     def constants(self) -> list[Constant]:
-        """Each constant once, in order of first use."""
+        """Return each constant once, in order of first use."""
         return list(dict.fromkeys(c for function in self.functions.values() for c in function.constants()))

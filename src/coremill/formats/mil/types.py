@@ -14,7 +14,7 @@ from coremill.formats.tensors import Shape
 
 
 class Opset(enum.IntEnum):
-    """The value is the specification version of a model that uses the opset."""
+    """A MIL opset. Its value is the specification version of a model that uses it."""
 
     IOS15 = 6
     IOS16 = 7
@@ -24,20 +24,23 @@ class Opset(enum.IntEnum):
 
     @property
     def proto_name(self) -> str:
+        """The opset's name in the protobuf, such as `CoreML8`."""
         return f"CoreML{self.value - 1}"
 
     @property
     def macos(self) -> int:
+        """The first macOS version that has the opset."""
         ios = int(self.name[3:])
         return ios if ios >= 26 else ios - 3
 
     @property
     def label(self) -> str:
+        """The OS versions, such as "iOS 18 / macOS 15"."""
         return f"iOS {self.name[3:]} / macOS {self.macos}"
 
 
 class DataType(enum.Enum):
-    """The value is the type's name in MIL text. Types narrower than a byte unpack to one."""
+    """An element type, whose value is its name in MIL text. Types narrower than a byte unpack to one byte."""
 
     bits: int
     numpy: np.dtype[Any]
@@ -65,27 +68,34 @@ class DataType(enum.Enum):
 
     def __new__(cls, text: str, bits: int = 0, scalar: Any = None) -> DataType:
         member = object.__new__(cls)
-        member._value_, member.bits, member.numpy = text, bits, np.dtype(scalar)
+        member._value_ = text
+        member.bits = bits
+        member.numpy = np.dtype(scalar)
         return member
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DataType:
+        """Return the type for a numpy dtype."""
         return DataType.STRING if dtype.kind == "U" else _BY_NUMPY[dtype]
 
     @property
     def text(self) -> str:
+        """The name in MIL text, such as `fp16`."""
         return str(self.value)
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a floating-point type."""
         return self in (DataType.FP16, DataType.FP32, DataType.FP64, DataType.BF16)
 
     @property
     def is_packed(self) -> bool:
+        """Whether it is narrower than a byte."""
         return 0 < self.bits < 8
 
     @property
     def proto_name(self) -> str:
+        """The name in the protobuf, such as `FLOAT16`."""
         return self.name.replace("FP", "FLOAT").replace("BF", "BFLOAT")
 
 
@@ -94,26 +104,30 @@ _BY_NUMPY = {member.numpy: member for member in DataType if not member.is_packed
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """A dimension of None is known only at run time, and so is the rank of a shape of None."""
+    """An element type and a shape. None marks a dimension, or a whole shape, that is known only at run time."""
 
     dtype: DataType
     shape: tuple[int | None, ...] | None
 
     @property
     def is_static(self) -> bool:
+        """Whether every dimension is known."""
         return self.shape is not None and None not in self.shape
 
     @property
     def static_shape(self) -> Shape:
+        """The shape, which must be static."""
         assert self.shape is not None and None not in self.shape, self
         return tuple(size or 0 for size in self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.static_shape)
 
     @property
     def byte_count(self) -> int:
+        """The number of bytes when stored."""
         return (self.size * self.dtype.bits + 7) // 8
 
     def __str__(self) -> str:

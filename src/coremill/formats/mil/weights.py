@@ -32,6 +32,8 @@ class CompressedWeight:
 
 
 def streamed(tensor: LazyTensor, dtype: DataType) -> Streamed:
+    """Return a constant that reads and casts `tensor` block by block, as it is written."""
+
     def produce() -> Iterator[Array]:
         for block in tensor.blocks():
             yield to_storage(cast_weights(block, dtype.numpy, tensor.name), dtype)

@@ -27,6 +27,7 @@ def _to_half(values: Array) -> Array:
 
 
 def require_finite(values: Array, name: str) -> None:
+    """Refuse weights that hold NaN or infinity."""
     if not np.isfinite(values).all():
         raise CoremillError(
             f"Tensor {name} holds NaN or infinity, so the checkpoint is damaged. Download or save it again."
@@ -34,7 +35,7 @@ def require_finite(values: Array, name: str) -> None:
 
 
 def cast_weights(values: Array, dtype: np.dtype[Any], name: str) -> Array:
-    """`values` as finite float16 or float32."""
+    """Cast weights to float16 or float32, and refuse any that are not finite afterwards."""
     if dtype != np.float16:
         floats = values.astype(dtype, copy=False)
         require_finite(floats, name)

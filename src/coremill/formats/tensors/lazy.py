@@ -18,7 +18,7 @@ BLOCK_VALUES = 1 << 18  # a block and its temporaries stay in the CPU's cache
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """`read_rows(start, stop)` gives that range of the first axis. Equal names mean equal values."""
+    """A tensor whose `read_rows(start, stop)` reads a range of its first axis. Equal names mean equal values."""
 
     name: str
     shape: Shape
@@ -28,37 +28,44 @@ class LazyTensor:
 
     @property
     def origin(self) -> tuple[int, Array] | None:
-        """The row count of the checkpoint's tensor and the rows of it that this is, unless it was changed."""
+        """The row count of the checkpoint's tensor, and which of its rows this holds. None if the values were
+        changed.
+        """
         return None if self._is_changed else self._picked or (self.shape[0], np.arange(self.shape[0]))
 
     def _selection(self, name: str, rows: Array, read_rows: Callable[[int, int], Array]) -> LazyTensor:
-        picked = (origin[0], origin[1][rows]) if (origin := self.origin) else None
-        return LazyTensor(
-            name, (len(rows), *self.shape[1:]), read_rows, _picked=picked, _is_changed=not picked
-        )
+        origin = self.origin
+        picked = (origin[0], origin[1][rows]) if origin else None
+        shape = (len(rows), *self.shape[1:])
+        return LazyTensor(name, shape, read_rows, _picked=picked, _is_changed=not picked)
 
     @staticmethod
     def of(name: str, values: Array) -> LazyTensor:
+        """Wrap an array that is already in memory."""
         rows = np.atleast_1d(values)
         return LazyTensor(name, rows.shape, lambda start, stop: rows[start:stop])
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     def read(self) -> Array:
+        """Read the whole tensor."""
         return self.read_rows(0, self.shape[0])
 
     def floats(self) -> Array:
+        """Read the whole tensor as float32."""
         return self.read().astype(np.float32)
 
     def blocks(self) -> Iterator[Array]:
+        """Yield consecutive blocks of rows, each small enough for the CPU's cache."""
         step = max(1, BLOCK_VALUES // max(1, math.prod(self.shape[1:])))
         for start in range(0, self.shape[0], step):
             yield self.read_rows(start, min(start + step, self.shape[0]))
 
     def take(self, indices: Array) -> Array:
-        """The rows at `indices` as float32, reading each distinct row once."""
+        """Read the rows at `indices` as float32, each distinct row once."""
         distinct, places = np.unique(indices, return_inverse=True)
         rows = np.empty((len(distinct), *self.shape[1:]), np.float32)
         for place, index in enumerate(distinct.tolist()):
@@ -66,7 +73,7 @@ class LazyTensor:
         return rows[places]
 
     def rows(self, first: int, last: int) -> LazyTensor:
-        """Rows `first` up to, but without, `last`."""
+        """Return the lazy slice `[first:last]`."""
         if (first, last) == (0, self.shape[0]):
             return self
         return self._selection(
@@ -76,12 +83,9 @@ class LazyTensor:
         )
 
     def pick_rows(self, label: str, indices: Array) -> LazyTensor:
-        """The rows at `indices`, in that order."""
-        return self._selection(
-            f"{self.name}[{label}]",
-            indices,
-            lambda start, stop: self.take(indices[start:stop]),
-        )
+        """Return a lazy tensor of the rows at `indices`, in that order."""
+        name = f"{self.name}[{label}]"
+        return self._selection(name, indices, lambda start, stop: self.take(indices[start:stop]))
 
     def map(self, label: str, change: Callable[[Array], Array], row_shape: Shape | None = None) -> LazyTensor:
         """Apply `change`, which must treat each row alone, to float32 rows as they are read."""
@@ -93,9 +97,11 @@ class LazyTensor:
         )
 
     def scaled(self, factor: float) -> LazyTensor:
+        """Return the tensor times `factor`."""
         return self if factor == 1 else self.map(f"*{factor:g}", lambda rows: rows * np.float32(factor))
 
     def with_row_shape(self, *row_shape: int) -> LazyTensor:
+        """Return the tensor with each row reshaped."""
         return replace(
             self,
             shape=(self.shape[0], *row_shape),

@@ -13,18 +13,19 @@ from coremill.formats.tensors.safetensors_file import StoredTensor
 
 
 def packed_size(count: int, bits: int) -> int:
+    """Return the number of bytes that `count` packed codes take."""
     return (count * bits + 7) // 8
 
 
 def _word(bits: int) -> tuple[int, int, type[np.unsignedinteger]]:
-    """The shortest run of codes that ends on a byte: its codes, its bytes and a type that holds it."""
+    """Find the shortest run of codes that ends on a byte. Return its codes, its bytes and a type that holds it."""
     codes = 8 // math.gcd(8, bits)
     size = codes * bits // 8
     return codes, size, np.uint8 if size == 1 else np.uint32 if size <= 4 else np.uint64
 
 
 def pack_bits(codes: Array, bits: int) -> Array:
-    """Flat uint8 bytes from the low `bits` of each code."""
+    """Pack the low `bits` of each code into flat uint8 bytes."""
     flat = codes.reshape(-1).astype(np.uint8, copy=False)
     if bits == 8:
         return flat
@@ -38,7 +39,7 @@ def pack_bits(codes: Array, bits: int) -> Array:
 
 
 def unpack_bits(stream: Array, bits: int, count: int) -> Array:
-    """The first `count` codes of flat uint8 bytes, as uint8."""
+    """Unpack the first `count` codes of flat uint8 bytes, as uint8."""
     if bits == 8:
         return stream[:count]
     per_word, word_size, word_type = _word(bits)
@@ -54,7 +55,7 @@ def unpack_bits(stream: Array, bits: int, count: int) -> Array:
 
 @dataclass(frozen=True)
 class AffineTensor(LazyTensor):
-    """Reads as float32 rows, and keeps its packed parts so that they can be stored as they are."""
+    """An MLX-quantised matrix. It reads as float32, and keeps its packed parts so they can be stored unchanged."""
 
     codes: StoredTensor  # uint32 [rows, width * bits / 32]
     scales: StoredTensor  # [rows, width / group_size]
@@ -66,6 +67,7 @@ class AffineTensor(LazyTensor):
     def from_parts(
         codes: StoredTensor, scales: StoredTensor, biases: StoredTensor, bits: int
     ) -> AffineTensor:
+        """Make the matrix from its stored codes, scales and biases, whose shapes must agree."""
         width, groups = codes.shape[1] * 32 // bits, scales.shape[1]
         if scales.shape != biases.shape or scales.shape != (codes.shape[0], groups) or width % groups:
             raise CoremillError(

@@ -59,9 +59,11 @@ class OpenFile:
         self.size = os.fstat(self._descriptor).st_size
 
     def damaged(self, cause: str) -> CoremillError:
+        """Return the error for damage to this file."""
         return CoremillError(f"{self.path} is damaged: {cause}. Download or copy it again.")
 
     def read(self, offset: int, count: int) -> Array:
+        """Read `count` bytes at `offset`, as uint8."""
         if offset + count > self.size:
             raise self.damaged(f"it is cut short, at {self.size} of at least {offset + count} bytes")
         data, done = np.empty(count, np.uint8), 0
@@ -73,7 +75,7 @@ class OpenFile:
         return data
 
     def tensor(self, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> StoredTensor:
-        """The contiguous tensor at `offset`. A scalar becomes one row."""
+        """Return the contiguous tensor at `offset`, unread. A scalar becomes one row."""
         shape = shape or (1,)
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
@@ -101,6 +103,7 @@ def _are_sizes(values: object) -> bool:
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
+    """Check a safetensors file's header, and return its tensors, unread."""
     file = OpenFile(path)
     header, data_start = _read_header(file)
     tensors, spans = {}, []
@@ -130,26 +133,23 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def stored_as(tensor: LazyTensor, dtype: np.dtype[Any]) -> StoredTensor:
-    """`tensor` cast to float16 or float32 as it is read."""
-    return StoredTensor(
-        tensor.name,
-        tensor.shape,
-        lambda start, stop: cast_weights(tensor.read_rows(start, stop), dtype, tensor.name),
-        dtype,
-    )
+    """Return `tensor`, to be cast to float16 or float32 as it is read."""
+
+    def read_rows(start: int, stop: int) -> Array:
+        return cast_weights(tensor.read_rows(start, stop), dtype, tensor.name)
+
+    return StoredTensor(tensor.name, tensor.shape, read_rows, dtype)
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
+    """Write a safetensors file, a block of rows at a time."""
     # The widest types come first, which keeps every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     header, end = {}, 0
     for name, tensor in ordered:
         start, end = end, end + tensor.size * tensor.dtype.itemsize
-        header[name] = {
-            "dtype": _DTYPE_NAMES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [start, end],
-        }
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -160,5 +160,5 @@ def write_safetensors(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
 
 
 def plain_name(stored: str) -> str:
-    """`model.language_model.layers.0.x` and `language_model.model.layers.0.x` are both `layers.0.x`."""
+    """Strip wrapper prefixes from a weight's name: `model.language_model.layers.0.x` becomes `layers.0.x`."""
     return _WRAPPERS.sub("", stored)

@@ -38,7 +38,7 @@ class _View:
 
 
 class _TensorsOnly(pickle.Unpickler):
-    """A pickle can call only what `find_class` returns, and this returns nothing from outside the class."""
+    """An unpickler that builds only tensor views. A pickle can call nothing but what `find_class` returns."""
 
     def __init__(self, stream: IO[bytes], path: Path) -> None:
         super().__init__(stream)
@@ -65,7 +65,9 @@ class _TensorsOnly(pickle.Unpickler):
 
 
 def _open_view(file: OpenFile, entry: zipfile.ZipInfo, name: str, view: _View) -> StoredTensor:
-    dtype, shape, strides = DTYPES[view.storage[1]], view.shape or (1,), view.strides or (1,)
+    dtype = DTYPES[view.storage[1]]
+    shape = view.shape or (1,)
+    strides = view.strides or (1,)
     if not all(type(n) is int and n >= 0 for n in (view.offset, *shape, *strides)):
         raise file.damaged(f"tensor {name} has an impossible shape")
 
@@ -87,6 +89,7 @@ def _open_view(file: OpenFile, entry: zipfile.ZipInfo, name: str, view: _View) -
 
 
 def open_torch_file(path: Path) -> dict[str, StoredTensor]:
+    """Return the tensors of a saved `state_dict`, unread."""
     file = OpenFile(path)
     start = file.read(0, min(file.size, 64)).tobytes()
     refuse_lfs_pointer(start, path)
