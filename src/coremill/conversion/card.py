@@ -30,16 +30,13 @@ def _shell_word(value: object) -> str:
     return shlex.quote(_one_line(str(value)))
 
 
-def _recipe(manifest: Manifest) -> str:
-    """The flags that differ from their defaults."""
-    fields, flags = ConvertOptions.fields(), []
+def _command(manifest: Manifest) -> str:
+    """Return the `coremill convert` command, with the flags that differ from their defaults."""
+    flags = []
     for name, value in (manifest.options | {"adapter": manifest.source.adapter}).items():
-        if (
-            name in fields
-            and value != (default := fields[name].default)
-            and (value or name in ("rotate", "tune"))
-        ):
-            flag = ("no_" * (value is False and default is None) + name).replace("_", "-")
+        field = ConvertOptions.fields().get(name)
+        if field and value != field.default and (value or name in ("rotate", "tune")):
+            flag = ("no_" * (value is False and field.default is None) + name).replace("_", "-")
             flags.append(f"--{flag}" if isinstance(value, bool) else f"--{flag} {_shell_word(value)}")
     return " ".join([f"coremill convert {_shell_word(manifest.source.model)} -o bundle", *flags])
 
@@ -60,11 +57,8 @@ def _loss(measured: Evaluation | None, text_name: str) -> str:
 
 
 def _usage(manifest: Manifest, repo: str, subfolder: str | None) -> str:
-    python = (
-        f'import coremill\n\nbundle = coremill.load("{repo}"'
-        + f', subfolder="{subfolder}"' * bool(subfolder)
-        + ")"
-    )
+    python = f'import coremill\n\nbundle = coremill.load("{repo}"'
+    python += f', subfolder="{subfolder}"' * bool(subfolder) + ")"
     swift = f'import CoreMill\n\nlet bundle = try await ModelBundle.load(HubRepository("{repo}"'
     swift += f', subfolder: "{subfolder}"' * bool(subfolder) + "))"
     if find_pipeline(manifest.pipeline).predicts_text and manifest.text.chat_template:
@@ -81,18 +75,17 @@ def model_card(
     measured: Evaluation | None,
     text_name: str,
 ) -> str:
-    source, licences = manifest.source, _one_line(manifest.source.license or "").split(", ")
+    """Return the README that `publish` uploads, in Markdown with the hub's front matter."""
+    source = manifest.source
+    licences = _one_line(manifest.source.license or "").split(", ")
     front = {
         "license": licences[0] if len(licences) == 1 else licences,
         "base_model": is_hub_id(source.model) and source.model,
         "library_name": "coremill",
         "tags": ["coreml"],
     }
-    name = (
-        f"[{source.model}](https://huggingface.co/{source.model})"
-        if is_hub_id(source.model)
-        else _as_text(source.model)
-    )
+    link = f"[{source.model}](https://huggingface.co/{source.model})"
+    name = link if is_hub_id(source.model) else _as_text(source.model)
     facts = {
         "Source": name + (f" at {_as_text(source.revision[:12])}" if source.revision else ""),
         "Licence": f"{_as_text(source.license)}, as the source's"
@@ -107,7 +100,7 @@ def model_card(
         f"# {_as_text((source.model if is_hub_id(source.model) else repo).rpartition('/')[2])} for Core ML",
         "\n".join(["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]),
         f"## Use\n\n{_usage(manifest, repo, subfolder)}",
-        f"## Recipe\n\n```sh\n{_recipe(manifest)}\n```"
+        f"## Recipe\n\n```sh\n{_command(manifest)}\n```"
         if manifest.options
         else "## Recipe\n\nIt was not recorded.",
         f"## Loss\n\n{_loss(measured, text_name)}",

@@ -1,4 +1,4 @@
-"""`coremill.compile_bundle`."""
+"""Compile a bundle's packages with Apple's compiler."""
 
 from pathlib import Path
 
@@ -10,7 +10,19 @@ from coremill.utils.files import PathLike, user_path
 
 
 def compile_bundle(path: PathLike, output: PathLike | None = None, *, force: bool = False) -> list[Path]:
-    """On macOS, write an `.mlmodelc` for each package: beside it, or into the folder `output`."""
+    """Write an `.mlmodelc` for each package of a bundle. This needs macOS.
+
+    Args:
+        path: The bundle.
+        output: The folder to write to. By default each model goes beside its package.
+        force: Whether to replace compiled models that exist.
+
+    Returns:
+        The paths of the compiled models.
+
+    Raises:
+        CoremillError: There is no compiler, a package is missing or does not compile, or a model exists.
+    """
     require_compiler()
     folder, manifest = open_bundle(path)
     if output is None and not user_path(path).resolve().is_relative_to(folder.resolve()):

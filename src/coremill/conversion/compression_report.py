@@ -24,14 +24,14 @@ _EXAMPLES = 3
 
 
 def quantise_tables(bundle: BundleBuilder, options: ConvertOptions) -> tuple[str, ...]:
-    """Gives the names of the tables that it changed. One that came packed stays as it is."""
+    """Quantise the token tables to `embedding_bits`, and return their names. One that came packed is left alone."""
     if not options.embedding_bits:
         return ()
     tables, names = bundle.tables.get(TOKEN_TABLES, {}), []
     for name, table in tables.items():
-        if not isinstance(table.rows, AffineTensor) and (
-            packed := pack_table(name, table.rows, options.embedding_bits)
-        ):
+        if isinstance(table.rows, AffineTensor):
+            continue
+        if packed := pack_table(name, table.rows, options.embedding_bits):
             tables[name] = replace(table, rows=packed)
             names.append(name)
     return tuple(names)
@@ -43,20 +43,16 @@ def _entry(choice: WeightChoice, error: float) -> CompressedEntry:
     runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
     spans = tuple((int(run[0]), int(run[-1]) + 1) for run in runs)
     side = choice.tensor.side if isinstance(choice.tensor, RotatedWeight) else None
+    is_table = choice.part is Part.EMBEDDING
     return CompressedEntry(
-        choice.label,
-        choice.tensor.name,
-        count,
-        spans,
-        float(f"{error:.4g}"),
-        choice.part is Part.EMBEDDING,
-        side,
+        choice.label, choice.tensor.name, count, spans, float(f"{error:.4g}"), is_table, side
     )
 
 
 def final_settings(
     bundle: BundleBuilder, compressor: Compressor, quantised_tables: tuple[str, ...]
 ) -> Settings:
+    """Return the manifest's settings with each weight's measured error, which is known once it is saved."""
     errors, decoder = compressor.errors, bundle.network.decoder
     entries = tuple(_entry(c, errors[c.tensor.name]) for c in compressor.choices if c.tensor.name in errors)
     scales = tuple(
@@ -71,10 +67,11 @@ def final_settings(
 
 
 def idle_options(
-    given: ConvertOptions, bundle: BundleBuilder, compressor: Compressor, quantised_tables: tuple[str, ...]
+    options: ConvertOptions, bundle: BundleBuilder, compressor: Compressor, quantised_tables: tuple[str, ...]
 ) -> Iterator[tuple[str, str]]:
-    """The caller's options of compression that found nothing to act on, each with the reason."""
-    options, parts, decoder = given, {choice.part for choice in compressor.choices}, bundle.network.decoder
+    """Yield each compression option that the caller set and that had no effect, with the reason."""
+    parts = {choice.part for choice in compressor.choices}
+    decoder = bundle.network.decoder
     has_palettes = compressor.scheme.uses_palettes or (options.embedding_bits and Part.EMBEDDING in parts)
     if options.embedding_bits and not (quantised_tables or Part.EMBEDDING in parts):
         yield "embedding_bits", "the embeddings are packed already, or are read from the head's weights"
@@ -95,7 +92,7 @@ def idle_options(
 
 
 def bits_per_weight(compressor: Compressor, plain_bits: int) -> dict[str, float]:
-    """The mean width of each part's codes, without their tables and scales."""
+    """Return the mean bit width of each part's codes, without their palettes and scales."""
     totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     for choice in compressor.choices:
         totals[choice.part.value][0] += choice.tensor.size * (choice.bits or plain_bits)
@@ -117,6 +114,7 @@ def _chosen_widths(bundle: BundleBuilder, compressor: Compressor) -> Iterator[st
 
 
 def remarks(bundle: BundleBuilder, compressor: Compressor) -> list[str]:
+    """Return the summary's sentences on what compression and range fitting did."""
     by_remark = defaultdict(list)
     for choice in compressor.choices:
         if choice.remark:

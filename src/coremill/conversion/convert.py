@@ -1,10 +1,10 @@
-"""`coremill.convert`."""
+"""Convert a checkpoint, or a release of several models, into a bundle."""
 
 import importlib.util
 import os
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,10 @@ def _is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST_NAME).is_file()
 
 
+def _staged_bundle(target: Path, source: Location, force: bool) -> AbstractContextManager[Path]:
+    return staged(target, force, "a bundle", _is_bundle, partial(written_entries, source.folder))
+
+
 def _source_files(folders: Sequence[Path]) -> Snapshot:
     paths = (path for folder in folders for path in folder.iterdir() if _SOURCE_FILE.search(path.name))
     return Snapshot(paths, "changed while it was converted, so nothing was written. Wait until it is saved.")
@@ -84,9 +88,7 @@ def _convert_checkpoint(
     before = _source_files(folders)
     job = Job(location, config, given, lora, others)
     fetched = _source_files(folders)  # opening the job downloads the weights
-    with staged(
-        target, given.force, "a bundle", _is_bundle, partial(written_entries, location.folder)
-    ) as folder:
+    with _staged_bundle(target, location, given.force) as folder:
         try:
             laid_out = job.write(folder)
         finally:  # a change is the truer cause of any other error
@@ -109,9 +111,8 @@ def _convert_release(location: Location, release: Release, given: ConvertOptions
     }
 
     def convert_routes(folder: Path) -> dict[str, Summary]:
-        order = sorted(
-            sources, key=lambda name: not release.routes[name].adapter
-        )  # a bad adapter fails early
+        # A route with an adapter goes first, so that a bad one fails early.
+        order = sorted(sources, key=lambda name: not release.routes[name].adapter)
         done = {
             name: _convert_checkpoint(*sources[name], job.options_of(name), folder / name) for name in order
         }
@@ -119,9 +120,7 @@ def _convert_release(location: Location, release: Release, given: ConvertOptions
 
     if given.dry_run:
         return job.summary(convert_routes(target), target)
-    with staged(
-        target, given.force, "a bundle", _is_bundle, partial(written_entries, location.folder)
-    ) as folder:
+    with _staged_bundle(target, location, given.force) as folder:
         summaries = convert_routes(folder)
         manifest = job.write(folder, next(iter(summaries)))
         if given.compile:
@@ -130,15 +129,22 @@ def _convert_release(location: Location, release: Release, given: ConvertOptions
     return job.summary(summaries, target)
 
 
-def convert(
-    model: PathLike,
-    output: PathLike,
-    **options: Any,
-) -> Summary:
-    """Turn a hub id or a checkpoint folder into a bundle.
+def convert(model: PathLike, output: PathLike, **options: Any) -> Summary:
+    """Convert a checkpoint into a Core ML bundle.
 
-    The keywords are those of `ConvertOptions`, such as `context`, `cache`, `precision`, `lut` and `fit_range`.
-    None stands for an option's default. `calibrate` is True for the built-in samples, or names files.
+    Args:
+        model: A hub id or a checkpoint folder.
+        output: The bundle's folder. It is written whole, or not at all.
+        **options: Those of `ConvertOptions`, such as `context`, `cache`, `precision`, `lut` and `fit_range`. None
+            stands for an option's default. `calibrate` is True for the built-in samples, or names files.
+
+    Returns:
+        What was written, or with `dry_run` what would be.
+
+    Raises:
+        OptionError: An option is wrong, or does not suit this model.
+        UnsupportedError: The architecture, or one of its settings, cannot be converted.
+        CoremillError: The checkpoint cannot be read, or the output cannot be written.
     """
     given = ConvertOptions(**options)
     for name, path in (("model", model), ("output", output)):

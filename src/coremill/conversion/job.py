@@ -37,7 +37,7 @@ from coremill.runtime.self_test import record
 from coremill.utils.hub import Location
 from coremill.version import VERSION
 
-# `source` has the checkpoints.
+# Options that the manifest's `options` leave out. Those that name checkpoints are in its `source`.
 _NOT_RECORDED = (*SOUND_OPTIONS, "adapter", "revision", "self_test", "compile", "force", "dry_run")
 
 
@@ -49,7 +49,7 @@ def _warn_past_training(config: Config, context: int | None) -> None:
 
 
 class Job:
-    """Making one reads no large weight, and neither does `outline`."""
+    """One conversion, with its options resolved. Neither creating it nor `outline` reads a large weight."""
 
     def __init__(
         self,
@@ -62,18 +62,16 @@ class Job:
         checkpoint = open_checkpoint(location, config, adapter, sources)
         self._sources = checkpoint.sources
         self._text_files = TextFiles(location.folder, adapter.location.folder if adapter else None)
-        self._network, self._folder = read_network(checkpoint), self._text_files.folder
+        self._network = read_network(checkpoint)
+        self._folder = self._text_files.folder
         self._value_checks = checkpoint.weights.value_checks
-        if not (self._network.decoder and self._network.decoder.positions):  # learned ones set a hard limit
+        decoder = self._network.decoder
+        if not (decoder and decoder.positions):  # learned position embeddings set a hard limit
             _warn_past_training(config, given.context if "context" in given.given else None)
 
         name = given.over(self._network.preferences).layout
         self._layout = find_layout(name)
-        if (
-            self._network.decoder
-            and self._network.decoder.bidirectional
-            and "pooling" not in self._layout.takes
-        ):
+        if decoder and decoder.bidirectional and "pooling" not in self._layout.takes:
             raise UnsupportedError(
                 f"{location.name} attends in both directions, so it only embeds texts. Leave out `layout`."
             )
@@ -93,13 +91,12 @@ class Job:
             options = ConvertOptions(cache="io").over(options)
         if options.max_size is not None and "share_embeddings" in taken:
             options = options.over(ConvertOptions(share_embeddings=True))
-        self._given, self._scheme = given, Scheme(options)
+        self._given = given
+        self._scheme = Scheme(options)
 
-        decoder, merged = self._network.decoder, adapter.location.name if adapter else None
-        vocabulary, license = (
-            decoder.embedding.rows.shape[0] if decoder else 0,
-            declared_license(self._folder),
-        )
+        merged = adapter.location.name if adapter else None
+        vocabulary = decoder.embedding.rows.shape[0] if decoder else 0
+        license = declared_license(self._folder)
         used = {key: getattr(options, key) for key in taken if key not in _NOT_RECORDED}
         used["context"] = ",".join(map(str, options.ladder)) if len(options.ladder) > 1 else options.context
         used["calibrate"] = options.calibrate is not None  # the files' paths are the user's own business
@@ -131,17 +128,15 @@ class Job:
 
     def _fit_size(self) -> None:
         def outline(options: ConvertOptions) -> LaidOut:
-            self._scheme, self._widths = Scheme(options), {}
+            self._scheme = Scheme(options)
+            self._widths = {}
             return self.outline()
 
         laid_out, spare = fit_size(self._scheme.options, outline, self._folder)
         self._scheme = Scheme(self._scheme.options, spare)
         # Until sensitivities are measured, all count alike. A dry run stays with that, and so does a lone encoder.
-        layers = [
-            choice.tensor
-            for choice in laid_out.compressor.choices
-            if choice.part is Part.BODY and choice.bits
-        ]
+        choices = laid_out.compressor.choices
+        layers = [choice.tensor for choice in choices if choice.part is Part.BODY and choice.bits]
         self._widths = self._scheme.choose_widths(dict.fromkeys(layers, 1), self._dtype) if layers else {}
 
     @property
@@ -154,12 +149,8 @@ class Job:
 
     def _built_network(self) -> Network:
         decoder = self._network.decoder
-        if (
-            decoder
-            and self._calibrates
-            and self._scheme.palette_width(Part.BODY)
-            and self._options.rotate is not False
-        ):
+        may_rotate = self._calibrates and self._options.rotate is not False
+        if decoder and may_rotate and self._scheme.palette_width(Part.BODY):
             decoder = decoder.rotated() or decoder
         return dataclasses.replace(self._network, decoder=decoder)
 
@@ -169,7 +160,8 @@ class Job:
         return compressor
 
     def _lay_out(self, compressor: Compressor, scales: Scales) -> LaidOut:
-        store, options = WeightStore(self._dtype, compressor, scales), self._options
+        options = self._options
+        store = WeightStore(self._dtype, compressor, scales)
         bundle = BundleBuilder(
             self._built_network(), self._manifest.source, options.context, store, self._folder
         )
@@ -188,24 +180,25 @@ class Job:
     def _warn_of_idle_options(self, laid_out: LaidOut) -> None:
         if self._options.calibrate is None and self._options.max_size is not None:
             warn_if_narrow(self._scheme.palette_width(Part.BODY), "Add `calibrate=True`.")
-        for name, reason in idle_options(
-            self._given, laid_out.bundle, laid_out.compressor, laid_out.quantised_tables
-        ):
+        idle = idle_options(self._given, laid_out.bundle, laid_out.compressor, laid_out.quantised_tables)
+        for name, reason in idle:
             warn(f"`{name}` has no effect, as {reason}.")
 
     def outline(self) -> LaidOut:
-        """The bundle as it is before any measuring."""
+        """Lay out the bundle without running any sample."""
         return self._lay_out(self._compressor(self._calibrates), Scales())
 
     def preview(self) -> LaidOut:
-        """The outline, with the warnings that writing it would give about the options."""
-        self._warn_of_idle_options(laid_out := self.outline())
+        """Return the outline, and warn of the options that would have no effect."""
+        laid_out = self.outline()
+        self._warn_of_idle_options(laid_out)
         return laid_out
 
     @contextmanager
     def _measured(self, scratch: Path) -> Iterator[LaidOut]:
-        """Calibrated weights wait in `scratch` while the block saves them."""
-        options, scales = self._options, Scales()
+        """Run the samples that the options need, and yield the layout. Calibrated weights wait in `scratch`."""
+        options = self._options
+        scales = Scales()
         compressor = self._compressor()
         if self._network.decoder:  # its sensitivities are measured, and its encoders keep the least width
             compressor.widths = {}
@@ -223,7 +216,8 @@ class Job:
                 run_on_samples(self._built_network(), self._folder, manifest, files, compressor, fitted)
                 yield self._lay_out(compressor, scales)
             else:
-                self._warn_of_idle_options(laid_out := self._lay_out(compressor, scales))
+                laid_out = self._lay_out(compressor, scales)
+                self._warn_of_idle_options(laid_out)
                 yield laid_out
 
     def write(self, folder: Path, only: Collection[str] | None = None) -> LaidOut:
@@ -242,6 +236,6 @@ class Job:
         return dataclasses.replace(laid_out, manifest=manifest)
 
     def write_package(self, name: str, target: Path) -> None:
-        """One package alone. An earlier one at `target` is replaced."""
+        """Write one package alone, replacing any at `target`."""
         with self._measured(Path(tempfile.gettempdir())) as laid_out:
             replace_package(laid_out.bundle.programs[name], target)

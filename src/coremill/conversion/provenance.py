@@ -33,11 +33,9 @@ def read_card(path: Path) -> str:
 def _licence_keys(card: str) -> dict[str, Any]:
     front = card.partition("\n---")[0]
     values = yaml.load(front, yaml.BaseLoader) if front.startswith("---") else None
-    return (
-        {key: v for key, v in values.items() if str(key).startswith("license")}
-        if isinstance(values, dict)
-        else {}
-    )
+    if not isinstance(values, dict):
+        return {}
+    return {key: value for key, value in values.items() if str(key).startswith("license")}
 
 
 def declared_license(folder: Path) -> str | None:
@@ -47,9 +45,8 @@ def declared_license(folder: Path) -> str | None:
     except (yaml.YAMLError, RecursionError):
         warn(f"The front matter of {folder / 'README.md'} is not valid YAML, so the bundle names no licence.")
         return None
-    names = ", ".join(
-        name for name in (stated if isinstance(stated, list) else [stated]) if isinstance(name, str)
-    )
+    listed = stated if isinstance(stated, list) else [stated]
+    names = ", ".join(name for name in listed if isinstance(name, str))
     return LOCAL_PATH.sub("", names) or None
 
 
@@ -63,7 +60,8 @@ def copy_legal_files(source: Path, folder: Path, prefix: str = "") -> None:
             shutil.copyfile(path, folder / f"{prefix}{path.name}")
     if not (source / "README.md").is_file():
         return
-    if not LOCAL_PATH.search(card := read_card(source / "README.md")):
+    card = read_card(source / "README.md")
+    if not LOCAL_PATH.search(card):
         shutil.copyfile(source / "README.md", folder / f"{prefix}{CARD_NAME}")
     else:
         (folder / f"{prefix}{CARD_NAME}").write_text(licence_only(card), "utf-8")

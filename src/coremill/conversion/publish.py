@@ -1,4 +1,4 @@
-"""`coremill.publish`."""
+"""Upload a bundle to the Hugging Face hub, with a model card and no local paths."""
 
 import hashlib
 import json
@@ -44,14 +44,23 @@ _LEGAL_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Publication:
+    """What `publish` uploaded, or would upload.
+
+    Attributes:
+        repo: The repository's hub id.
+        url: The address of the commit. None for a dry run.
+        card: The model card, in Markdown.
+        files: The size in bytes of each file, by its path in the repository.
+    """
+
     repo: str
-    url: str | None  # of the commit. None for a dry run
+    url: str | None
     card: str
-    files: dict[str, int]  # sizes, by path in the repository
+    files: dict[str, int]
 
 
 def _contents(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
-    """What the conversion wrote, and nothing else of the user's. An old manifest lists no files."""
+    """Return the files that the conversion wrote, without local paths. An old manifest lists none, so all count."""
     present = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
     visible = [path.as_posix() for path in present if not any(part.startswith(".") for part in path.parts)]
     names = [name for name in manifest.files or visible if name not in (MANIFEST_NAME, _CARD)]
@@ -66,10 +75,8 @@ def _contents(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
             continue
         if name.endswith(CARD_NAME) and LOCAL_PATH.search(card := read_card(path)):
             contents[name] = licence_only(card).encode()
-        elif name.endswith("config.json") and (cleaned := without_local_paths(read_json(path))) != read_json(
-            path
-        ):
-            contents[name] = json.dumps(cleaned, indent=2).encode() + b"\n"
+        elif name.endswith("config.json") and without_local_paths(config := read_json(path)) != config:
+            contents[name] = json.dumps(without_local_paths(config), indent=2).encode() + b"\n"
         elif not (legal := _LEGAL_NAME.match(name)) or LEGAL_FILE.fullmatch(name, legal.start(1)):
             contents[name] = path
     for route in manifest.routes:
@@ -103,19 +110,18 @@ def _entry(content: Path | bytes) -> FileEntry:
 
 def _refuse_paths(contents: dict[str, Path | bytes], folder: Path, manifest: Manifest) -> None:
     named = (manifest.source.model, manifest.source.adapter or "", str(folder.resolve()), f"{Path.home()}/")
-    paths, weights = [path for path in named if LOCAL_PATH.fullmatch(path)], weight_files(manifest)
+    paths = [path for path in named if LOCAL_PATH.fullmatch(path)]
+    weights = weight_files(manifest)
     for name in contents.keys() - {*weights, manifest.text.tokenizer}:
-        data = content.read_bytes() if isinstance(content := contents[name], Path) else content
+        content = contents[name]
+        data = content.read_bytes() if isinstance(content, Path) else content
         if found := next((path for path in paths if os.fsencode(path) in data), None):
             raise CoremillError(f"{name} holds the local path {found}, so nothing was uploaded. Take it out.")
 
 
 def _measured(path: PathLike, manifest: Manifest, text: str | None) -> Evaluation | None:
-    if not (
-        find_pipeline(manifest.pipeline).predicts_text
-        and "decode" in manifest.plans
-        and manifest.text.tokenizer
-    ):
+    predicts_text = find_pipeline(manifest.pipeline).predicts_text
+    if not (predicts_text and "decode" in manifest.plans and manifest.text.tokenizer):
         return None
     try:
         require_known(manifest.source.model, "source", "source")
@@ -137,9 +143,20 @@ def publish(
     measure: bool = True,
     dry_run: bool = False,
 ) -> Publication:
-    """Upload a bundle and its card in one commit. The bundle's own folder is not changed.
+    """Upload a bundle and its model card in one commit. The bundle's own folder is not changed.
 
-    `source` is the hub id to name for a source that was a local folder. The loss is measured on `text`.
+    Args:
+        path: The bundle.
+        repo: The hub id to upload to. The repository is made if it is new.
+        subfolder: The folder in the repository, such as "4bit".
+        private: Whether the repository must be private.
+        source: The hub id to name for a source that was a local folder.
+        text: The text on which the loss is measured.
+        measure: Whether to measure the loss for the card.
+        dry_run: Whether to stop before the upload.
+
+    Raises:
+        CoremillError: The bundle is damaged, holds a local path or is another tool's, or the upload failed.
     """
     for name, value in (("repo", repo), ("source", source or "a/b")):
         if not is_hub_id(value):
@@ -156,12 +173,10 @@ def publish(
     _refuse_paths(contents, folder, manifest)
 
     size = sum(entry.size for entry in shared.files.values()) + len(encode_manifest(shared))
-    measured = (
-        _measured(path, shared if manifest.source.model == LOCAL else manifest, text) if measure else None
-    )
-    card = model_card(
-        shared, repo, subfolder, size, measured, "Python's reference" if text is None else "a text"
-    )
+    evaluated = shared if manifest.source.model == LOCAL else manifest
+    measured = _measured(path, evaluated, text) if measure else None
+    text_name = "Python's reference" if text is None else "a text"
+    card = model_card(shared, repo, subfolder, size, measured, text_name)
     placed = {prefix + name: content for name, content in (contents | {_CARD: card.encode()}).items()}
     url = None if dry_run else upload(repo, placed, private)
     sizes = {

@@ -21,7 +21,11 @@ FORMS: dict[str, dict[str, Any]] = {
     "int8 weights": {"int8": True},
     "ANEMLL's graph": {"layout": "anemll"},
 }
-_WIDTH, _INNER, _HEAD_DIM, _VOCABULARY, _LAYERS = 256, 768, 64, 2048, 2
+_WIDTH = 256
+_INNER = 768
+_HEAD_DIM = 64
+_VOCABULARY = 2048
+_LAYERS = 2
 
 
 def _save_checkpoint(folder: Path) -> None:
@@ -55,7 +59,7 @@ def _save_checkpoint(folder: Path) -> None:
 
 
 def convert_random_models(folder: Path) -> dict[str, Path]:
-    """A bundle in `folder` for each of `FORMS`, with a self-test."""
+    """Convert a bundle with a self-test for each of `FORMS`, and return their paths by title."""
     _save_checkpoint(folder / "checkpoint")
     bundles = {title: folder / f"bundle_{number}" for number, title in enumerate(FORMS)}
     with warnings.catch_warnings(action="ignore", category=CoremillWarning):  # of their tokenizer and quality

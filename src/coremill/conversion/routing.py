@@ -28,6 +28,8 @@ _OTHER_BYTES = 200_000  # more than the manifest, the card and the licence take
 
 
 class RouterJob:
+    """The conversion of a release's router, and of the outer bundle that holds its routes."""
+
     def __init__(self, location: Location, release: Release, given: ConvertOptions) -> None:
         if given.adapter is not None:
             raise OptionError(
@@ -38,23 +40,22 @@ class RouterJob:
         self._given = given
         self._routes = tuple(release.routes)
         self._recipe = release.router.recipe
-        source = Source(
-            location.name, release.architecture, location.revision, license=declared_license(location.folder)
-        )
+        license = declared_license(location.folder)
+        source = Source(location.name, release.architecture, location.revision, license=license)
         self._bundle = BundleBuilder(Network(None), source, 1, WeightStore(DataType.FP32))
         self._bundle.prefix = "" if given.prefix is None else f"{checked_prefix(given.prefix)}_"
         add_windowed(self._bundle, release.router)
 
     def options_of(self, route: str) -> ConvertOptions:
-        """The routes share `max_size` evenly, and their packages' names differ if there is a `prefix`."""
-        given, own = self._given, sum(map(package_size, self._bundle.programs.values())) + _OTHER_BYTES
+        """Return one route's options: an even share of `max_size`, and its own `prefix` if there is one."""
+        given = self._given
+        own = sum(map(package_size, self._bundle.programs.values())) + _OTHER_BYTES
         share = given.max_size and max(0, given.max_size - own / MEGABYTE) / len(self._routes)
-        return ConvertOptions(
-            compile=False, max_size=share, prefix=given.prefix and f"{given.prefix}_{route}"
-        ).over(given)
+        prefix = given.prefix and f"{given.prefix}_{route}"
+        return ConvertOptions(compile=False, max_size=share, prefix=prefix).over(given)
 
     def write(self, folder: Path, route: str) -> Manifest:
-        """Once `folder` holds the routes' bundles. The manifest describes them as that of `route` does."""
+        """Write the router and the outer manifest beside the routes' bundles. Shared settings come from `route`."""
         bundle, inner = self._bundle, read_manifest(folder / route)
         for name, program in bundle.programs.items():
             write_package(program, folder / name)
@@ -82,7 +83,7 @@ class RouterJob:
         return manifest
 
     def summary(self, routes: Mapping[str, Summary], path: Path) -> Summary:
-        """The routes have one graph and one set of options, so the first speaks for them in the rest."""
+        """Merge the routes' summaries with the router's. What the routes share is taken from the first."""
         programs, first = self._bundle.programs, next(iter(routes.values()))
         sizes = {name: sum(c.type.byte_count for c in each.constants()) for name, each in programs.items()}
         lint = LintReport(lint_programs(programs))

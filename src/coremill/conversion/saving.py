@@ -35,7 +35,7 @@ _USUAL_FILE = re.compile(
 
 
 def written_entries(source: Path, folder: Path) -> set[str]:
-    """The names in a bundle's folder that a conversion wrote. Everything else there is the user's."""
+    """Return the names in a bundle's folder that a conversion wrote. Everything else there is the user's."""
     try:
         values = read_json_object(folder / MANIFEST_NAME)
         packages = [package["path"] for package in values["packages"]]
@@ -51,12 +51,16 @@ def written_entries(source: Path, folder: Path) -> set[str]:
     return names | {MANIFEST_NAME}
 
 
-def stored_table(table: Table, dtype: DataType) -> dict[str, StoredTensor]:
-    """A quantised table stays as it came, under its own keys."""
-    rows = table.rows
-    if isinstance(rows, AffineTensor):
-        return {part.name: part for part in (rows.codes, rows.scales, rows.biases)}
-    return {table.name: stored_as(rows, dtype.numpy)}
+def stored_tables(tables: Iterable[Table], dtype: DataType) -> dict[str, StoredTensor]:
+    """Return the tensors of a table file, by key. A quantised table stays as it came, under its own keys."""
+    tensors: dict[str, StoredTensor] = {}
+    for table in tables:
+        rows = table.rows
+        if isinstance(rows, AffineTensor):
+            tensors |= {part.name: part for part in (rows.codes, rows.scales, rows.biases)}
+        else:
+            tensors[table.name] = stored_as(rows, dtype.numpy)
+    return tensors
 
 
 def _table_piece(
@@ -73,10 +77,8 @@ def _table_piece(
     if isinstance(weight, Constant):
         values, palettes, scales = weight, None, (None, None)
     else:
-        values, palettes = (
-            weight.inputs.get("indices") or weight.inputs["quantized_data"],
-            weight.inputs.get("lut"),
-        )
+        values = weight.inputs.get("indices") or weight.inputs["quantized_data"]
+        palettes = weight.inputs.get("lut")
         scales = weight.row_scales or weight.inputs.get("scale"), weight.column_scales
     rows = values.type.static_shape[0]
     group = rows // palettes.type.static_shape[0] if palettes else 1
@@ -87,6 +89,7 @@ def _table_piece(
 
 
 def table_entries(bundle: BundleBuilder) -> dict[str, TableEntry]:
+    """Return the manifest's entry for each table, whether it is in a file or in a package's weights."""
     entries = {}
     for table, weights in bundle.shared_tables.items():
         count, width = table.rows.shape
@@ -114,15 +117,13 @@ class LaidOut:
     is_foreign: bool  # whether the layout is another tool's
 
     def weight_sizes(self) -> dict[str, int]:
-        """The bytes of weights in each package and table file."""
+        """Return the bytes of weights in each package and table file."""
         bundle = self.bundle
         sizes = {
             name: sum(c.type.byte_count for c in each.constants()) for name, each in bundle.programs.items()
         }
         for file, tables in bundle.tables.items():
-            parts = [
-                part for table in tables.values() for part in stored_table(table, bundle.store.dtype).values()
-            ]
+            parts = stored_tables(tables.values(), bundle.store.dtype).values()
             sizes[file] = sum(part.size * part.dtype.itemsize for part in parts)
         return sizes
 
@@ -144,14 +145,11 @@ def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterab
 
 
 def _restate_quantization(path: Path, tables: Iterable[Table]) -> None:
-    """A config that goes with the bundle must say how its tables are packed, in MLX's terms."""
+    """Rewrite a config's quantization keys to say how the bundle's tables are packed, in MLX's terms."""
+    matrices = [table.rows for table in tables if isinstance(table.rows, AffineTensor)]
     packed = {
-        table.rows.codes.name.removesuffix(".weight"): {
-            "group_size": table.rows.group_size,
-            "bits": table.rows.bits,
-        }
-        for table in tables
-        if isinstance(table.rows, AffineTensor)
+        rows.codes.name.removesuffix(".weight"): {"group_size": rows.group_size, "bits": rows.bits}
+        for rows in matrices
     }
     config = read_json_object(path)
     for key in {"quantization", *({"quantization_config"} & config.keys())}:
@@ -160,7 +158,7 @@ def _restate_quantization(path: Path, tables: Iterable[Table]) -> None:
 
 
 def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
-    """The files that hold no weights, but for the manifest."""
+    """Write the tokenizer, configs, licences and other files that hold no weights, except the manifest."""
     bundle, manifest = laid_out.bundle, laid_out.manifest
     older = _OLDER_TOKENIZER_FILES if laid_out.is_foreign else ()  # that tool's hosts may read them
     _copy_companions(source, folder, manifest, (*older, *bundle.network.companions))
@@ -172,18 +170,16 @@ def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
     for name, data in bundle.files.items():
         (folder / name).write_bytes(data)
     for path in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
-        if (cleaned := without_local_paths(values := read_json(path))) != values:
+        values = read_json(path)
+        if (cleaned := without_local_paths(values)) != values:
             path.write_text(json.dumps(cleaned, indent=2) + "\n", "utf-8")
 
 
 def save_contents(laid_out: LaidOut, source: Path, folder: Path, packages: Iterable[str]) -> None:
-    """Everything but the manifest, which reports on how the weights came out."""
+    """Write everything but the manifest, which comes last as it reports on the saved weights."""
     bundle = laid_out.bundle
     save_companions(laid_out, source, folder)
     for file, tables in bundle.tables.items():
-        tensors = {
-            key: t for table in tables.values() for key, t in stored_table(table, bundle.store.dtype).items()
-        }
-        write_safetensors(folder / file, tensors)
+        write_safetensors(folder / file, stored_tables(tables.values(), bundle.store.dtype))
     for path in packages:
         write_package(bundle.programs[path], folder / path)

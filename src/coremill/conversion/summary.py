@@ -14,22 +14,37 @@ from coremill.formats.mil.views import layers_in
 
 @dataclass(frozen=True)
 class Summary:
+    """What `convert` wrote, or would write.
+
+    Attributes:
+        sizes: The bytes of weights in each package and table file.
+        bits_per_weight: The mean bit width of each part that is compressed.
+        remarks: Sentences on what compression and range fitting did.
+        layers: The decoder layers in each package that holds any.
+        lint: The result of linting, in one line.
+        lint_rules: The ids of the rules that gave errors and warnings.
+        steps: One entry for each context length.
+    """
+
     path: Path
     layout: str
     architecture: str
     precision: str
     context: int
-    sizes: dict[str, int]  # the bytes of weights in each package and table file
-    bits_per_weight: dict[str, float]  # of the parts that are compressed
+    sizes: dict[str, int]
+    bits_per_weight: dict[str, float]
     remarks: list[str]
-    layers: dict[str, list[int]]  # of each package that holds any
-    lint: str  # one line
-    lint_rules: list[str]  # the ids of the errors and warnings
-    steps: list[LadderStep] = field(default_factory=list)  # one for each length of the context
+    layers: dict[str, list[int]]
+    lint: str
+    lint_rules: list[str]
+    steps: list[LadderStep] = field(default_factory=list)
 
 
 def summarize(laid_out: LaidOut, path: Path) -> Summary:
-    bundle, manifest, compressor = laid_out.bundle, laid_out.manifest, laid_out.compressor
+    """Lint a laid-out bundle, and return its summary."""
+    bundle = laid_out.bundle
+    manifest = laid_out.manifest
+    compressor = laid_out.compressor
     layers = {
         name: layers_in(each.functions[each.default_function]) for name, each in bundle.programs.items()
     }

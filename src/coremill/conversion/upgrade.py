@@ -48,7 +48,7 @@ def _with_whole_tokenizer(folder: Path, manifest: Manifest) -> Manifest:
 
 
 def _upgrade_folder(folder: Path) -> bool:
-    """Each write leaves a whole bundle, and the outer manifest keeps its old format until last."""
+    """Upgrade a bundle and its routes. Each write leaves it whole, as the outer manifest changes format last."""
     manifest = read_manifest(folder)
     if manifest.format_version == FORMAT_VERSION:
         return False
@@ -66,9 +66,8 @@ def _upgrade_folder(folder: Path) -> bool:
     }
     manifest = replace(manifest, files=files, options=without_local_paths(manifest.options))
     upgraded = described(folder, _with_whole_tokenizer(folder, manifest))
-    upgraded = replace(
-        upgraded, text=replace(upgraded.text, end_ids=manifest.text.end_ids)
-    )  # replies end as before
+    text = replace(upgraded.text, end_ids=manifest.text.end_ids)  # replies end as before
+    upgraded = replace(upgraded, text=text)
     remember_source(folder, upgraded)
     _save(folder, MANIFEST_NAME, encode_manifest(upgraded))
     return True

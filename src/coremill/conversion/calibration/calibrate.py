@@ -1,4 +1,4 @@
-"""The passes over samples that `bits`, `calibrate` and `fit_range` ask for."""
+"""Run the passes over samples that the options `bits`, `calibrate` and `fit_range` ask for."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -45,7 +45,8 @@ def _text_files(files: Sequence[Path], medium: str | None) -> list[Path]:
 
 
 def _gradients(network: Network, steps: Sequence[Step], compressor: Compressor) -> "Gradients | None":
-    head, wanted = network.heads[0] if network.heads else None, compressor.scheme.options.tune
+    head = network.heads[0] if network.heads else None
+    wanted = compressor.scheme.options.tune
     if wanted is False or not compressor.scheme.palette_width(Part.BODY):
         return None
     if not isinstance(head, VocabularyHead):
@@ -68,19 +69,20 @@ def run_on_samples(
     compressor: Compressor,
     scales: Scales | None,
 ) -> None:
-    """`files` is None for no calibration, and empty for the built-in samples. `scales` is filled if given."""
+    """Fit activation scales, choose bit widths and calibrate palettes, as the options ask.
+
+    `files` is None for no calibration, and empty for the built-in samples. `scales` is filled if given.
+    """
     pipeline = find_pipeline(manifest.pipeline)
     kind: type[Samples] = pipeline.load(pipeline.samples) or Samples
     calibrates = files is not None
     texts = _text_files(files or (), kind.medium)
-    samples = kind(
-        folder, manifest, texts, most_windows(network.decoder.hidden_size if network.decoder else 1)
-    )
+    hidden_size = network.decoder.hidden_size if network.decoder else 1
+    samples = kind(folder, manifest, texts, most_windows(hidden_size))
     with threadpool_limits(1):  # the work is spread by our own threads, and BLAS's would spin against them
         for component in network.components:
-            if (
-                found := samples.calls(component, [file for file in files or () if file not in texts])
-            ) is None:
+            found = samples.calls(component, [file for file in files or () if file not in texts])
+            if found is None:
                 continue
             sized, calls = found
             graph = component_graph(network, sized, calls if calibrates else calls[:1])
@@ -100,13 +102,9 @@ def run_on_samples(
                 gradients.sensitivities if gradients else measure_sensitivities(graph, compressor)
             )
         if calibrates:
-            calibrate_palettes(
-                decoder_graph(network, steps), compressor, gradients.outputs if gradients else {}
-            )
-            methods = (
-                ["rotation"] * bool(network.decoder.rotation)
-                + ["drift correction"]
-                + ["gradients"] * bool(gradients)
-            )
+            feedback = gradients.outputs if gradients else {}
+            calibrate_palettes(decoder_graph(network, steps), compressor, feedback)
+            methods = ["rotation"] if network.decoder.rotation else []
+            methods += ["drift correction", "gradients"] if gradients else ["drift correction"]
             tokens_used = sum(step.valid for step in steps)
             compressor.remarks.insert(0, f"Calibrated on {tokens_used:,} tokens, with {', '.join(methods)}.")

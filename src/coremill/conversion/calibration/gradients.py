@@ -37,7 +37,7 @@ Sums = defaultdict[Any, Any]  # covariances, of an input or of a block of an op'
 
 
 def _conv(x: Any, weight: Any, bias: Any = None, **_: Any) -> Any:
-    """A decoder's are all 1 by 1."""
+    """Compute a 1x1 convolution, the only kind that a decoder has."""
     product = weight.flatten(1) @ x[0].flatten(1)
     return (product if bias is None else product + bias[:, None]).reshape(1, -1, *x.shape[2:])
 
@@ -84,7 +84,7 @@ _OPS: dict[str, Callable[..., Any]] = {
 
 
 class TorchOps:
-    """Holds the weights of `operations`."""
+    """Runs MIL ops in torch, so that autograd can differentiate them."""
 
     def __init__(self, operations: Sequence[Operation]) -> None:
         for operation in operations:
@@ -103,7 +103,7 @@ class TorchOps:
         }
 
     def run(self, values: dict[str, Any]) -> Iterator[tuple[Operation, dict[str, Any], Any]]:
-        """Adds each result to `values`. Yields each op with its inputs and its result."""
+        """Run the ops, adding each result to `values`. Yield each op with its inputs and its result."""
         for operation in self._operations:
             inputs = {}
             for name, arguments in operation.inputs.items():
@@ -115,6 +115,8 @@ class TorchOps:
 
 @dataclass
 class Gradients:
+    """What the backward pass found for each weight: the error feedback between its rows, and its sensitivity."""
+
     outputs: dict[str, Callable[[], Sequence[RowFeedback]]] = field(default_factory=dict)  # by tensor name
     sensitivities: dict[LazyTensor, float] = field(default_factory=dict)
 
@@ -126,7 +128,7 @@ def _covariance(values: Any, rows: slice = slice(None)) -> Array:
 
 
 def _loss_gradients(head: VocabularyHead, states: Sequence[Array]) -> list[Array]:
-    """For each normed state, (1, hidden_size, 1, T)."""
+    """Return the loss's gradient for each normed hidden state, of shape (1, hidden_size, 1, T)."""
     weight = torch.from_numpy(head.project.weight.floats())
 
     def gradient(number: int) -> Array:
@@ -149,18 +151,22 @@ def _row_feedback(fetch: Callable[[], Stored]) -> list[RowFeedback]:
 
 class _BackwardPass:
     def __init__(self, graph: CalibrationGraph, compressor: Compressor) -> None:
-        self._graph, self._compressor, self.found = graph, compressor, Gradients()
+        self._graph = graph
+        self._compressor = compressor
+        self.found = Gradients()
 
     def _blocks(self, tensor: LazyTensor) -> list[slice]:
-        """G is kept in blocks no larger than the residual, which bounds its memory."""
+        """Split a weight's rows into blocks no larger than the hidden size, which bounds the memory of G."""
         rows = tensor.shape[0]
         size = -(-rows // -(-rows // self._graph.result.type.static_shape[1]))
         return [slice(start, start + size) for start in range(0, rows, size)]
 
     def _keep(self, tensor: LazyTensor, inputs: Hessian, covariances: Sequence[Array]) -> None:
-        squares, stored = np.square(tensor.floats().reshape(tensor.shape[0], -1)), Stored()
-        # What rounding leaves costs each side's pivots, and a code's error goes with its value's spread.
-        column_cost, row_cost = squares.mean(axis=0)[inputs.order] @ inputs.importance, 0.0
+        squares = np.square(tensor.floats().reshape(tensor.shape[0], -1))
+        stored = Stored()
+        # The cost of rounding is weighted by each side's Cholesky pivots, and by the weights' mean square.
+        column_cost = squares.mean(axis=0)[inputs.order] @ inputs.importance
+        row_cost = 0.0
         for block, covariance in zip(self._blocks(tensor), covariances, strict=True):
             outputs = Hessian.of(damped(covariance, tensor, "outputs"))
             rows = block.start + outputs.order
@@ -179,10 +185,8 @@ class _BackwardPass:
         values, products, inputs = dict(leaves), {}, {}
         for operation, arguments, result in ops.run(values):
             if operation.name in convs:
-                products[operation.name], inputs[convs[operation.name][1]] = (
-                    result.requires_grad_(),
-                    arguments["x"],
-                )
+                products[operation.name] = result.requires_grad_()
+                inputs[convs[operation.name][1]] = arguments["x"]
                 result.retain_grad()
         ends = [v.name for v in layer.outputs if v.name in later and values[v.name].requires_grad]
         torch.autograd.backward([values[n] for n in ends], [torch.from_numpy(later.pop(n)) for n in ends])
@@ -198,7 +202,7 @@ class _BackwardPass:
     def through(
         self, layer: Function, saved: Sequence[Callable[[], Stored]], gradients: Sequence[Values]
     ) -> None:
-        """Replaces each sample's gradients of the layer's outputs with those of its inputs."""
+        """Replace each sample's gradients of the layer's outputs with those of its inputs."""
         ops, convs = TorchOps(layer.operations), Convs()
         for operation in layer.operations:
             weight = operation.inputs["weight"][0] if operation.type == "conv" else None
@@ -209,9 +213,8 @@ class _BackwardPass:
         def half(first: int) -> Sums:
             sums = Sums(float)
             for number in range(first, len(saved), 2):
-                self._sample(
-                    layer, ops, convs, self._graph.inputs[number] | saved[number](), gradients[number], sums
-                )
+                known = self._graph.inputs[number] | saved[number]()
+                self._sample(layer, ops, convs, known, gradients[number], sums)
             return sums
 
         sums, others = in_parallel(half, range(2))
@@ -226,7 +229,7 @@ class _BackwardPass:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Our own threads take a sample each. torch's would spin against them."""
+    """Limit torch to one thread. Ours take a sample each, and its own would spin against them."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -237,7 +240,7 @@ def _one_thread() -> Iterator[None]:
 
 @_one_thread()
 def measure_gradients(graph: CalibrationGraph, head: VocabularyHead, compressor: Compressor) -> Gradients:
-    """Each layer's inputs wait on disk, so memory holds one layer."""
+    """Run the forward and backward passes. Each layer's inputs wait on disk, so memory holds one layer."""
     firsts = {
         after.name for end, after in pairwise(graph.function.operations) if layer_ended_by(end) is not None
     }
@@ -246,9 +249,8 @@ def measure_gradients(graph: CalibrationGraph, head: VocabularyHead, compressor:
     samples, saved = graph.fresh_inputs(), []
     for layer in progress.track("Running forwards", layers):
         names = [variable.name for variable in layer.function.inputs if variable not in graph.function.inputs]
-        saved.append(
-            [compressor.spill_file.store({name: values[name] for name in names}) for values in samples]
-        )
+        store = compressor.spill_file.store
+        saved.append([store({name: values[name] for name in names}) for values in samples])
         layer.advance(samples)
     result = graph.result.name
     gradients = [{result: each} for each in _loss_gradients(head, [values[result] for values in samples])]

@@ -24,6 +24,8 @@ _HEAD_ROWS = 16384  # enough to show the head's inputs and the size of its logit
 
 @dataclass(frozen=True)
 class CalibrationGraph:
+    """An fp32 function, the weights and scale sites that were recorded in building it, and sample inputs."""
+
     function: Function
     result: Variable  # a component's first output, or the normed state that the head reads
     store: WeightStore
@@ -31,9 +33,11 @@ class CalibrationGraph:
     inputs: list[Values]
 
     def fresh_inputs(self) -> list[Values]:
+        """Return a copy of each sample's inputs, for a sweep to update."""
         return [dict(values) for values in self.inputs]
 
     def results(self) -> list[Array]:
+        """Run the function, and return each sample's result."""
         samples = self.fresh_inputs()
         for piece in cut(self.function, [self.result]):
             piece.advance(samples)
@@ -46,7 +50,7 @@ def _new_bundle(network: Network, context: int) -> tuple[BundleBuilder, Recorded
 
 
 def decoder_graph(network: Network, steps: Sequence[Step]) -> CalibrationGraph:
-    """All `steps` have the same width, and each starts at the first position."""
+    """Build the decoder with no KV cache. All `steps` have the same width, and start at position 0."""
     tokens = steps[0].width
     bundle, scales = _new_bundle(network, tokens)
     decoder, ports = bundle.decoder, bundle.function("main", tokens)
@@ -75,6 +79,7 @@ def decoder_graph(network: Network, steps: Sequence[Step]) -> CalibrationGraph:
 def component_graph(
     network: Network, component: Component, given: Sequence[Mapping[str, Array]]
 ) -> CalibrationGraph:
+    """Build a component, such as an encoder, with the inputs of each call in `given`."""
     bundle, scales = _new_bundle(network, 1)
     graph = bundle.function("main", 1).graph
     with graph.scope(component.name):

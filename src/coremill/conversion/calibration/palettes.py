@@ -31,20 +31,23 @@ OutputFeedback = Mapping[str, Callable[[], Sequence[RowFeedback]]]  # by tensor 
 def palette_matrix(
     graph: CalibrationGraph, weight: Argument | None, compressor: Compressor
 ) -> tuple[LazyTensor, Part] | None:
-    """A conv's weight, if it is a projection that becomes a palette."""
+    """Return a conv's weight and its part, if it is a projection that gets palettized."""
     matrix = graph.store.origins.get(weight) if weight else None
     is_projection = matrix and matrix[0].shape[2:] == (1, 1) and matrix[1] is not Part.FINE
     return matrix if matrix and is_projection and compressor.palette_for(*matrix) else None
 
 
 def quieted(columns: Array, most: float = _LOUDEST_TOKEN) -> Array:
-    """A factor for each token. A first token's values can be a thousand times the others', and must not drown them."""
+    """Return a factor for each token that caps its norm at `most` times the median.
+
+    A first token's values can be a thousand times the others', and must not drown them.
+    """
     norms = np.sqrt(np.einsum("ij,ij->j", columns, columns))
     return np.asarray(np.minimum(1, most * np.median(norms) / np.maximum(norms, 1e-30)), np.float32)
 
 
 def damped(covariance: Array, tensor: LazyTensor, side: str) -> Array:
-    """Where that side is rotated, it is damped in the model's own channels, whose outliers then stay their own."""
+    """Add GPTQ's damping to a covariance. A rotated side is damped in the unrotated channels, where the outliers are."""
     if isinstance(tensor, RotatedWeight) and tensor.side == side and len(covariance) in tensor.shape:
         own = tensor.rotation.inverse.around(covariance)
         return np.asarray(covariance + tensor.rotation.around(np.diag(damping(np.diag(own)))))
@@ -52,7 +55,7 @@ def damped(covariance: Array, tensor: LazyTensor, side: str) -> Array:
 
 
 def _columns(samples: Sequence[Values], name: str) -> Array:
-    """[channels, tokens]"""
+    """Join the samples' values of `name` into one matrix of [channels, tokens]."""
     return np.hstack([values[name].swapaxes(0, 1).reshape(values[name].shape[1], -1) for values in samples])
 
 
@@ -67,7 +70,8 @@ class _Streams:
 
         def sums(part: slice) -> list[Array]:
             inputs = _columns(rounded[part], x)
-            moved, shares = drift(_columns(exact[part], x) - inputs), quieted(inputs)
+            moved = drift(_columns(exact[part], x) - inputs)
+            shares = quieted(inputs)
             if residual:
                 moved += _columns(exact[part], residual) - _columns(rounded[part], residual)
             inputs *= shares
@@ -83,16 +87,15 @@ class _Streams:
     def moments(
         self, x: str, tensor: LazyTensor, drift: Callable[[Array], Array], residual: str | None
     ) -> tuple[Hessian, list[Array]]:
-        """The Hessian of input `x`, and for each half of the samples the drift's covariance with that input."""
+        """Return the Hessian of input `x`, and for each half of the samples the drift's covariance with that input."""
         halves = range(min(2, len(self.rounded)))
-        covariances, drifts = zip(
-            *in_parallel(lambda n: self._sums(x, drift, residual, n), halves), strict=True
-        )
+        sums = in_parallel(lambda half: self._sums(x, drift, residual, half), halves)
+        covariances, drifts = zip(*sums, strict=True)
         return Hessian.of(damped(reduce(np.add, covariances), tensor, "inputs")), list(drifts)
 
 
 def _correction(hessian: Hessian, drifts: Sequence[Array]) -> Array | float:
-    """Least squares fits noise too, so the correction is shrunk to the share on which both halves agree."""
+    """Return the least-squares correction for drift, shrunk to the share on which both halves of the samples agree."""
     if len(drifts) < 2:
         return 0
     whole = hessian.solve(drifts[0] + drifts[1])
@@ -102,6 +105,7 @@ def _correction(hessian: Hessian, drifts: Sequence[Array]) -> Array | float:
 
 
 def calibrate_palettes(graph: CalibrationGraph, compressor: Compressor, outputs: OutputFeedback) -> None:
+    """Palettize each projection in order with GPTQ, on the outputs of those already rounded."""
     streams = _Streams(graph.fresh_inputs(), graph.fresh_inputs())
     latest: dict[str, tuple[Hessian, list[Array]]] = {}  # q, k and v read one input, and so do gate and up
 
@@ -120,9 +124,8 @@ def calibrate_palettes(graph: CalibrationGraph, compressor: Compressor, outputs:
             compressor.head_hessian = hessian
             return piece
         feedback = outputs[tensor.name]() if tensor.name in outputs else ()
-        return piece.with_weight(
-            compressor.calibrate(tensor, hessian, _correction(hessian, drifts), feedback)
-        )
+        correction = _correction(hessian, drifts)
+        return piece.with_weight(compressor.calibrate(tensor, hessian, correction, feedback))
 
     for piece in progress.track("Calibrating", cut(graph.function)):
         matrix = palette_matrix(graph, piece.weight, compressor)

@@ -15,8 +15,8 @@ from coremill.formats.tensors import Array
 from coremill.formats.tensors.casting import FP16_MAX
 from coremill.utils import progress
 
-_CEILING = 16384.0  # N4: a quarter of fp16's range, as other inputs will peak higher than the sample
-_FLOOR = 2.0**-7  # N8: at this RMS, fewer than 1% of a bell curve's values are subnormal
+_CEILING = 16384.0  # a quarter of fp16's range, as other inputs will peak higher than the sample
+_FLOOR = 2.0**-7  # at this RMS, fewer than 1% of normally distributed values are subnormal
 _RAISED_CEILING = 1024.0
 _HIGHEST_EXPONENT = 8  # a norm's epsilon grows with the square of the scale, and must stay within fp16
 
@@ -39,7 +39,7 @@ class _Meter:
 
 
 def fit_ranges(graph: CalibrationGraph, scales: Scales) -> list[Array]:
-    """Add the scales of `graph`'s sites to `scales`. Gives the samples' results, which come with it."""
+    """Add the scales of `graph`'s sites to `scales`, and return each sample's result."""
     meter, samples = _Meter(), graph.fresh_inputs()
     for piece in progress.track("Measuring ranges", cut(graph.function, [graph.result])):
         piece.advance(samples, meter)
@@ -57,14 +57,14 @@ def fit_ranges(graph: CalibrationGraph, scales: Scales) -> list[Array]:
 
     def keep_under(ceiling: float, lowest: float) -> None:
         for value, scale_keys in demands:
-            if scale_keys and (excess := meter.peaks[value] * scales.of(scale_keys) / ceiling) > 1:
-                shift(
-                    scale_keys,
-                    -int(min(math.ceil(math.log2(excess)), scales.exponents.get(scale_keys[-1], 0) - lowest)),
-                )
+            excess = meter.peaks[value] * scales.of(scale_keys) / ceiling
+            if scale_keys and excess > 1:
+                room = scales.exponents.get(scale_keys[-1], 0) - lowest
+                shift(scale_keys, -int(min(math.ceil(math.log2(excess)), room)))
 
     for value, scale_keys in demands:
-        if scale_keys and 0 < (typical := meter.typical[value] * scales.of(scale_keys)) < _FLOOR:
+        typical = meter.typical[value] * scales.of(scale_keys)
+        if scale_keys and 0 < typical < _FLOOR:
             room = _HIGHEST_EXPONENT - scales.exponents.get(scale_keys[-1], 0)
             shift(scale_keys, min(math.ceil(math.log2(_FLOOR / typical)), room))
     keep_under(_RAISED_CEILING, lowest=0)

@@ -1,4 +1,4 @@
-"""What a model is run on while it is converted."""
+"""The calibration samples: windows of text on which a model is run while it is converted."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
@@ -29,16 +29,17 @@ _ENOUGH_TOKENS = 2048
 
 
 def most_windows(hidden_size: int) -> int:
-    """Every window's activations are held at once, so a wide model gets fewer. A narrow one needs fewer."""
+    """Return how many windows to use. All activations are held at once, so a wide model gets fewer."""
     return min(MOST_WINDOWS, MOST_WINDOWS * 2048 // hidden_size, max(hidden_size // 4, 16))
 
 
 def built_in_text() -> str:
+    """Return the calibration text that ships with coremill."""
     return resources.files(__package__).joinpath("text.txt").read_text("utf-8")
 
 
 def read_samples(files: Sequence[Path]) -> str:
-    """Of a long text, even stretches from end to end. Tokenizing takes over 100 bytes for each character."""
+    """Read the calibration text. A long one is sampled evenly, as tokenizing takes over 100 bytes a character."""
     if (size := sum(file.stat().st_size for file in files)) > MAX_TEXT_BYTES:
         raise CoremillError(
             f"The calibration text has {format_bytes(size)}, and the limit is {format_bytes(MAX_TEXT_BYTES)}. "
@@ -52,7 +53,7 @@ def read_samples(files: Sequence[Path]) -> str:
 
 
 def _openings(tokenizer: Tokenizer, manifest: Manifest) -> list[list[int]]:
-    """A first token has outsized activations, so the windows start in each way that prompts do."""
+    """Return each way in which a prompt can start. Windows need them, as a first token has outsized activations."""
     openings = [tokenizer.encode_raw("")]
     if manifest.text.chat_template is not None:
         try:
@@ -65,7 +66,7 @@ def _openings(tokenizer: Tokenizer, manifest: Manifest) -> list[list[int]]:
 def text_steps(
     folder: Path, manifest: Manifest, text: str | None, most: int, frame: Callable[[Tokenizer], Frame]
 ) -> list[Step]:
-    """Windows over `text`, or over the built-in one. Without a tokenizer, that becomes seeded random ids."""
+    """Cut `text`, or the built-in text, into windows. Without a tokenizer, the latter becomes seeded random ids."""
     if manifest.text.tokenizer is None and text is None:
         drawn = np.random.default_rng(0).integers(manifest.vocabulary, size=(8, WINDOW))
         return [Step(Tokens.of(ids), WINDOW) for ids in drawn]
@@ -91,7 +92,7 @@ def text_steps(
 
 
 def with_random_tokens(steps: list[Step], vocabulary: int, most: int) -> list[Step]:
-    """`steps`, and copies in which some tokens are drawn from the whole vocabulary.
+    """Return `steps`, and copies in which some tokens are drawn from the whole vocabulary.
 
     A short text never shows most tokens, and palettes fitted to it alone would neglect what those need.
     """

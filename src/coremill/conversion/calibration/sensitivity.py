@@ -14,14 +14,17 @@ _NOISE = 0.05  # of each row's RMS: about what calibrated rounding to 4 bits lea
 
 
 def _distance(changed: Array, exact: Array) -> float:
-    """Each channel counts by its own spread, as a few constant, huge ones would drown the rest."""
+    """Return the mean squared error over each channel's variance, as a few constant, huge channels would drown it."""
     spread = exact.var(axis=3, keepdims=True)
     return float(np.mean(np.square(changed - exact) / (spread + spread.mean())))
 
 
 def measure_sensitivities(graph: CalibrationGraph, compressor: Compressor) -> dict[LazyTensor, float]:
-    """The first sample forks at each weight, and the fork gets noise
-    there alone. All forks then pass each later weight together, so every weight is read once."""
+    """Return the output error that noise in each weight causes.
+
+    The first sample forks at each weight, and the fork gets noise there alone. All forks then pass each later weight
+    together, so every weight is read once.
+    """
     random = np.random.default_rng(0)
     exact = graph.fresh_inputs()[0]
     forks: dict[LazyTensor, Values] = {}

@@ -15,8 +15,9 @@ _FORMANTS = (300, 900, 2300), (850, 2200, 3200)  # hertz: the lowest and highest
 
 
 def _syllable(random: np.random.Generator) -> Array:
-    """A buzz or a hiss through three resonances, or else a pause."""
-    time, kind = np.arange(_SYLLABLE) / RATE, random.choice(["buzz", "hiss", "pause"], p=[0.65, 0.2, 0.15])
+    """Synthesize one syllable: a buzz or a hiss through three formants, or else a pause."""
+    time = np.arange(_SYLLABLE) / RATE
+    kind = random.choice(["buzz", "hiss", "pause"], p=[0.65, 0.2, 0.15])
     if kind == "pause":
         return np.zeros(_SYLLABLE)
     buzz = random.uniform(90, 240) * (time + random.uniform(-0.5, 0.5) * time**2) % 1 - 0.5
@@ -28,7 +29,7 @@ def _syllable(random: np.random.Generator) -> Array:
 
 
 def _babble(length: int, number: int) -> Array:
-    """It has the rhythm and spectrum of speech, but no words. Each `number` is quieter and noisier."""
+    """Synthesize sound with the rhythm and spectrum of speech. A higher `number` is quieter and noisier."""
     random = np.random.default_rng(number)
     sound = np.concatenate([_syllable(random) for _ in range(-(-length // _SYLLABLE))])[:length]
     return np.asarray(sound / 2**number + 1e-4 * 4**number * random.standard_normal(length), np.float32)

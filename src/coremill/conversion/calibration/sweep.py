@@ -20,11 +20,13 @@ class GraphSlice:
 
     @property
     def conv(self) -> Operation | None:
+        """The conv that starts the slice, if one does."""
         first = self.function.operations[0]
         return first if first.type == "conv" else None
 
     @property
     def weight(self) -> Argument | None:
+        """That conv's weight."""
         return self.conv.inputs["weight"][0] if self.conv else None
 
     @property
@@ -36,18 +38,18 @@ class GraphSlice:
         return others[0] if others and conv.outputs[0] in added else None
 
     def with_weight(self, values: Array) -> "GraphSlice":
+        """Return the slice with `values` as its conv's weight."""
         conv, *rest = self.function.operations
         changed = replace(conv, inputs={**conv.inputs, "weight": (Immediate(values),)})
         return replace(self, function=replace(self.function, operations=[changed, *rest]))
 
     def advance(self, samples: Iterable[Values], observer: Observer | None = None) -> None:
-        engine = portable_interpreter()
-        executable = engine.prepare(self.function)
+        """Run the slice on each sample in place, and drop the values that no later slice reads."""
+        executable = portable_interpreter().prepare(self.function)
         for values in samples:
             if self.function.outputs or observer:
-                values |= executable.run(
-                    {v.name: values[v.name] for v in self.function.inputs}, None, observer
-                )
+                inputs = {variable.name: values[variable.name] for variable in self.function.inputs}
+                values |= executable.run(inputs, None, observer)
             for name in values.keys() - self.live:
                 del values[name]
 
@@ -57,12 +59,13 @@ def cut(
     kept: Collection[Variable] = (),
     starts_at: Callable[[Operation], bool] = lambda operation: operation.type == "conv",
 ) -> list[GraphSlice]:
-    """`kept` names the values that are still there after the last slice."""
+    """Split a function into slices, by default one for each conv. The values in `kept` outlive the last slice."""
     operations = function.operations
     starts = sorted({0, *(index for index, operation in enumerate(operations) if starts_at(operation))})
     pieces, needed, stop = [], set(kept), len(operations)
     for start in reversed(starts):
-        run, live = operations[start:stop], frozenset(variable.name for variable in needed)
+        run = operations[start:stop]
+        live = frozenset(variable.name for variable in needed)
         made = [variable for operation in run for variable in operation.outputs]
         read = dict.fromkeys(
             a for operation in run for a in operation.arguments() if not isinstance(a, Constant)
@@ -70,5 +73,6 @@ def cut(
         inputs = [variable for variable in read if variable not in made]
         outputs = [variable for variable in made if variable in needed]
         pieces.append(GraphSlice(Function("main", function.opset, inputs, [], run, outputs), live))
-        needed, stop = (needed - set(made)) | set(inputs), start
+        needed = (needed - set(made)) | set(inputs)
+        stop = start
     return pieces[::-1]
