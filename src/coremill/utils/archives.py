@@ -43,7 +43,7 @@ def _members(archive: zipfile.ZipFile, path: Path) -> list[zipfile.ZipInfo]:
 
 
 def _extract(path: Path, target: Path) -> None:
-    """Folders that only wrap the content are left out, so it does not matter from where it was zipped."""
+    """Unzip into `target`, leaving out folders that only wrap the content."""
     with path.open("rb") as file:
         refuse_lfs_pointer(file.read(64), path)
     try:
@@ -65,13 +65,12 @@ def _extract(path: Path, target: Path) -> None:
 
 
 def _cached(source: Path, archives: Sequence[Path], fill: Callable[[Path], None]) -> Path:
-    """One entry for each source. It is made again when an archive changes."""
+    """Return the cache folder for `source`. `fill` makes it anew whenever an archive changes."""
     key = hashlib.sha256(os.fsencode(source.resolve())).hexdigest()[:16]
     entry = cache_folder() / "unpacked" / f"{source.stem}-{key}"
     neighbours = sorted(path.name for path in source.iterdir()) if source.is_dir() else []
-    stamp = ascii(
-        [neighbours, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in archives]]
-    )
+    versions = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in archives]
+    stamp = ascii([neighbours, versions])
     with _unpacking:
         if not ((entry / _STAMP).is_file() and (entry / _STAMP).read_text() == stamp):
             with staged(entry, True, "an unpacked bundle", Path.is_dir) as folder:
@@ -81,11 +80,12 @@ def _cached(source: Path, archives: Sequence[Path], fill: Callable[[Path], None]
 
 
 def unpacked_bundle(archive: Path) -> Path:
+    """Return the cache folder that holds a zipped bundle's contents."""
     return _cached(archive, [archive], lambda folder: _extract(archive, folder))
 
 
 def with_models_unpacked(folder: Path, archives: Sequence[str]) -> Path:
-    """A stand-in for `folder` that holds each of `archives` without its `.zip`, and links to the rest."""
+    """Return a cached stand-in for `folder`, with each of `archives` unpacked and links to the rest."""
 
     def fill(view: Path) -> None:
         for name in archives:

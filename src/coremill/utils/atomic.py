@@ -32,7 +32,7 @@ def _swap_at_once(first: Path, second: Path) -> bool:
 
 
 def _finish_in_place(scratch: Path, target: Path) -> None:
-    """All the old entries go before a new one comes. Any run can complete this for one that was killed."""
+    """Remove all stale entries, then move the new ones in. Any run can complete this for one that was killed."""
     if (scratch / "stale").exists():
         for name in json.loads((scratch / "stale").read_text()):
             remove(target / name)
@@ -74,7 +74,7 @@ def _entries(folder: Path) -> set[str]:
 
 
 def check_target(target: Path, force: bool, kind: str, is_kind: Callable[[Path], bool]) -> None:
-    """`force` replaces only a folder that `is_kind`, such as "a bundle". An empty folder may be filled."""
+    """Refuse a target that exists, unless it is empty, or `force` is set and it `is_kind`, such as "a bundle"."""
     _clear_leftovers(target.resolve())
     if not target.exists() or (target.is_dir() and not _entries(target)):
         return
@@ -87,7 +87,7 @@ def check_target(target: Path, force: bool, kind: str, is_kind: Callable[[Path],
 
 
 def _must_stay(target: Path, written: Written | None) -> bool:
-    """Whether the folder itself is someone's: it is empty or in use, or holds what we did not write."""
+    """Return whether the folder itself must be kept: it is empty or in use, or holds what we did not write."""
     if written is None or not target.is_dir():
         return False
     entries = _entries(target)
@@ -112,7 +112,7 @@ def _replace_entries(scratch: Path, target: Path, written: Written) -> None:
 def staged(
     target: Path, force: bool, kind: str, is_kind: Callable[[Path], bool], written: Written | None = None
 ) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `target` if the block ends well.
+    """Yield an empty folder, which becomes `target` if the block raises nothing.
 
     With `written`, only those entries of an earlier `target` are replaced, and the rest stay where they are.
     """
@@ -159,7 +159,7 @@ def staged(
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside `folder`. If that or its parents are new and stay empty, they are taken away."""
+    """Yield a temporary hidden folder inside `folder`. New parents that stay empty are removed afterwards."""
     folder = folder.resolve()
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     try:
@@ -176,6 +176,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
+    """Delete a file, a link or a folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
@@ -183,7 +184,7 @@ def remove(path: Path) -> None:
 
 
 def move_into(folder: Path, paths: Iterable[Path]) -> None:
-    """In order, each in the place of what has its name."""
+    """Move `paths` into `folder` in order, replacing entries of the same names."""
     for path in paths:
         remove(folder / path.name)
         path.rename(folder / path.name)

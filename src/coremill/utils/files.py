@@ -24,7 +24,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def user_path(path: PathLike) -> Path:
-    """As a shell reads it: `~old` is a name like any other, unless there is such a user."""
+    """Return a path with `~` expanded as a shell does: `~old` is an ordinary name unless there is such a user."""
     if "\0" in os.fspath(path):
         raise CoremillError(f"{os.fspath(path)!r} holds a NUL character, which no path can.")
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for that)
@@ -37,6 +37,7 @@ def user_path(path: PathLike) -> Path:
 
 
 def cache_folder() -> Path:
+    """Return coremill's folder in the user's cache."""
     with suppress(RuntimeError):
         if (folder := user_cache_path("coremill")).is_absolute():
             return folder
@@ -44,10 +45,12 @@ def cache_folder() -> Path:
 
 
 def is_lfs_pointer(start: bytes) -> bool:
+    """Return whether a file that starts with these bytes is a Git LFS pointer."""
     return start.startswith(_LFS_POINTER)
 
 
 def lfs_pointer_error(name: object) -> CoremillError:
+    """Return the error for a file that is only a Git LFS pointer."""
     return CoremillError(
         f"{name} is a Git LFS pointer, not the file itself. "
         "Run `git lfs pull` in that folder, or give the model's hub id."
@@ -55,6 +58,7 @@ def lfs_pointer_error(name: object) -> CoremillError:
 
 
 def refuse_lfs_pointer(start: bytes, name: object) -> None:
+    """Raise if a file that starts with these bytes is a Git LFS pointer."""
     if is_lfs_pointer(start):
         raise lfs_pointer_error(name)
 
@@ -107,6 +111,7 @@ def read_bytes(path: Path) -> bytes:
 
 
 def parse_json(text: str, name: object) -> Any:
+    """Parse JSON. `name` says in an error where it came from."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -116,10 +121,12 @@ def parse_json(text: str, name: object) -> Any:
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file."""
     return parse_json(read_text(path), path)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Read a JSON file that must hold an object."""
     value = read_json(path)
     if not isinstance(value, dict):
         raise CoremillError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
@@ -127,6 +134,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_yaml_object(path: Path) -> dict[str, Any]:
+    """Read a YAML file that must hold a mapping."""
     import yaml
 
     try:
@@ -139,7 +147,9 @@ def read_yaml_object(path: Path) -> dict[str, Any]:
 
 
 def inside(folder: Path, relative: str, named_by: object) -> Path:
-    """The file that `named_by` calls `relative`. Links are allowed: hub caches are made of them."""
+    """Join a path from the file `named_by` to `folder`, and refuse one that leaves it. Hub caches need links, so
+    those pass.
+    """
     path = PurePosixPath(relative.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or "\0" in relative or not path.parts:
         raise CoremillError(
@@ -150,11 +160,12 @@ def inside(folder: Path, relative: str, named_by: object) -> Path:
 
 
 def size_on_disk(path: Path) -> int:
+    """Return the bytes in a file, or in all the files under a folder."""
     if path.is_file():
         return path.stat().st_size
     return sum(Path(folder, name).stat().st_size for folder, _, names in os.walk(path) for name in names)
 
 
 def stem_of(name: str) -> str:
-    """A model's name, whether it is a package, compiled or zipped."""
+    """Return a model's name without `.mlpackage`, `.mlmodelc` or `.zip`."""
     return re.sub(r"(\.mlmodelc|\.mlpackage)?(\.zip)?/?\Z", "", name, count=1)

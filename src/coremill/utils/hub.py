@@ -14,11 +14,12 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def is_hub_id(name: object) -> bool:
+    """Return whether `name` has the form `owner/name`."""
     return isinstance(name, str) and bool(_HUB_ID.fullmatch(name))
 
 
 def checked_subfolder(subfolder: str | None) -> str:
-    """What it puts before a path in a repository."""
+    """Check a subfolder of a repository, and return it as a prefix for paths: empty, or ending in `/`."""
     if subfolder is None:
         return ""
     if not isinstance(subfolder, str) or not re.fullmatch(r"(\w[\w .-]*/)*\w[\w .-]*/?", subfolder):
@@ -28,6 +29,8 @@ def checked_subfolder(subfolder: str | None) -> str:
 
 @dataclass(frozen=True)
 class Location:
+    """A model's local folder, and the hub repository that it mirrors, if any."""
+
     folder: Path
     hub_id: str | None = None
     revision: str | None = None  # the commit, once it is known
@@ -35,13 +38,13 @@ class Location:
 
     @property
     def name(self) -> str:
-        """Always valid Unicode, as manifests and packages hold it."""
+        """The hub id or the path, always as valid Unicode, since manifests and packages hold it."""
         if self.hub_id:
             return f"{self.hub_id}:{self.prefix.rstrip('/')}" if self.prefix else self.hub_id
         return os.fsencode(self.folder).decode(errors="backslashreplace")
 
     def subfolder(self, name: str) -> PathLike:
-        """As `locate` takes it."""
+        """Return a subfolder's address, in the form that `locate` takes."""
         return f"{self.hub_id}:{self.prefix}{name}" if self.hub_id else self.folder / name
 
     def fetch(self, patterns: Sequence[str]) -> None:
@@ -53,7 +56,7 @@ class Location:
 def locate(
     model: PathLike, revision: str | None, patterns: Sequence[str], skipped: Sequence[str] = ()
 ) -> Location:
-    """A folder as it is, or a hub model with the files that match `patterns` and not `skipped`.
+    """Find a local folder, or download a hub model's files that match `patterns` and not `skipped`.
 
     `owner/name:subfolder` is a part of a repository.
     """
@@ -98,7 +101,7 @@ def _download(
 
 
 def upload(hub_id: str, files: Mapping[str, Path | bytes], private: bool) -> str:
-    """Makes the repository if it is new, and adds `files` in one commit. Gives that commit's address."""
+    """Add `files` to a repository in one commit, making it if it is new. Return the commit's address."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     try:
@@ -124,6 +127,7 @@ def upload(hub_id: str, files: Mapping[str, Path | bytes], private: bool) -> str
 
 @contextmanager
 def asking_hub(hub_id: str, revision: str | None) -> Iterator[None]:
+    """Turn the hub client's errors in the block into a `CoremillError` that says what to do."""
     try:
         yield
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors

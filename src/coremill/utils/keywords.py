@@ -32,9 +32,8 @@ def check_int(name: str, value: Any, least: int, most: int | None = None) -> int
     """Return a keyword's value as an integer within bounds. None stays None."""
     span = f"of at least {least}" if most is None else f"from {least} to {most}"
     kind = Annotated[int, msgspec.Meta(ge=least, le=most)]
-    number: int | None = check_type(
-        name, int(value) if is_integer(value) else value, kind, f"a whole number {span}"
-    )
+    plain = int(value) if is_integer(value) else value
+    number: int | None = check_type(name, plain, kind, f"a whole number {span}")
     return number
 
 
@@ -54,12 +53,12 @@ def check_bool(name: str, value: Any) -> bool:
 
 
 def is_number(value: Any) -> bool:
-    """Whether `value` is a finite number, and not a bool."""
+    """Return whether `value` is a finite number, and not a bool."""
     return bool(issubclass(type(value), Real) and type(value) is not bool and -_FP32_MAX < value < _FP32_MAX)
 
 
 def is_integer(value: Any) -> bool:
-    """Whether `value` is a number with no fraction."""
+    """Return whether `value` is a number with no fraction."""
     return is_number(value) and value == int(value)
 
 

@@ -1,4 +1,4 @@
-"""How long work tells a listener how far it is. The library never prints; the command line listens."""
+"""Report the progress of long work to a listener. The library never prints; the command line listens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _listener: ContextVar[Listener | None] = ContextVar("progress_listener", default
 
 @contextmanager
 def on_progress(listener: Listener) -> Iterator[None]:
-    """Within the block, long work on this thread calls `listener(activity, done, total)`."""
+    """Report progress within the block: long work on this thread calls `listener(activity, done, total)`."""
     token = _listener.set(listener)
     try:
         yield
@@ -22,11 +22,13 @@ def on_progress(listener: Listener) -> Iterator[None]:
 
 
 def report(activity: str, done: int, total: int) -> None:
+    """Tell the current listener, if any, how far an activity is."""
     if listener := _listener.get():
         listener(activity, done, total)
 
 
 def track(activity: str, items: Sequence[Item]) -> Iterator[Item]:
+    """Yield `items`, reporting progress at each."""
     for done, item in enumerate(items):
         report(activity, done, len(items))
         yield item

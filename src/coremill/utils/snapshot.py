@@ -18,12 +18,12 @@ def _stamp(path: Path) -> _Stamp | None:
 
 
 def files_of(path: Path) -> list[Path]:
-    """A folder's files at any depth, or a file itself."""
+    """Return a folder's files at any depth, or a file itself."""
     return [Path(folder, name) for folder, _, names in os.walk(path) for name in names] or [path]
 
 
 class Snapshot:
-    """`consequence` follows a changed file's name in the error."""
+    """The identities, sizes and times of some files. `consequence` follows a changed file's name in the error."""
 
     def __init__(
         self, paths: Iterable[Path], consequence: str, error: type[CoremillError] = CoremillError
@@ -33,13 +33,13 @@ class Snapshot:
         self._consequence = consequence
 
     def require_same(self) -> None:
-        """For what is read by its path."""
+        """Raise if a file was changed, replaced or deleted. Use it for files that are read by path."""
         for path, before in self._stamps.items():
             if _stamp(path) != before:
                 raise self._error(f"{path} {self._consequence}")
 
     def require_not_overwritten(self) -> None:
-        """For what is held open, and so outlasts being moved, replaced or deleted."""
+        """Raise if a file was changed in place. Use it for open files, which survive being replaced or deleted."""
         for path, before in self._stamps.items():
             if before and (now := _stamp(path)) and now[0] == before[0] and now != before:
                 raise self._error(f"{path} {self._consequence}")

@@ -13,11 +13,12 @@ Arguments = ParamSpec("Arguments")
 
 
 def core_count() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Results in order. An error or an interrupt cancels what has not begun."""
+    """Map `work` over `items` on threads, in order. An error or an interrupt cancels what has not begun."""
     pool = ThreadPoolExecutor(core_count())
     try:
         yield from pool.map(work, items)
@@ -26,7 +27,7 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterat
 
 
 def once(make: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """As `functools.cache`, which lets two threads each make a result and then drops one that is in use."""
+    """Cache a function's results. Unlike with `functools.cache`, two threads never both make the same one."""
     made: dict[object, Result] = {}
     lock = threading.RLock()
 
