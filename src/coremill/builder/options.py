@@ -27,10 +27,10 @@ Value = TypeVar("Value")
 
 @dataclass
 class Option(Generic[Value]):
-    """`kind` is bool, int, float or str; Path for a folder or a hub id; or tuple for files, if any.
+    """One option of `convert`: a descriptor that checks its value, and from which its flag is made.
 
-    `shown_default` describes a default that depends on the model. Only the layouts that list it take an
-    option that is `per_layout`.
+    `kind` is bool, int, float or str; Path for a folder or a hub id; or tuple for files, if any. `shown_default`
+    describes a default that depends on the model. Only the layouts that list it take an option that is `per_layout`.
     """
 
     kind: type
@@ -63,7 +63,7 @@ class Option(Generic[Value]):
         return tuple(user_path(each) for each in named if each) or None
 
     def checked(self, value: Any) -> Any:
-        """The value as one of Python's own types."""
+        """Check a value, and return it as one of Python's own types."""
         if self.kind is tuple:
             return self._files(value)
         if self.kind is bool:
@@ -93,6 +93,7 @@ class Lengths(Option[int]):
         return options.ladder[-1] if options and self.name in options.given else self.default
 
     def checked(self, value: Any) -> Any:
+        """Check one length or several, and return it or a sorted tuple of them."""
         if isinstance(value, str) and re.fullmatch(r"\d{1,9}(, *\d{1,9})+", value):
             value = [int(length) for length in value.split(",")]
         if not (isinstance(value, list | tuple) and value):
@@ -104,7 +105,14 @@ class Lengths(Option[int]):
 
 
 class ConvertOptions:
-    """The keywords of `convert`, checked. `given` holds those that were set, and None sets nothing."""
+    """The keywords of `convert`, checked. Each reads as an attribute, and None leaves it at its default.
+
+    Attributes:
+        given: The options that were set, by name.
+
+    Raises:
+        OptionError: An option is unknown, has a wrong value, or conflicts with another.
+    """
 
     layout: Option[str] = Option(str, "native", f"The tensor contract: {', '.join(owners('layouts'))}.")
     context: Option[int] = Lengths(
@@ -121,7 +129,7 @@ class ConvertOptions:
     cache: Option[str] = Option(
         str,
         "state",
-        "A Core ML state, or inputs and outputs.",
+        "Keep the KV cache in a Core ML state, or pass it as inputs and outputs.",
         choices=("state", "io"),
         shown_default="by family",
         per_layout=True,
@@ -162,7 +170,7 @@ class ConvertOptions:
     max_size: Option[float | None] = Option(
         float,
         None,
-        "Choose all widths so that the whole folder fits this size.",
+        "Choose all bit widths so that the bundle fits this size.",
         bounds=(0, 10**6),
         metavar="MB",
     )
@@ -170,7 +178,7 @@ class ConvertOptions:
     head_lut: Option[int | None] = Option(
         int,
         None,
-        "The head's width; 16 is none.",
+        "Palettize the head to this many bits; 16 leaves it uncompressed.",
         choices=(*WIDTHS, PLAIN),
         metavar="BITS",
         shown_default="8 with `lut`",
@@ -192,7 +200,7 @@ class ConvertOptions:
     rotate: Option[bool | None] = Option(
         bool,
         None,
-        "With `calibrate`: rotate the residual.",
+        "With `calibrate`: rotate the residual stream (QuaRot).",
         shown_default="where that is exact and the layout allows",
     )
     tune: Option[bool | None] = Option(
@@ -216,11 +224,7 @@ class ConvertOptions:
         per_layout=True,
     )
     prefix: Option[str | None] = Option(
-        str,
-        None,
-        "The start of each package's name.",
-        shown_default="by layout",
-        per_layout=True,
+        str, None, "The start of each package's name.", shown_default="by layout", per_layout=True
     )
     sound: Option[bool] = Option(
         bool, False, "For a model that speaks: add its published `codec` and `vocoder`.", per_layout=True
@@ -261,9 +265,8 @@ class ConvertOptions:
             raise OptionError(
                 "`ring` needs the host to own the cache. Leave out `cache`, or make it io.", "ring"
             )
-        if self.max_size is not None and (
-            taken := [name for name in ("lut", "bits", "int8") if given.get(name)]
-        ):
+        taken = [name for name in ("lut", "bits", "int8") if given.get(name)]
+        if self.max_size is not None and taken:
             raise OptionError(
                 f"`max_size` chooses how to store the layers. Leave out `{taken[0]}`.", taken[0]
             )
@@ -276,10 +279,11 @@ class ConvertOptions:
 
     @classmethod
     def fields(cls) -> dict[str, Option[Any]]:
+        """Return every option's declaration, by name."""
         return {name: value for name, value in vars(cls).items() if isinstance(value, Option)}
 
     def over(self, defaults: ConvertOptions) -> ConvertOptions:
-        """These options, and those of `defaults` that these do not set."""
+        """Return these options, with those of `defaults` that these do not set."""
         merged = ConvertOptions()
         merged.given = MappingProxyType({**defaults.given, **self.given})
         return merged

@@ -21,38 +21,43 @@ from coremill.formats.tensors import LazyTensor
 def read_linear(
     weights: Weights, rows: int, columns: int, bias: bool = False, part: Part = Part.BODY
 ) -> Linear:
+    """Read a projection of [rows, columns]."""
     return Linear(weights.take("weight", rows, columns), weights.take("bias", rows) if bias else None, part)
 
 
 def _is_channels_last(weights: Weights, rows: int, channels: int, *kernel: int) -> bool:
-    """Whether a convolution's weight is stored as MLX has it."""
+    """Return whether a convolution's weight is stored channels last, as MLX has it."""
     return weights.peek("weight").shape == (rows, *kernel, channels) != (rows, channels, *kernel)
 
 
 def read_conv(weights: Weights, rows: int, channels: int, *kernel: int) -> LazyTensor:
-    """A convolution's weight as [rows, channels, *kernel], in whichever order it is stored."""
+    """Read a convolution's weight as [rows, channels, *kernel], in whichever order it is stored."""
     if not _is_channels_last(weights, rows, channels, *kernel):
         return weights.take("weight", rows, channels, *kernel)
-    stored, row_shape = weights.take("weight", rows, *kernel, channels), (channels, *kernel)
+    stored = weights.take("weight", rows, *kernel, channels)
+    row_shape = (channels, *kernel)
     if channels == 1:  # no value moves
         return stored.with_row_shape(*row_shape)
     return stored.map(" (channels first)", lambda values: np.moveaxis(values, -1, 1), row_shape)
 
 
 def read_rms_norm(weights: Weights, width: int, epsilon: float) -> RmsNorm:
+    """Read an RMSNorm."""
     return RmsNorm(weights.take("weight", width), epsilon)
 
 
 def read_layer_norm(weights: Weights, width: int, epsilon: float) -> LayerNorm:
+    """Read a LayerNorm."""
     return LayerNorm(weights.take("weight", width), weights.take("bias", width), epsilon)
 
 
 def read_activation(config: Config, key: str = "hidden_act", default: str = "silu") -> Activation:
+    """Return the activation that the config names."""
     return BY_CONFIG_NAME[config.choice(key, BY_CONFIG_NAME, default)]
 
 
 def read_embedding(config: Config, weights: Weights, scale: float = 1.0) -> Table:
-    """The tensor decides the vocabulary, as configs go stale when tokens are added."""
+    """Read the token embeddings. The tensor decides the vocabulary, as configs go stale when tokens are added."""
     name = "embed_tokens.weight"
     rows = weights.take(name, weights.peek(name).shape[0], config.size("hidden_size"))
     return Table("embeddings", rows, scale)
@@ -72,9 +77,8 @@ def _read_head(config: Config, weights: Weights, embedding: Table, cap: float | 
 
     @cache
     def is_tied() -> bool:
-        return tied and all(
-            np.array_equal(a, b) for a, b in zip(weight.blocks(), table.blocks(), strict=True)
-        )
+        pairs = zip(weight.blocks(), table.blocks(), strict=True)
+        return tied and all(np.array_equal(own, shared) for own, shared in pairs)
 
     def warn_if_untied() -> None:
         if tied and not is_tied():
@@ -89,13 +93,13 @@ def _read_head(config: Config, weights: Weights, embedding: Table, cap: float | 
 def language_model(
     config: Config, weights: Weights, decoder: Decoder, logit_cap: float | None = None
 ) -> Network:
-    """`decoder`, with the head that goes with its embeddings."""
+    """Return a network of `decoder` and its vocabulary head, tied or stored."""
     return Network(decoder, (_read_head(config, weights, decoder.embedding, logit_cap),))
 
 
 @dataclass(frozen=True)
 class BlockNames:
-    """`qkv` names three projections, or one that is fused."""
+    """The names of an encoder block's modules in a checkpoint. `qkv` names three projections, or one fused."""
 
     norms: tuple[str, str]
     mlp: tuple[str, str]
@@ -117,6 +121,8 @@ def read_encoder_blocks(
     kind: type[EncoderBlock] = EncoderBlock,
     part: Part = Part.BODY,
 ) -> tuple[EncoderBlock, ...]:
+    """Read `count` encoder blocks that have LayerNorms and a plain MLP."""
+
     def block(weights: Weights) -> EncoderBlock:
         sizes = [hidden_size] * (3 // len(names.qkv))
         stored = (

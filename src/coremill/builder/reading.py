@@ -23,6 +23,8 @@ _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", *_LEGAL_FILES)
 
 @dataclass(frozen=True)
 class Route:
+    """One model of a release: its checkpoint, and any adapter to merge."""
+
     model: PathLike
     adapter: PathLike | None = None
 
@@ -38,7 +40,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Variant:
-    """`extend` gives the network unchanged for a checkpoint that lacks the variant's files."""
+    """A pipeline's additions to other architectures. `extend` changes nothing if a checkpoint lacks their files."""
 
     model_types: tuple[str, ...] | None  # None for any
     extend: Callable[[Network, Checkpoint], Network] = lambda network, checkpoint: network
@@ -80,21 +82,25 @@ def _architecture(config: Config) -> Callable[[Checkpoint], Network]:
 
 
 def locate_model(model: PathLike, revision: str | None) -> Location:
-    """Everything but the weights, so that a model can be refused before they are downloaded."""
+    """Find or download a model's small files, so that it can be refused before its weights are downloaded."""
     wanted = [*_SMALL_FILES, *(name for variant in all_hooks("variant") for name in variant.files)]
     deeper = [nested for name in _SMALL_FILES for nested in (f"*/{name}", f"{name}/*")]
     return locate(model, revision, wanted, skipped=deeper)
 
 
 def find_release(location: Location) -> Release | None:
+    """Return the release of several models that a folder holds, or None."""
     return next(filter(None, (variant.release(location) for variant in all_hooks("variant"))), None)
 
 
 def locate_checkpoint(model: PathLike, revision: str | None) -> tuple[Location, Config]:
-    return (location := locate_model(model, revision)), read_config(location)
+    """Find a model, and read its config."""
+    location = locate_model(model, revision)
+    return location, read_config(location)
 
 
 def read_config(location: Location) -> Config:
+    """Read `config.json`, and refuse a folder that is no checkpoint or has an unreadable quantisation."""
     _side_configs(location)  # a variant knows best why its folder has no config
     if not (location.folder / "config.json").exists():
         if (location.folder / "adapter_config.json").exists():
@@ -112,15 +118,12 @@ def read_config(location: Location) -> Config:
 
 
 def locate_components(location: Location, config: Config, options: ConvertOptions) -> dict[str, Location]:
-    """The other checkpoints that `options` name, without their safetensors files."""
+    """Find the other checkpoints that `options` name, without downloading their safetensors files."""
     named = {name: source for name in COMPONENT_SOURCES if (source := getattr(options, name)) is not None}
     if not (named or options.sound):
         return {}
-    published = {
-        name: source
-        for variant in _matching_variants(config)
-        for name, source in variant.sound(location).items()
-    }
+    variants = _matching_variants(config)
+    published = {name: source for variant in variants for name, source in variant.sound(location).items()}
     if not published:
         option = next(iter(named), "sound")
         raise OptionError(f"`{option}` is for a model that speaks, and {location.name} is not one.", option)
@@ -129,7 +132,7 @@ def locate_components(location: Location, config: Config, options: ConvertOption
             f"`{next(iter(named))}` needs `{missing[0]}` too. Give it, or add `sound=True` for the published one.",
             missing[0],
         )
-    own_files = (name for variant in _matching_variants(config) for name in variant.sound_files)
+    own_files = (name for variant in variants for name in variant.sound_files)
     wanted = [*_LEGAL_FILES, "config.json", "*.index.json", *own_files]
     return {name: locate(source, None, wanted, ["*/*"]) for name, source in (published | named).items()}
 
@@ -140,6 +143,7 @@ def open_checkpoint(
     adapter: Adapter | None = None,
     sources: Mapping[str, Location] | None = None,
 ) -> Checkpoint:
+    """Fetch and open a checkpoint's weights, dequantised and with any adapter merged. None is read yet."""
     own_name = getattr(inspect.getmodule(_architecture(config)), "own_name", str)
 
     def naming(stored: str) -> str:
@@ -152,12 +156,13 @@ def open_checkpoint(
 
 
 def read_network(checkpoint: Checkpoint) -> Network:
-    """Every tensor must be used, or be ignored by name."""
-    fitting, prepared = _matching_variants(checkpoint.config), checkpoint
-    for variant in fitting:
+    """Read a checkpoint into a network. Every tensor must be used, or be ignored by name."""
+    variants = _matching_variants(checkpoint.config)
+    prepared = checkpoint
+    for variant in variants:
         prepared = variant.prepare(prepared)
     network = _architecture(checkpoint.config)(prepared)
-    for variant in fitting:
+    for variant in variants:
         network = variant.extend(network, checkpoint)
     checkpoint.weights.check_no_unused()
     return network

@@ -54,17 +54,19 @@ _FACTOR = re.compile(
     r"(?P<module>.+)\.lora_(?:embedding_)?(?P<side>[AB])(?:\.(?!weight$|bias$)\w+)?(?:\.weight)?"
 )
 _WRAPPED = re.compile(r"\.(?:base_layer|modules_to_save(?:\.\w+)?)(?=\.\w+$)")
-_HEAD, _EMBEDDINGS = "lm_head.weight", "embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = "embed_tokens.weight"
 
 Delta = Callable[[int, int], Array]  # what to add to a range of rows, each flattened
 
 
 class TextFiles:
-    """`folder` has the checkpoint's small files, or the adapter's where it has them. It lasts as long as this."""
+    """A `folder` of the checkpoint's small files, overlaid with the adapter's. It lasts as long as this object."""
 
     def __init__(self, base: Path, adapter: Path | None) -> None:
         self.folder = base
-        if adapter is None or not (own := [name for name in TEXT_FILES if (adapter / name).is_file()]):
+        own = [name for name in TEXT_FILES if adapter and (adapter / name).is_file()]
+        if adapter is None or not own:
             return
         self.folder = Path(tempfile.mkdtemp(prefix="coremill-"))
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
@@ -80,11 +82,14 @@ class TextFiles:
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter's folder, and its config in PEFT's terms."""
+
     location: Location
     config: Config
 
 
 def locate_adapter(adapter: PathLike, revision: str | None = None) -> Adapter:
+    """Find or download an adapter, and refuse any that is not plain LoRA."""
     location = locate(adapter, revision, ["*.json", *_WEIGHT_FILES, *TEXT_FILES], ["*/*"])
     if not (location.folder / _CONFIG_FILE).exists():
         raise CoremillError(
@@ -136,12 +141,15 @@ def _with_deltas(base: LazyTensor, deltas: list[Delta]) -> LazyTensor:
 class _Merge:
     def __init__(self, base: Weights, may_be_tied: bool, adapter: Adapter, naming: Naming) -> None:
         self._naming = naming
-        self._adapter, self._file, self._base = adapter, _open_weights(adapter.location), base
-        self._tensors, self._may_be_tied = dict(base.tensors), may_be_tied
+        self._adapter = adapter
+        self._file = _open_weights(adapter.location)
+        self._base = base
+        self._tensors = dict(base.tensors)
+        self._may_be_tied = may_be_tied
         self._deltas: dict[str, list[Delta]] = defaultdict(list)
 
     def _target(self, name: str, key: str) -> str:
-        """The plain name of the base's tensor that the adapter's `key` changes."""
+        """Return the plain name of the base tensor that the adapter's `key` changes."""
         name = self._naming(name)
         if name in (_HEAD, _EMBEDDINGS) and _EMBEDDINGS in self._tensors and self._may_be_tied:
             # PEFT changes one end of a tied pair without the other, so the head needs a copy of its own.
@@ -176,8 +184,11 @@ class _Merge:
             raise CoremillError(
                 f"{self._file.source}: {first} lacks its other factor. Save the adapter again."
             )
-        down, up, shape = self._take(keys["A"]), self._take(keys["B"]), self._tensors[target].shape
-        rank, rows, columns = down.shape[0], up.shape[0], math.prod(down.shape[1:])
+        down, up = self._take(keys["A"]), self._take(keys["B"])
+        shape = self._tensors[target].shape
+        rank = down.shape[0]
+        rows = up.shape[0]
+        columns = math.prod(down.shape[1:])
         transposed = ".lora_embedding_" in first or self._adapter.config.flag("fan_in_fan_out")
         wanted = (shape[0], math.prod(shape[1:]))[:: -1 if transposed else 1]
         self._require_fit(columns == wanted[1], keys["A"], target)
@@ -193,9 +204,8 @@ class _Merge:
             elif pairs[factor["module"]].setdefault(factor["side"], key) != key:
                 raise CoremillError(f"{self._file.source} holds several adapters ({key}). Save one alone.")
         config = self._adapter.config
-        scales = next(
-            filter(None, (read(config, pairs) for read in all_hooks("adapter_scales"))), AdapterScales(config)
-        )
+        own_scales = (read(config, pairs) for read in all_hooks("adapter_scales"))
+        scales = next(filter(None, own_scales), AdapterScales(config))
         for module, keys in pairs.items():
             self._add_pair(module, keys, scales)
         readable = Weights(self._tensors, self._base.source)
@@ -207,6 +217,7 @@ class _Merge:
 
 
 def merge_adapter(base: Weights, config: Config, adapter: Adapter, naming: Naming) -> Weights:
+    """Return `base` with the adapter's low-rank updates, which are added as rows are read."""
     # mlx-lm keeps a tied pair as one matrix, so its change to the embedding is the head's too.
     may_be_tied = config.text_section().flag("tie_word_embeddings", True) and not mlx.is_mlx(adapter.config)
     return Weights(_Merge(base, may_be_tied, adapter, naming).tensors(), base.source)

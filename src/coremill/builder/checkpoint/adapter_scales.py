@@ -1,4 +1,4 @@
-"""How strongly each rank of a PEFT adapter counts: alpha over rank, with its patterns by module."""
+"""The scale of each rank of a PEFT adapter: alpha over rank, with per-module overrides."""
 
 import math
 import re
@@ -13,19 +13,22 @@ PEFT_PREFIX = "base_model.model."
 
 
 def read_alpha(config: Config, key: str, default: float | None) -> float:
+    """Read a LoRA alpha, which may be 0."""
     return 0.0 if config.values.get(key) == 0 else config.number(key, default)  # 0 turns a module off
 
 
 class AdapterScales:
+    """Works out each module's LoRA scale from an adapter's config."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
 
     def spellings(self, module: str) -> list[str]:
-        """The names that a pattern may match."""
+        """Return the names of `module` that a pattern may match."""
         return [module.removeprefix(PEFT_PREFIX)]
 
     def _setting(self, module: str, patterns_key: str, key: str) -> tuple[Config, str]:
-        """Where to read it. The first pattern that matches the end of the module's name wins."""
+        """Return the config and key that hold a module's setting. The first pattern to match its name's end wins."""
         patterns = self._config.section(patterns_key, {})
         for name in self.spellings(module):
             for pattern in patterns.values:
@@ -39,7 +42,7 @@ class AdapterScales:
         return self._config, key
 
     def by_rank(self, module: str, rank: int) -> Array:
-        """float32 [rank]"""
+        """Return the scale of each of a module's ranks, as float32 [rank]."""
         place, key = self._setting(module, "rank_pattern", "r")
         if (stated := place.size(key)) != rank:
             raise CoremillError(
@@ -47,6 +50,5 @@ class AdapterScales:
                 "Restore the adapter's own config, and every file that came with it."
             )
         alpha = read_alpha(*self._setting(module, "alpha_pattern", "lora_alpha"), None)
-        return np.full(
-            rank, alpha / (math.sqrt(rank) if self._config.flag("use_rslora") else rank), np.float32
-        )
+        divisor = math.sqrt(rank) if self._config.flag("use_rslora") else rank
+        return np.full(rank, alpha / divisor, np.float32)

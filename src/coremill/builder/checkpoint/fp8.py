@@ -26,8 +26,9 @@ _ACTIVATION_SCALES = {
 
 
 def _block_shape(codes: StoredTensor, scales: StoredTensor, stated: list[Shape]) -> Shape:
-    """The part of the matrix that one scale covers. The last blocks may be cut short."""
-    (rows, columns), grid = codes.shape, (*scales.shape, 1)[:2]
+    """Return the shape of the block that one scale covers. The last blocks may be cut short."""
+    (rows, columns) = codes.shape
+    grid = (*scales.shape, 1)[:2]
     for height, width in (*stated, (rows, columns), (1, columns), (1, columns // max(grid[1], 1) or 1)):
         if len(scales.shape) <= 2 and grid == (-(-rows // height), -(-columns // width)):
             return height, width
@@ -54,7 +55,7 @@ def _scaled(codes: StoredTensor, scales: StoredTensor, block: Shape) -> LazyTens
 
 
 def decode_fp8(stored: Mapping[str, StoredTensor], blocks: list[Shape]) -> dict[str, LazyTensor]:
-    """Each scaled matrix becomes one tensor of floats. `blocks` are the shapes that the config states."""
+    """Replace each FP8 matrix and its scales with one float tensor. `blocks` are the shapes that the config states."""
     tensors: dict[str, LazyTensor] = {
         name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _ACTIVATION_SCALES
     }

@@ -14,7 +14,7 @@ from coremill.utils.hub import Location, asking_hub
 
 
 def _write_header_only(path: Path, tensors: dict[str, Any]) -> None:
-    """The header, and a hole where the data would be."""
+    """Write a sparse safetensors file: the header, and a hole where the data would be."""
     entries = {
         name: {"dtype": each.dtype, "shape": each.shape, "data_offsets": each.data_offsets}
         for name, each in tensors.items()
@@ -59,7 +59,7 @@ class _HeadersOnly(Location):
 
 @contextmanager
 def without_weights(location: Location) -> Iterator[Location]:
-    """Files that are already here are used as they are."""
+    """Yield a location that fetches only the headers of weight files. Files that are already here are used."""
     if location.hub_id is None:
         yield location
         return

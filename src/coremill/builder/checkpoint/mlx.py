@@ -46,8 +46,10 @@ def _small_floats(codes: StoredTensor, scales: StoredTensor, settings: Config) -
 
 
 def _affine_bits(codes: StoredTensor, scales: StoredTensor, settings: Config, is_listed: bool) -> int:
-    """The shapes give the bits, as configs leave some modules out. A wrong group size gives a wrong
-    width, which the architecture refuses, so no misreading passes."""
+    """Infer a matrix's bit width from its shapes, as configs leave some modules out.
+
+    A wrong group size gives a wrong row width, which the architecture refuses, so no misreading passes.
+    """
     group_size = settings.size("group_size")
     bits = codes.shape[1] * 32 / (scales.shape[1] * group_size)
     if bits not in _AFFINE_BITS or (is_listed and bits != settings.size("bits")):
@@ -60,7 +62,7 @@ def _affine_bits(codes: StoredTensor, scales: StoredTensor, settings: Config, is
 
 
 def decode_mlx(stored: Mapping[str, StoredTensor], quantization: Config) -> dict[str, LazyTensor]:
-    """Each quantised matrix becomes one tensor of floats. A module with no scales is not quantised."""
+    """Replace each quantised matrix's parts with one float tensor. A module with no scales is not quantised."""
     # Tools disagree on the prefix under which they list a module.
     listed = {plain_name(key): key for key, value in quantization.values.items() if isinstance(value, dict)}
     tensors: dict[str, LazyTensor] = dict(stored)
@@ -73,7 +75,8 @@ def decode_mlx(stored: Mapping[str, StoredTensor], quantization: Config) -> dict
             raise CoremillError(
                 f"{name} has shape {list(scales.shape)}, so it is damaged. Download it again."
             )
-        key, settings = listed.get(plain_name(module)), quantization
+        key = listed.get(plain_name(module))
+        settings = quantization
         if key:
             own = quantization.section(key)
             stated = {name: value for name, value in own.values.items() if value is not None}
@@ -94,11 +97,12 @@ def decode_mlx(stored: Mapping[str, StoredTensor], quantization: Config) -> dict
 
 
 def is_mlx(config: Config) -> bool:
+    """Return whether an adapter's config was written by mlx-lm."""
     return config.has("lora_parameters") or config.has("fine_tune_type")
 
 
 def as_peft_config(config: Config) -> Config:
-    """Its `scale` is what PEFT calls alpha over rank."""
+    """Restate an mlx-lm adapter's config in PEFT's terms. Its `scale` is alpha over rank."""
     if (kind := config.text("fine_tune_type", "lora")) != "lora":
         raise UnsupportedError(
             f"{config.describe('fine_tune_type')} is {kind!r}, and coremill merges only LoRA. "
@@ -109,7 +113,7 @@ def as_peft_config(config: Config) -> Config:
 
 
 def open_factors(path: Path) -> dict[str, LazyTensor]:
-    """Each factor is the transpose of PEFT's."""
+    """Read an mlx-lm adapter's factors under PEFT's names, transposed to PEFT's layout."""
     factors = {}
     for key, tensor in open_safetensors(path).items():
         module, _, leaf = key.rpartition(".")

@@ -30,7 +30,7 @@ def _blocks(settings: Config, key: str) -> list[Shape]:
 
 
 def _compressed_tensors_blocks(settings: Config) -> list[Shape]:
-    """Of the many schemes that go by this name, only plain 8-bit floats are read."""
+    """Return the block shapes of a compressed-tensors config. Of its many schemes, only plain FP8 is read."""
     if (sparsity := settings.section("sparsity_config", {}).text("format", "dense")) != "dense":
         raise _unreadable(settings, f"compressed-tensors ({sparsity})")
     if settings.values.get("transform_config"):
@@ -48,13 +48,13 @@ def _compressed_tensors_blocks(settings: Config) -> list[Shape]:
 
 
 def _method(settings: Config) -> str:
-    """MLX names no method, and neither did early bitsandbytes."""
+    """Return the quantisation method. MLX names none, and neither did early bitsandbytes."""
     is_bitsandbytes = settings.flag("load_in_4bit") or settings.flag("load_in_8bit")
     return settings.text("quant_method", "bitsandbytes" if is_bitsandbytes else "mlx").lower()
 
 
 def find_decoding(*configs: Config) -> Decode:
-    """The first of `configs` that speaks of quantisation decides."""
+    """Return the function that dequantises the stored tensors, by the first config that states a quantisation."""
     keys = ("quantization", "quantization_config", "compression_config")
     settings = next((c.section(key) for c in configs for key in keys if c.values.get(key)), None)
     if settings is None:

@@ -18,15 +18,14 @@ _OTHER_FORMATS = {".gguf": "GGUF", ".npz": "npz", ".onnx": "ONNX", ".h5": "Keras
 
 def _indexed_files(index: Path) -> list[str]:
     weight_map = read_json_object(index).get("weight_map")
-    if not (
-        isinstance(weight_map, dict) and weight_map and all(isinstance(f, str) for f in weight_map.values())
-    ):
+    files = weight_map.values() if isinstance(weight_map, dict) else ()
+    if not files or not all(isinstance(file, str) for file in files):
         raise CoremillError(f"{index} has no weight_map from tensor names to files. Download it again.")
-    return sorted(set(weight_map.values()))
+    return sorted(set(files))
 
 
 def _complete_set(folder: Path, single: str) -> list[Path]:
-    """The lone file, or the only full run of `name-00001-of-0000N` shards."""
+    """Return the single weight file, or the only complete set of `name-00001-of-0000N` shards."""
     if (folder / single).exists():
         return [folder / single]
     stem, suffix = single.split(".")
@@ -62,6 +61,7 @@ def _choose_files(location: Location, single: str) -> list[Path]:
 
 
 def refuse_other_format(location: Location) -> None:
+    """Raise if the folder holds weights in a format such as GGUF or ONNX."""
     for path in sorted(location.folder.iterdir()):
         if name := _OTHER_FORMATS.get(path.suffix):
             raise UnsupportedError(
@@ -70,6 +70,7 @@ def refuse_other_format(location: Location) -> None:
 
 
 def open_tensors(location: Location) -> dict[str, StoredTensor]:
+    """Fetch a checkpoint's weight files, and return their tensors by stored name, unread."""
     for single, opener in _FORMATS.items():
         tensors: dict[str, StoredTensor] = {}
         for path in _choose_files(location, single):

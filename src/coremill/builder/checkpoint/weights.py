@@ -22,6 +22,7 @@ _PLAIN_FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 def by_plain_name(
     tensors: Mapping[str, LazyTensor], source: str, naming: Naming = plain_name
 ) -> dict[str, LazyTensor]:
+    """Key the tensors by the names that architectures ask for, and refuse duplicates."""
     renamed: dict[str, LazyTensor] = {}
     for name, tensor in tensors.items():
         if (other := renamed.setdefault(naming(name), tensor)) is not tensor:
@@ -31,7 +32,7 @@ def by_plain_name(
 
 @dataclass(frozen=True)
 class Weights:
-    """Keyed by plain name. `weights / "layers.0"` is a view that shares the record."""
+    """A checkpoint's tensors by plain name, with a record of those used. `weights / "layers.0"` is a view of them."""
 
     tensors: Mapping[str, LazyTensor]
     source: str
@@ -44,10 +45,11 @@ class Weights:
         return replace(self, prefix=f"{self.prefix}{part}.")
 
     def has(self, name: str) -> bool:
+        """Return whether there is a tensor of this name."""
         return self.prefix + name in self.tensors
 
     def peek(self, name: str) -> LazyTensor:
-        """The tensor, to look at. It still has to be taken or ignored."""
+        """Return a tensor without marking it as used. It still has to be taken or ignored."""
         if not self.has(name):
             raise CoremillError(
                 f"{self.source} has no tensor {self.prefix}{name}, which its {self.described_by} calls for. "
@@ -56,6 +58,7 @@ class Weights:
         return self.tensors[self.prefix + name]
 
     def take(self, name: str, *shape: int) -> LazyTensor:
+        """Return a tensor, which must have `shape`, and mark it as used."""
         tensor = self.peek(name)
         if isinstance(tensor, StoredTensor) and tensor.dtype not in _PLAIN_FLOATS:
             raise UnsupportedError(
@@ -71,11 +74,13 @@ class Weights:
         return tensor
 
     def ignore(self, *patterns: str) -> None:
+        """Mark the tensors that match these glob patterns as used."""
         self.used.update(
             name for name in self.tensors if any(fnmatchcase(name, self.prefix + p) for p in patterns)
         )
 
     def check_no_unused(self) -> None:
+        """Raise if any tensor was neither taken nor ignored."""
         self.ignore(*_NEVER_NEEDED)
         if unused := sorted(t.name for name, t in self.tensors.items() if name not in self.used):
             listed = ", ".join(unused[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
@@ -87,13 +92,15 @@ class Weights:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An open checkpoint, from which an architecture reads a `Network`."""
+
     location: Location
     config: Config
     weights: Weights
-    sources: Mapping[str, Location] = field(
-        default_factory=dict
-    )  # of components, by the option that names it
+    # The components' own checkpoints, by the option that names each.
+    sources: Mapping[str, Location] = field(default_factory=dict)
 
     @property
     def folder(self) -> Path:
+        """The checkpoint's local folder."""
         return self.location.folder

@@ -1,1 +1,1 @@
-"""Encodings of one weight: palettes and int8."""
+"""Weight compression: palettization and int8."""

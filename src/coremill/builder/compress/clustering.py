@@ -23,7 +23,7 @@ _REVISITS = 3
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """It only saves time, so one that is damaged or cannot be written must not stop a conversion."""
+    """numba's disk cache, made optional: one that is damaged or cannot be written must not stop a conversion."""
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
@@ -39,7 +39,7 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
 
 
 def _compiled(function: Kernel) -> Kernel:
-    """Compiled at the first call, and kept on disk for later processes."""
+    """Compile `function` with numba at its first call, and cache it on disk for later processes."""
     kernel: Any = numba.njit(nogil=True, error_model="numpy")(function)
     with suppress(RuntimeError):  # there is no folder that it may write to
         kernel._cache = _OptionalCache(function)
@@ -48,7 +48,7 @@ def _compiled(function: Kernel) -> Kernel:
 
 @_compiled
 def _partition(mass: Array, moment: Array, edges: Array, price: float, cuts: Array) -> int:
-    """The cheapest runs between `edges`, which index the prefix sums. Fills `cuts` and gives their count."""
+    """Find the cheapest runs between `edges`, which index the prefix sums. Fill `cuts`, and return the run count."""
     count = len(edges)
     masses, moments = mass[edges], moment[edges]
     cost, previous = np.zeros(count), np.zeros(count, np.int64)
@@ -71,7 +71,7 @@ def _partition(mass: Array, moment: Array, edges: Array, price: float, cuts: Arr
 
 @_compiled
 def _coarse_edges(bins: Array, most: int) -> Array:
-    """Merge neighbouring bins in place on the axis, so that a far outlier keeps its own."""
+    """Return the edges of at most `most` merged bins. Bins merge by position, so a far outlier keeps its own."""
     edges = np.empty(len(bins) + 1, np.int64)
     shift = 0
     while True:
@@ -88,7 +88,7 @@ def _coarse_edges(bins: Array, most: int) -> Array:
 
 @_compiled
 def _centres(mass: Array, moment: Array, bins: Array, price: float, centres: Array) -> float:
-    """Fills `centres` in rising order, repeating the last if fewer will do. Gives the price that it used."""
+    """Fill `centres` in rising order, repeating the last if fewer will do. Return the price that was used."""
     wanted, count = len(centres), len(bins)
     cuts, runs = np.arange(count + 1), count
     if count > wanted:
@@ -107,9 +107,8 @@ def _centres(mass: Array, moment: Array, bins: Array, price: float, centres: Arr
                 price = np.sqrt(too_low * too_high)
     for _ in range(_LLOYD_STEPS):
         for run in range(runs):
-            centres[run] = (moment[cuts[run + 1]] - moment[cuts[run]]) / (
-                mass[cuts[run + 1]] - mass[cuts[run]]
-            )
+            first, last = cuts[run], cuts[run + 1]
+            centres[run] = (moment[last] - moment[first]) / (mass[last] - mass[first])
         for run in range(1, runs):
             border, cut = (centres[run - 1] + centres[run]) / 2, cuts[run]
             while cut + 1 < cuts[run + 1] and moment[cut + 1] - moment[cut] < border * (
@@ -133,7 +132,7 @@ def fit_tables(values: Array, row_weights: Array, column_weights: Array, tables:
     size = max(2048, 64 * entries)
     histogram = np.zeros((size, 2))
     mass, moment, bins = np.zeros(size + 1), np.zeros(size + 1), np.empty(size, np.int64)
-    relative_price = 4.0 / entries**3  # near the answer for a bell curve, then carried from group to group
+    relative_price = 4.0 / entries**3  # near the answer for a Gaussian, then carried from group to group
     for group in range(groups):
         low = high = values[group, 0, 0]
         for row in range(rows):
@@ -163,7 +162,7 @@ def fit_tables(values: Array, row_weights: Array, column_weights: Array, tables:
 
 @_compiled
 def _nearest(table: Array, value: float) -> int:
-    """`table` rises, and its length is a power of two."""
+    """Return the index of the entry nearest to `value`. `table` is sorted, and its length is a power of two."""
     index, step = 0, len(table) >> 1
     while step:
         index += step * (table[index + step - 1] + table[index + step] < value + value)
@@ -173,7 +172,7 @@ def _nearest(table: Array, value: float) -> int:
 
 @_compiled
 def assign(values: Array, tables: Array, codes: Array) -> float:
-    """Fill `codes` with each value's nearest entry, and give the summed squared error."""
+    """Fill `codes` with each value's nearest entry, and return the summed squared error."""
     error, entries = 0.0, tables.shape[1]
     # A search for each value would mispredict its branches, so a fine grid gives the place to start from.
     starts, borders = np.empty(32 * entries, np.uint8), np.full(entries, np.inf, np.float32)

@@ -1,4 +1,4 @@
-"""Apply a scheme to each weight that a graph asks for, and keep the account."""
+"""Compress each weight that a graph asks for, by a scheme, and record what was done."""
 
 import math
 import tempfile
@@ -25,6 +25,8 @@ _SMALLEST_NORMAL_FP16 = 2.0**-14
 
 
 class SpillFile:
+    """A temporary file in which arrays wait, so that they need not stay in memory."""
+
     _file: IO[bytes]
 
     def __init__(self) -> None:
@@ -32,11 +34,12 @@ class SpillFile:
 
     @contextmanager
     def opened_in(self, folder: Path) -> Iterator[None]:
-        """The file has no name, so nothing is left of it however the process ends."""
+        """Open the file in `folder` for the block. It has no name, so nothing is left however the process ends."""
         with tempfile.TemporaryFile(dir=folder) as self._file:
             yield
 
     def store(self, parts: Stored) -> Callable[[], Stored]:
+        """Append `parts` to the file, and return a function that reads them back."""
         forms = {name: (part.nbytes, part.dtype, part.shape) for name, part in parts.items()}
         with self._lock:
             start = self._file.seek(0, 2)
@@ -54,7 +57,7 @@ class SpillFile:
 
 
 def fit_int8(tensor: LazyTensor, dtype: DataType) -> tuple[Array, Array, float]:
-    """Codes, row scales, and the RMS error as a share of the weights' RMS."""
+    """Quantise each row to int8. Return the codes, the row scales, and the RMS error relative to the weights' RMS."""
     codes, scales, error, energy = [], [], 0.0, 0.0
     for block in tensor.blocks():
         rows = block.astype(np.float32).reshape(len(block), -1)
@@ -79,11 +82,16 @@ class WeightChoice:
 
 
 class Compressor:
-    """One that `expects_calibration` only outlines weights, in the forms that they will have after it."""
+    """Compresses weights for a `WeightStore`.
+
+    With `expects_calibration`, it only outlines them, in the forms that they will have after calibration.
+    """
 
     def __init__(self, scheme: Scheme, dtype: DataType, expects_calibration: bool = False) -> None:
         self._expects_calibration = expects_calibration
-        self.scheme, self._dtype, self.spill_file = scheme, dtype, SpillFile()
+        self.scheme = scheme
+        self._dtype = dtype
+        self.spill_file = SpillFile()
         self.widths: dict[str, int] = {}  # by tensor name, where they differ from the scheme's
         self.head_hessian: Hessian | None = None  # the head is cut differently by each layout
         self.remarks: list[str] = []  # on how it was calibrated
@@ -92,19 +100,20 @@ class Compressor:
         self._calibrated: dict[str, Callable[[], Stored]] = {}
 
     def palette_for(self, tensor: LazyTensor, part: Part) -> tuple[int, int] | None:
-        """Its width and group."""
+        """Return the bit width and group size of a weight's palettes, or None if it gets none."""
         bits, group = self.scheme.palette_width(part), self.scheme.group_for(tensor.shape[0])
         if bits is None or group is None or tensor.origin is None:
             return None
         return self.widths.get(tensor.name, bits), group
 
     def choose_widths(self, sensitivities: Mapping[LazyTensor, float]) -> None:
+        """Choose each weight's bit width by its sensitivity, within the scheme's budget."""
         self.widths = self.scheme.choose_widths(sensitivities, self._dtype)
 
     def calibrate(
         self, tensor: LazyTensor, hessian: Hessian, correction: Array | float, outputs: Sequence[RowFeedback]
     ) -> Array:
-        """Fit a matrix of the layers, plus `correction`, now. Gives the values that it will have."""
+        """Palettize a layer's matrix plus `correction` with GPTQ, and return the values that it will have."""
         stored, values = self._fit_to_inputs(tensor, Part.BODY, hessian, correction, outputs)
         self._calibrated[tensor.name] = self.spill_file.store(stored)
         return values.reshape(tensor.shape)
@@ -117,7 +126,8 @@ class Compressor:
         correction: Array | float = 0,
         outputs: Sequence[RowFeedback] = (),
     ) -> tuple[Stored, Array]:
-        weights, form = tensor.floats().reshape(tensor.shape[0], -1), self.palette_for(tensor, part)
+        weights = tensor.floats().reshape(tensor.shape[0], -1)
+        form = self.palette_for(tensor, part)
         require_finite(weights, tensor.name)
         assert form
         palette = fit_gptq(weights + correction, hessian, *form, self._dtype, tensor.name, outputs)
@@ -140,23 +150,20 @@ class Compressor:
     def _int8(self, label: str, tensor: LazyTensor) -> CompressedWeight:
         def fit() -> Stored:
             codes, scales, self.errors[tensor.name] = fit_int8(tensor, self._dtype)
-            return {
-                "quantized_data": to_storage(codes, DataType.INT8),
-                "scale": to_storage(scales, self._dtype),
-            }
+            stored_codes = to_storage(codes, DataType.INT8)
+            return {"quantized_data": stored_codes, "scale": to_storage(scales, self._dtype)}
 
         return int8_weight(label, tensor.shape, self._dtype, fit)
 
     def __call__(self, tensor: LazyTensor, part: Part) -> CompressedWeight | None:
         label, rows = f"weight_{len(self.choices)}", tensor.shape[0]
         if form := self.palette_for(tensor, part):
+            bits, group = form
             remark = (
-                None
-                if form[1] == self.scheme.options.group
-                else f"groups of {form[1]}, as it has {rows} rows"
+                None if group == self.scheme.options.group else f"groups of {group}, as it has {rows} rows"
             )
-            self.choices.append(WeightChoice(label, tensor, part, *form, remark))
-            return self._palette(label, tensor, part, *form)
+            self.choices.append(WeightChoice(label, tensor, part, bits, group, remark))
+            return self._palette(label, tensor, part, bits, group)
         if self.scheme.uses_int8(part) and tensor.origin:
             self.choices.append(WeightChoice(label, tensor, part, 8, None))
             return self._int8(label, tensor)

@@ -15,7 +15,7 @@ from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array
 from coremill.utils.threads import in_parallel
 
-# A short sample overstates how far inputs can stand in for each other, and misses inputs that are rarely lit.
+# A short sample overstates how correlated the inputs are, and misses those that are rarely active.
 _OWN_DAMPING = 0.05  # of each input's energy
 _COMMON_DAMPING = 0.3  # of the median input's energy
 _BLOCK_COLUMNS = 64
@@ -25,16 +25,15 @@ _TINY = 1e-30
 
 
 def damping(energy: Array) -> Array:
-    """What to add to a measured covariance's diagonal, which is `energy`."""
+    """Return what to add to a measured covariance's diagonal, which is `energy`."""
     energy = energy.astype(np.float64)
-    return np.asarray(
-        _OWN_DAMPING * energy + _COMMON_DAMPING * np.median(energy) + 1e-6 * energy.max() + _TINY
-    )
+    typical = np.median(energy)
+    return np.asarray(_OWN_DAMPING * energy + _COMMON_DAMPING * typical + 1e-6 * energy.max() + _TINY)
 
 
 @dataclass(frozen=True)
 class Hessian:
-    """Of the output error, which is the inputs' covariance. All weights with the same inputs share it."""
+    """The factored Hessian of the output error, which is the inputs' covariance. Weights with one input share it."""
 
     order: Array  # the columns, most energetic first
     covariance: Array  # in that order, damped, and over `scale`
@@ -44,7 +43,9 @@ class Hessian:
 
     @staticmethod
     def of(damped: Array) -> "Hessian":
-        order, scale = np.argsort(-np.diag(damped), kind="stable"), float(np.diag(damped).max())
+        """Sort and factor a damped covariance."""
+        order = np.argsort(-np.diag(damped), kind="stable")
+        scale = float(np.diag(damped).max())
         # The covariance is U D Ut with U unit upper triangular: a Cholesky factor, taken in reverse order.
         backwards = damped[np.ix_(order[::-1], order[::-1])] / np.float64(scale)
         factor = np.linalg.cholesky(backwards)[::-1, ::-1]
@@ -53,7 +54,7 @@ class Hessian:
         return Hessian(order, backwards[::-1, ::-1].astype(np.float32), scale, feedback, scale * pivots**2)
 
     def solve(self, rows: Array) -> Array:
-        """`rows` times the covariance's inverse."""
+        """Return `rows` times the covariance's inverse."""
         solved = np.linalg.solve(self.covariance, rows[:, self.order].T / np.float32(self.scale)).T
         return np.asarray(solved[:, np.argsort(self.order)])
 
@@ -68,16 +69,15 @@ class RowFeedback:
 
 def _scales(weights: Array, importance: Array, group: int, dtype: DataType) -> tuple[Array, Array]:
     squares = np.square(weights, dtype=np.float64) + _TINY
-    # Theory for bell curves gives a power of 1/4. That leaves heavy tails, and 1/8 measures better.
+    # Theory for Gaussians gives a power of 1/4. That leaves heavy tails, and 1/8 measures better.
     spread = np.mean(squares / squares.mean(axis=1, keepdims=True), axis=0)
     columns = (spread / importance) ** 0.125
     columns = np.clip(columns / np.median(columns), *_COLUMN_SCALE_RANGE)
     rows = np.sqrt(np.mean(squares / columns**2, axis=1)).reshape(-1, group)
     rows = np.maximum(rows / rows.max(axis=1, keepdims=True), 1 / 16)
     rows /= rows.min(axis=1, keepdims=True)  # at least 1, so the product is never larger before its scale
-    return representable(rows.reshape(-1), dtype, "row scales"), representable(
-        columns, dtype, "column scales"
-    )
+    row_scales = representable(rows.reshape(-1), dtype, "row scales")
+    return row_scales, representable(columns, dtype, "column scales")
 
 
 def _round(weights: Array, steps: Array, tables: Array, hessian: Hessian) -> Array:
@@ -99,7 +99,7 @@ def _round(weights: Array, steps: Array, tables: Array, hessian: Hessian) -> Arr
 
 
 def _round_both_ways(weights: Array, steps: Array, tables: Array, hessian: Hessian, feedback: Array) -> Array:
-    """Each row has a table, and `feedback` is [rows, rows]."""
+    """Round with error feedback along both columns and rows. Each row has a table, and `feedback` is [rows, rows]."""
     codes, errors = np.empty(weights.shape, np.uint8), np.empty_like(weights)
     size = max(4, len(weights) // _ROW_BATCHES)
     for start in range(0, len(weights), size):
@@ -119,10 +119,11 @@ def fit_gptq(
     name: str,
     outputs: Sequence[RowFeedback] = (),
 ) -> Palette:
-    """`weights` is float32 [rows, columns]. `outputs`, if there are any, cover all the rows."""
+    """Palettize float32 [rows, columns] with GPTQ. `outputs`, if there are any, cover all the rows."""
     from coremill.builder.compress.clustering import fit_tables
 
-    order, importance = hessian.order, hessian.importance / hessian.importance.mean()
+    order = hessian.order
+    importance = hessian.importance / hessian.importance.mean()
     row_scales, column_scales = _scales(weights[:, order], importance, group, dtype)
     column_costs = importance * column_scales**2
     codes = np.empty(weights.shape, np.uint8)
@@ -139,10 +140,10 @@ def fit_gptq(
             codes[rows, order] = _round(wanted, steps, tables[run], hessian)
 
     def round_rows(block: RowFeedback) -> None:
-        places, steps = np.ix_(block.rows, order), row_scales[block.rows, None] * column_scales
-        codes[places] = _round_both_ways(
-            weights[places], steps, tables[block.rows // group], hessian, block.feedback
-        )
+        places = np.ix_(block.rows, order)
+        steps = row_scales[block.rows, None] * column_scales
+        row_tables = tables[block.rows // group]
+        codes[places] = _round_both_ways(weights[places], steps, row_tables, hessian, block.feedback)
 
     list(in_parallel(fit, group_runs(len(tables), group * min(weights.shape[1], 2048))))
     list(in_parallel(round_rows, outputs))

@@ -13,7 +13,7 @@ from coremill.utils.threads import in_parallel
 
 @dataclass(frozen=True)
 class Palette:
-    """value = tables[row // group, code] * row scale * column scale"""
+    """A palettized matrix: value = tables[row // group, code] * row scale * column scale."""
 
     codes: Array  # uint8 [rows, columns]
     tables: Array  # float32 [groups, 2 ** bits], exact in the stored type
@@ -21,6 +21,7 @@ class Palette:
     column_scales: Array | None = None
 
     def dense(self) -> Array:
+        """Return the decompressed matrix."""
         grouped = self.codes.reshape(len(self.tables), -1)
         values = np.take_along_axis(self.tables, grouped, axis=1).reshape(self.codes.shape)
         if self.row_scales is not None and self.column_scales is not None:
@@ -29,16 +30,18 @@ class Palette:
 
 
 def representable(values: Array, dtype: DataType, name: str) -> Array:
+    """Round `values` to `dtype`, and return them as float32."""
     return cast_weights(values, dtype.numpy, name).astype(np.float32)
 
 
 def group_runs(groups: int, values_per_group: int) -> list[slice]:
+    """Split the groups into runs of about one block of values, for threads to share."""
     step = max(1, BLOCK_VALUES // values_per_group)
     return [slice(start, min(start + step, groups)) for start in range(0, groups, step)]
 
 
 def fit_palette(tensor: LazyTensor, bits: int, group: int, dtype: DataType) -> tuple[Palette, float]:
-    """From the weights alone, on all cores. Also gives the RMS error as a share of the weights' RMS."""
+    """Palettize by k-means on the weights alone. Also return the RMS error relative to the weights' RMS."""
     from coremill.builder.compress import clustering
 
     rows, columns = tensor.shape[0], tensor.size // tensor.shape[0]
@@ -46,15 +49,13 @@ def fit_palette(tensor: LazyTensor, bits: int, group: int, dtype: DataType) -> t
     tables = np.empty((len(codes), 1 << bits), np.float32)
 
     def fit(run: slice) -> tuple[float, float]:
-        values = (
-            tensor.read_rows(run.start * group, run.stop * group).astype(np.float32).reshape(codes[run].shape)
-        )
+        block = tensor.read_rows(run.start * group, run.stop * group)
+        values = block.astype(np.float32).reshape(codes[run].shape)
         require_finite(values, tensor.name)
         clustering.fit_tables(values, np.ones(values.shape[:2]), np.ones(columns), tables[run])
         tables[run] = representable(tables[run], dtype, tensor.name)
-        return clustering.assign(values, tables[run], codes[run]), float(
-            np.einsum("ijk,ijk->", values, values)
-        )
+        error = clustering.assign(values, tables[run], codes[run])
+        return error, float(np.einsum("ijk,ijk->", values, values))
 
     error, energy = np.sum(list(in_parallel(fit, group_runs(len(codes), group * columns))), axis=0)
     return Palette(codes.reshape(rows, columns), tables), float(np.sqrt(error / (energy or 1)))

@@ -10,7 +10,7 @@ from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
 
-# The squared error of the best quantiser of a unit bell curve, by width (Max, 1960).
+# The squared error of the best quantiser of a unit Gaussian, by bit width (Max, 1960).
 DISTORTION = {1: 0.3634, 2: 0.1175, 3: 0.03455, 4: 0.009501, 6: 0.000644, 8: 0.0000412}
 
 _SMALLEST_GOOD_GROUP = 4  # Q2: smaller groups are two to four times slower
@@ -19,7 +19,7 @@ _SMALLEST_GOOD_GROUP = 4  # Q2: smaller groups are two to four times slower
 def allocate(
     sensitivities: Mapping[str, float], cost: Callable[[str, int], float], width: int, spare: float
 ) -> dict[str, int]:
-    """Widths that cost at most `spare` more than `width` for every weight would.
+    """Choose bit widths that cost at most `spare` more than `width` for every weight would.
 
     `sensitivities` is what equal relative errors in each weight do to the output. All start one width lower, and
     the step that removes the most error for its cost comes first.
@@ -45,34 +45,36 @@ def allocate(
 
 
 def warn_if_narrow(width: int | None, cure: str) -> None:
-    """For layers whose palettes are not calibrated."""
+    """Warn if the layers get uncalibrated palettes of 4 bits or fewer."""
     if width and width <= 4:
         warn(f"At 4 bits or fewer, a model loses much of its quality without calibration. {cure}")
 
 
 @dataclass(frozen=True)
 class Scheme:
+    """The compression that the options ask for, by the part of the model."""
+
     options: ConvertOptions
     spare_bytes: int | None = None  # for widening the layers' most sensitive weights
 
     @property
     def mixes_widths(self) -> bool:
-        return self.options.bits is not None or (
-            self.spare_bytes is not None and self.options.lut is not None
-        )
+        """Whether the layers' weights may get different bit widths."""
+        has_spare = self.spare_bytes is not None and self.options.lut is not None
+        return self.options.bits is not None or has_spare
 
     def choose_widths(self, sensitivities: Mapping[LazyTensor, float], dtype: DataType) -> dict[str, int]:
-        """By tensor name, for weights of the layers."""
-        tensors, width = {tensor.name: tensor for tensor in sensitivities}, self.palette_width(Part.BODY)
+        """Return the bit width of each of the layers' weights, by tensor name."""
+        tensors = {tensor.name: tensor for tensor in sensitivities}
+        width = self.palette_width(Part.BODY)
         by_name = {tensor.name: value for tensor, value in sensitivities.items()}
         assert width
 
         def stored_bytes(name: str, bits: int) -> float:
             rows = tensors[name].shape[0]
             entries = rows // (self.group_for(rows) or 1) << bits
-            return sum(
-                -(-n // 512) * 64 for n in (tensors[name].size * bits, entries * dtype.bits)
-            )  # as aligned
+            sizes = (tensors[name].size * bits, entries * dtype.bits)
+            return sum(-(-size // 512) * 64 for size in sizes)  # each blob is aligned to 64 bytes
 
         if self.spare_bytes is not None:
             return allocate(by_name, stored_bytes, width, self.spare_bytes)
@@ -85,25 +87,25 @@ class Scheme:
         return any(self.palette_width(part) for part in (Part.BODY, Part.HEAD))
 
     def palette_width(self, part: Part) -> int | None:
-        """For `bits`, the widest that is within the average; sensitive weights then get more."""
-        body = (
-            self.options.lut
-            if self.options.bits is None
-            else max(width for width in WIDTHS if width <= self.options.bits)
-        )
+        """Return a part's bit width, or None. For `bits`, it is the widest within that average; some weights get
+        more.
+        """
+        body = self.options.lut
+        if self.options.bits is not None:
+            body = max(width for width in WIDTHS if width <= self.options.bits)
         head = self.options.head_lut or (8 if body else None)  # every error in the head lands on a logit
         widths = {Part.BODY: body, Part.HEAD: head, Part.EMBEDDING: self.options.embedding_bits}
         width = (widths | {Part.FINE: body and 8}).get(part)
         return None if width == PLAIN else width
 
     def uses_int8(self, part: Part) -> bool:
+        """Return whether a part is stored as int8."""
         return self.options.int8 and (
             part in (Part.BODY, Part.FINE) or (part is Part.HEAD and self.options.head_lut is None)
         )
 
     def group_for(self, rows: int) -> int | None:
-        """The largest group within `group` that divides `rows`, unless that would be too small."""
-        candidates = range(
-            min(self.options.group, rows), min(self.options.group, _SMALLEST_GOOD_GROUP) - 1, -1
-        )
+        """Return the largest group size up to `group` that divides `rows`, or None if that would be too small."""
+        most = self.options.group
+        candidates = range(min(most, rows), min(most, _SMALLEST_GOOD_GROUP) - 1, -1)
         return next((group for group in candidates if rows % group == 0), None)

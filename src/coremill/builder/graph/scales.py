@@ -6,7 +6,6 @@ takes its first term's scale, so `branch + x` lets each residual add have a scal
 """
 
 import math
-from collections.abc import Mapping
 
 from coremill.formats.mil import Argument
 
@@ -14,24 +13,25 @@ ScaleKeys = tuple[str, ...]
 
 
 class Scales:
-    def __init__(
-        self, exponents: Mapping[str, int] | None = None, peaks: Mapping[str, float] | None = None
-    ) -> None:
-        self.exponents = dict(exponents or {})
-        self.peaks = dict(peaks or {})  # the largest true value that was seen to enter each scale key
+    """The power-of-two scale of each scale key. A key with no exponent has a scale of 1."""
+
+    def __init__(self) -> None:
+        self.exponents: dict[str, int] = {}
+        self.peaks: dict[str, float] = {}  # the largest true value that was seen to enter each scale key
 
     def of(self, scale_keys: ScaleKeys) -> float:
+        """Return the product of these keys' scales."""
         return math.ldexp(1, sum(self.exponents.get(scale_key, 0) for scale_key in scale_keys))
 
     def note_made(self, value: Argument, scale_keys: ScaleKeys) -> None:
-        """An op made `value` at the scale of `scale_keys`."""
+        """Note that an op made `value` at the scale of `scale_keys`. Only `RecordedScales` keeps this."""
 
     def note_moved(self, value: Argument, scale_keys: ScaleKeys) -> None:
-        """`value` is also needed at the scale of `scale_keys`."""
+        """Note that `value` is also needed at the scale of `scale_keys`."""
 
 
 class RecordedScales(Scales):
-    """All 1. Remembers under which scale keys each value has to fit, for choosing scales from measurements."""
+    """Scales that are all 1, and record under which keys each value has to fit, for range fitting."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,9 @@ class RecordedScales(Scales):
         self.moved: list[tuple[Argument, ScaleKeys]] = []
 
     def note_made(self, value: Argument, scale_keys: ScaleKeys) -> None:
+        """Record the first keys under which `value` is made."""
         self.made.setdefault(value, scale_keys)
 
     def note_moved(self, value: Argument, scale_keys: ScaleKeys) -> None:
+        """Record other keys under which `value` must fit."""
         self.moved.append((value, scale_keys))

@@ -6,12 +6,15 @@ from coremill.builder.graph.tensor import Tensor, concat
 
 
 class StateVariable:
+    """A Core ML state in a graph, with its latest value."""
+
     def __init__(self, declared: Tensor) -> None:
         self._declared = declared
         self.shape = declared.shape
 
     @cached_property
     def value(self) -> Tensor:
+        """The state's contents after the latest write."""
         return self._read()
 
     def _read(self) -> Tensor:
@@ -19,21 +22,19 @@ class StateVariable:
         return state.graph.emit("read_state", state.shape, state.dtype, input=state)
 
     def write(self, value: Tensor) -> None:
-        """S5, S6: the write follows the op that made `value`, and later readers get the state afresh."""
-        self._declared.graph.operation(
-            "write_state", [], input=self._declared, data=value.cast(self._declared.dtype)
-        )
+        """Write `value` right after the op that made it, and read the state afresh for later ops (S5, S6)."""
+        state = self._declared
+        state.graph.operation("write_state", [], input=state, data=value.cast(state.dtype))
         self.value = self._read()
 
     def write_rows(self, update: Tensor, row: int, slot: Tensor) -> None:
-        """`state[row, :heads, slot : slot + T] = update[0]`, with the bounds that coremltools traces for that."""
-        graph, (_, heads, tokens, _) = self._declared.graph, update.shape
+        """Do `state[row, :heads, slot : slot + T] = update[0]`, with the bounds that coremltools traces for that."""
+        graph = self._declared.graph
+        (_, heads, tokens, _) = update.shape
         length = graph.constant(1 if tokens == 1 else [tokens], slot.dtype)
-        stop, whole, has_all_heads = (
-            graph.once(slot, lambda: slot + length),
-            self.value,
-            heads == self.shape[1],
-        )
+        stop = graph.once(slot, lambda: slot + length)
+        whole = self.value
+        has_all_heads = heads == self.shape[1]
 
         def bound(first: int, second: int, position: Tensor) -> Tensor:
             before, between, after = (graph.constant([n], slot.dtype) for n in (first, second, 0))

@@ -1,4 +1,4 @@
-"""Attention."""
+"""Self-attention for decoders: GQA, with optional per-head norms, RoPE, a sliding window and shared KV."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from coremill.builder.layers.rotary import Rotary, rotate
 
 @dataclass(frozen=True)
 class HeadProjection:
-    """A projection into heads, with an optional norm on each and an optional rotation."""
+    """A projection into heads, with an optional RMSNorm on each head and optional RoPE."""
 
     project: Linear
     norm: RmsNorm | None = None
@@ -31,6 +31,8 @@ def _heads(x: Tensor, kinds: Sequence[HeadProjection], head_dim: int, ctx: Layer
 
 @dataclass(frozen=True)
 class OwnKV:
+    """The key and value projections of a layer that has its own KV cache."""
+
     spec: KVSpec
     k: HeadProjection
     v: HeadProjection
@@ -38,6 +40,7 @@ class OwnKV:
     def with_queries(
         self, x: Tensor, queries: HeadProjection, ctx: LayerContext
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, and the keys and values to attend over once the cache is updated."""
         q, k, v = _heads(x, (queries, self.k, self.v), self.spec.head_dim, ctx)
         return q, *ctx.update_cache(self.spec, k.unscaled(), v.unscaled())  # every cache holds true values
 
@@ -51,12 +54,15 @@ class SharedKV:
     def with_queries(
         self, x: Tensor, queries: HeadProjection, ctx: LayerContext
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, and the earlier layer's keys and values."""
         (q,) = _heads(x, (queries,), self.spec.head_dim, ctx)
         return q, *ctx.shared_kv(self.spec)
 
 
 @dataclass(frozen=True)
 class Attention:
+    """Causal self-attention, over the last `window` keys if that is set."""
+
     q: HeadProjection
     kv_source: OwnKV | SharedKV
     output: Linear
@@ -65,18 +71,23 @@ class Attention:
 
     @property
     def kv(self) -> KVSpec:
+        """The KV cache that it attends over."""
         return self.kv_source.spec
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """The KV cache, window and RoPE tables that it asks its context for."""
         return self.kv, KVWindow(self.kv, self.window), *filter(None, [self.q.rotary])
 
     def without_rotation(self) -> Self:
+        """Return the same attention without RoPE (NoPE)."""
         assert isinstance(self.kv_source, OwnKV)
         source = replace(self.kv_source, k=replace(self.kv_source.k, rotary=None))
         return replace(self, q=replace(self.q, rotary=None), kv_source=source)
 
     def with_ends(self, reading: Change, writing: Change) -> Self:
+        """Return it with `reading` applied to its input projections, and `writing` to its output projection."""
+
         def changed(heads: HeadProjection) -> HeadProjection:
             return replace(heads, project=reading(heads.project))
 
@@ -86,11 +97,12 @@ class Attention:
         return replace(self, q=changed(self.q), kv_source=source, output=writing(self.output))
 
     def mix(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        """Everything before the output projection."""
+        """Compute everything before the output projection."""
         q, k, v = self.kv_source.with_queries(x, self.q, ctx)
         return x.graph.forms.attend(q, k, v, ctx.mask(self.window), self.scale)
 
     def project(self, mixed: Tensor) -> Tensor:
+        """Apply the output projection."""
         return mixed.graph.forms.project(mixed, self.output.weight, self.output.bias, self.output.part)
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -106,13 +118,15 @@ class GatedAttention:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """What the attention asks its context for."""
         return self.attention.needs
 
     def with_ends(self, reading: Change, writing: Change) -> Self:
+        """Return it with `reading` applied to its input projections, and `writing` to its output projection."""
         return replace(self, attention=self.attention.with_ends(reading, writing), gate=reading(self.gate))
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        forms, mixed = x.graph.forms, self.attention.mix(x, ctx)
-        return self.attention.project(
-            mixed * forms.after_conv(self.gate(forms.before_conv(x))).apply("sigmoid")
-        )
+        forms = x.graph.forms
+        mixed = self.attention.mix(x, ctx)
+        gate = forms.after_conv(self.gate(forms.before_conv(x))).apply("sigmoid")
+        return self.attention.project(mixed * gate)

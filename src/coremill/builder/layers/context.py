@@ -49,10 +49,9 @@ class EncoderKV:
     vectors: int
 
     def of(self, encoded: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (
-            split_heads(project(encoded), self.head_dim).unscaled() for project in (self.k, self.v)
-        )
-        return keys, values
+        """Project the encoder's output to this layer's keys and values."""
+        keys = split_heads(self.k(encoded), self.head_dim).unscaled()
+        return keys, split_heads(self.v(encoded), self.head_dim).unscaled()
 
 
 @dataclass(frozen=True)
@@ -67,38 +66,42 @@ Need = KVSpec | KVWindow | RecurrentState | Rotary | EncoderKV
 
 
 class LayerContext(Protocol):
+    """The inputs and caches that a block can ask for. The layout decides where they come from."""
+
     def embeddings(self) -> Tensor:
-        """The decoder's input."""
+        """Return the input embeddings."""
 
     def rows(self, table: Table) -> Tensor:
-        """Each token's row of `table`, as (1, width, 1, T)."""
+        """Return each token's row of `table`, as (1, width, 1, T)."""
 
     def position_rows(self, table: Table) -> Tensor:
-        """Each position's row of `table`, as (1, width, 1, T)."""
+        """Return each position's row of `table`, as (1, width, 1, T)."""
 
     def encoder_kv(self, source: EncoderKV) -> tuple[Tensor, Tensor]:
-        """The keys and values of the encoder's output."""
+        """Return the cross-attention keys and values of the encoder's output."""
 
     def show_alignment(self, source: EncoderKV, weights: Tensor) -> None:
-        """Hand over some heads' attention to the encoder, (1, heads, T, vectors), times `WEIGHT_SUM`."""
+        """Output the alignment heads' cross-attention weights, (1, heads, T, vectors), times `WEIGHT_SUM`."""
 
     def rotary(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, each (1, 1, T, rotary width)."""
+        """Return RoPE's cosines and sines, each (1, 1, T, rotary width)."""
 
     def mask(self, window: int | None) -> Tensor:
-        """Additive, (1, 1, T, keys), for the keys that `update_cache` returns."""
+        """Return the additive attention mask, (1, 1, T, keys), for the keys that `update_cache` returns."""
 
     def valid(self) -> Tensor | None:
-        """(1, 1, 1, T): 1 for real tokens and 0 for the padding after them. None when there is no padding."""
+        """Return (1, 1, 1, T) with 1 for real tokens and 0 for the padding after them, or None if none can be
+        padding.
+        """
 
     def update_cache(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Hand over the new keys and values, and get those to attend over."""
+        """Add the new keys and values to the KV cache, and return those to attend over."""
 
     def shared_kv(self, spec: KVSpec) -> tuple[Tensor, Tensor]:
-        """The keys and values that an earlier layer attended over."""
+        """Return the keys and values that an earlier layer attended over."""
 
     def read_recurrent(self, spec: RecurrentState) -> Tensor:
-        """The value that the previous step left."""
+        """Return the recurrent state that the previous step left."""
 
     def write_recurrent(self, spec: RecurrentState, value: Tensor) -> None:
-        """Leave a value for the next step."""
+        """Leave a recurrent state for the next step."""

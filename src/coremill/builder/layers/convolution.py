@@ -9,7 +9,7 @@ from coremill.formats.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Conv1d:
-    """With no `padding`, it pads with zeros so that a stride of 1 keeps the length."""
+    """A 1-D convolution. With no `padding`, it pads with zeros so that a stride of 1 keeps the length."""
 
     weight: LazyTensor  # [out, in / groups, kernel]
     bias: LazyTensor | None = None
@@ -38,8 +38,10 @@ class Upsampling:
     stride: int
 
     def __call__(self, x: Tensor) -> Tensor:
-        graph, (_, channels, kernel) = x.graph, self.weight.shape
-        crop, shape = (kernel - self.stride) // 2, (1, channels, 1, x.shape[3] * self.stride)
+        graph = x.graph
+        (_, channels, kernel) = self.weight.shape
+        crop = (kernel - self.stride) // 2
+        shape = (1, channels, 1, x.shape[3] * self.stride)
         return graph.emit(
             "conv_transpose",
             shape,
@@ -57,6 +59,6 @@ class Upsampling:
 
 
 def stretched(x: Tensor, times: int) -> Tensor:
-    """(1, 1, 1, T), with each value repeated."""
+    """Repeat each value of (1, 1, 1, T) `times` times along the last axis."""
     column = x.reshape(1, 1, -1, 1)
     return column.rearranged("tile", (1, 1, x.shape[3], times), reps=[1, 1, 1, times]).reshape(1, 1, 1, -1)

@@ -16,7 +16,7 @@ Kind = TypeVar("Kind", bound=Need)
 
 
 def residual_key(layer: int) -> str:
-    """The key of the scale that range fitting gives the residual that enters `layer`, or the final norm."""
+    """Return the scale key of the residual stream where it enters `layer`, or the final norm."""
     return f"the input of layer {layer}"
 
 
@@ -32,14 +32,16 @@ class Mixer(Protocol):
 
 @runtime_checkable
 class ResidualBranch(Protocol):
-    """A mixer or an MLP that meets the residual only through projections."""
+    """A mixer or an MLP that meets the residual stream only through projections, so QuaRot can rotate it."""
 
     def with_ends(self, reading: Change, writing: Change) -> Any:
-        """With those changed that read its input, and the one that gives its result."""
+        """Return it with `reading` applied to its input projections, and `writing` to its output projection."""
 
 
 @dataclass(frozen=True)
 class PreNormBlock:
+    """A transformer block with a norm before its mixer and before its MLP."""
+
     mixer_norm: Layer
     mixer: Mixer
     mlp_norm: Layer
@@ -47,6 +49,7 @@ class PreNormBlock:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """What the mixer asks its context for."""
         return self.mixer.needs
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -54,12 +57,15 @@ class PreNormBlock:
         return self.mlp(self.mlp_norm(x)) + x
 
     def rotated(self, rotation: ResidualRotation) -> "PreNormBlock | None":
+        """Return the block with its norm gains and the rotation folded into its weights, or None if that is not
+        exact.
+        """
         parts: list[Any] = []
         for norm, branch in ((self.mixer_norm, self.mixer), (self.mlp_norm, self.mlp)):
             if not (isinstance(norm, RmsNorm) and norm.weight and isinstance(branch, ResidualBranch)):
                 return None
-            turned = branch.with_ends(partial(rotation.reading, norm.gain), rotation.writing)
-            parts += [RmsNorm(None, norm.epsilon), turned]
+            rotated = branch.with_ends(partial(rotation.reading, norm.gain), rotation.writing)
+            parts += [RmsNorm(None, norm.epsilon), rotated]
         return PreNormBlock(*parts)
 
 
@@ -72,33 +78,37 @@ class Decoder:
     norm: Layer
     bidirectional: bool = False
     positions: int | None = None  # how many it has, if they are learned
-    rotation: ResidualRotation | None = None  # of the residual between the layers
+    rotation: ResidualRotation | None = None  # of the residual stream (QuaRot)
 
     @property
     def hidden_size(self) -> int:
+        """The width of the residual stream."""
         return self.embedding.rows.shape[1]
 
     @property
     def layers(self) -> range:
+        """The indices of all layers."""
         return range(len(self.blocks))
 
     def needs(self, kind: type[Kind], layers: range | None = None) -> list[Kind]:
-        """The KV specs, recurrent states or rotaries of these layers or of all, in order and each once."""
-        asked = (
-            need for layer in (self.layers if layers is None else layers) for need in self.blocks[layer].needs
-        )
+        """Return the distinct needs of one kind, such as `KVSpec`, of these layers or of all, in order."""
+        chosen = self.layers if layers is None else layers
+        asked = (need for layer in chosen for need in self.blocks[layer].needs)
         return list(dict.fromkeys(need for need in asked if isinstance(need, kind)))
 
     def rotated(self) -> "Decoder | None":
-        """The same function with its residual turned. None if that is not exact, as where a norm follows a branch."""
+        """Return the same function with its residual stream rotated, or None if that is not exact, as with
+        post-norms.
+        """
         rotation = ResidualRotation.of(self.hidden_size)
         blocks = [
             block.rotated(rotation) if isinstance(block, PreNormBlock) else None for block in self.blocks
         ]
-        turned = tuple(filter(None, blocks))
-        return replace(self, blocks=turned, rotation=rotation) if len(turned) == len(blocks) else None
+        rotated = tuple(filter(None, blocks))
+        return replace(self, blocks=rotated, rotation=rotation) if len(rotated) == len(blocks) else None
 
     def run(self, x: Tensor, ctx: LayerContext, layers: range) -> Tensor:
+        """Build the blocks of `layers` on the residual stream `x`."""
         if self.rotation and layers.start == 0:
             x = self.rotation(x)
         x = x.rescaled(residual_key(layers.start))

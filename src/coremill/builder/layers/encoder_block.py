@@ -1,4 +1,4 @@
-"""Blocks in which a token sees those before and after it, for encoders."""
+"""Bidirectional transformer blocks, for encoders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (1, 1, T, width)
 
 _SCORES_AT_ONCE = 1 << 22  # a page has thousands of patches, and all heads' scores would take a gigabyte
 WEIGHT_SUM = 64.0
-_HIDDEN = 1e4  # N10: finite in fp16, even with a score added
+_MASKED = 1e4  # N10: finite in fp16, even with a score added
 
 
 def additive_mask(visible: Tensor) -> Tensor:
-    """From 1 for a key that may be seen, and 0 for one that may not."""
-    return (visible - 1) * _HIDDEN
+    """Turn a mask of 1 for visible keys and 0 for hidden ones into an additive mask."""
+    return (visible - 1) * _MASKED
 
 
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
-    """Softmax probabilities over thousands of keys fall under fp16's normal range (N8), so it is written out
-    and kept times `WEIGHT_SUM`."""
+    """Return the softmax of the attention scores, times `WEIGHT_SUM`.
+
+    It is written out and scaled because probabilities over thousands of keys fall under fp16's normal range.
+    """
     scores = q.matmul(k, transpose_y=True).unscaled()
     if mask is not None:
         scores = scores + mask
@@ -34,6 +36,8 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class EncoderAttention:
+    """Bidirectional multi-head attention, with optional RoPE."""
+
     q: Linear
     k: Linear
     v: Linear
@@ -48,10 +52,11 @@ class EncoderAttention:
         return self.output(join_heads(self.mixed(q * head_dim**-0.5, k, v, mask)))
 
     def rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Apply RoPE to queries or keys."""
         return rotate(x, *rotation)
 
     def mixed(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """Each is (1, heads, T, head_dim), and so is the result."""
+        """Attend, a few heads at a time. The inputs and the result are (1, heads, T, head_dim)."""
         step, mixed = max(1, _SCORES_AT_ONCE // (q.shape[2] * k.shape[2])), []
         for first in range(0, self.heads, step):
             heads = (1, first, min(first + step, self.heads))
@@ -63,6 +68,8 @@ class EncoderAttention:
 
 @dataclass(frozen=True)
 class EncoderBlock:
+    """A pre-norm encoder block."""
+
     attention_norm: Layer
     attention: EncoderAttention
     mlp_norm: Layer
@@ -74,7 +81,7 @@ class EncoderBlock:
 
 
 class PostNormBlock(EncoderBlock):
-    """Each norm follows its residual sum."""
+    """An encoder block in which each norm follows its residual sum, as in BERT."""
 
     def __call__(self, x: Tensor, mask: Tensor | None, rotation: Rotation | None) -> Tensor:
         x = self.attention_norm(self.attention(x, mask, rotation) + x)
@@ -84,7 +91,7 @@ class PostNormBlock(EncoderBlock):
 def run_blocks(
     blocks: Sequence[EncoderBlock], x: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None
 ) -> Tensor:
-    """`mask` is additive, and (1, 1, T, T) or (1, 1, 1, T). It may have a plane for each head."""
+    """Build the blocks in order. `mask` is additive, (1, 1, T, T) or (1, 1, 1, T), or has a plane for each head."""
     for number, block in enumerate(blocks):
         with x.graph.scope(f"block_{number}"):
             x = block(x, mask, rotation)
@@ -92,7 +99,7 @@ def run_blocks(
 
 
 def with_positions(x: Tensor, rows: LazyTensor) -> Tensor:
-    """`rows` is [steps, width]."""
+    """Add position embeddings, which are [steps, width]."""
     steps, width = rows.shape
     columns = LazyTensor(f"{rows.name} (transposed)", (width, steps), lambda a, b: rows.read().T[a:b])
     return x + x.graph.weight(columns, 1, width, 1, steps)

@@ -12,6 +12,8 @@ from coremill.formats.tensors import LazyTensor
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear projection of (1, in, 1, T)."""
+
     weight: LazyTensor  # [out, in]
     bias: LazyTensor | None = None
     part: Part = Part.BODY
@@ -21,12 +23,12 @@ class Linear:
         return x.pointwise(self.weight, self.bias, self.part)
 
     def rows(self, first: int, last: int) -> Linear:
-        return replace(
-            self, weight=self.weight.rows(first, last), bias=self.bias and self.bias.rows(first, last)
-        )
+        """Return the projection to outputs `first` up to `last`."""
+        bias = self.bias and self.bias.rows(first, last)
+        return replace(self, weight=self.weight.rows(first, last), bias=bias)
 
     def split(self, *sizes: int) -> list[Linear]:
-        """The projections that a fused one holds."""
+        """Split a fused projection into its parts."""
         return [self.rows(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
 
 
@@ -34,10 +36,10 @@ Change = Callable[[Linear], Linear]
 
 
 def to_channels(rows: Tensor) -> Tensor:
-    """[..., T, C] as a residual, which in coremill's own forms is (1, C, 1, T)."""
+    """Convert [..., T, C] to the residual stream's layout, which is natively (1, C, 1, T)."""
     return rows.graph.forms.from_rows(rows)
 
 
 def to_rows(x: Tensor) -> Tensor:
-    """A residual as [1, T, C]. Ports keep the wide axis last, as Core ML pads that one (G10)."""
+    """Convert the residual stream to [1, T, C]. Ports keep the wide axis last, as Core ML pads that one (G10)."""
     return x.graph.forms.to_rows(x)

@@ -10,14 +10,17 @@ Activation = Callable[[Tensor], Tensor]
 
 
 def silu(x: Tensor) -> Tensor:
+    """Apply SiLU, in the layout's form."""
     return x.graph.forms.silu(x)
 
 
 def gelu(x: Tensor) -> Tensor:
+    """Apply exact GELU."""
     return x.apply("gelu", mode="EXACT")
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
+    """Apply GELU's tanh approximation."""
     return x.apply("gelu", mode="TANH_APPROXIMATION")
 
 
@@ -32,12 +35,15 @@ BY_CONFIG_NAME: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class GatedMlp:
+    """A gated MLP, such as SwiGLU: `down(activation(gate(x)) * up(x))`."""
+
     gate: Linear
     up: Linear
     down: Linear
     activation: Activation
 
     def with_ends(self, reading: Change, writing: Change) -> "GatedMlp":
+        """Return it with `reading` applied to its input projections, and `writing` to its output projection."""
         return replace(self, gate=reading(self.gate), up=reading(self.up), down=writing(self.down))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -49,6 +55,8 @@ class GatedMlp:
 
 @dataclass(frozen=True)
 class Mlp:
+    """A plain MLP: `down(activation(up(x)))`."""
+
     up: Linear
     down: Linear
     activation: Activation

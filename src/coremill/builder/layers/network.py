@@ -19,20 +19,20 @@ Kind = TypeVar("Kind")
 
 @dataclass(frozen=True)
 class VocabularyHead:
-    """Scores every token of the vocabulary."""
+    """The language-model head, which gives a logit for every token of the vocabulary."""
 
     project: Linear
-    cap: float | None = None  # logits are squeezed into (-cap, cap)
-    is_tied: Callable[[], bool] = lambda: (
-        False
-    )  # whether its weight is the embeddings, which may take reading both
+    cap: float | None = None  # soft-caps the logits within (-cap, cap)
+    # Whether its weight is the embeddings. Finding out may take reading both.
+    is_tied: Callable[[], bool] = lambda: False
 
     @property
     def rows(self) -> int:
+        """The size of the vocabulary."""
         return self.project.weight.shape[0]
 
     def __call__(self, x: Tensor, first: int, last: int) -> Tensor:
-        """The logits of ids `first` up to `last`."""
+        """Return the logits of token ids `first` up to `last`."""
         logits = self.project.rows(first, last)(x)
         return (logits * (1 / self.cap)).apply("tanh") * self.cap if self.cap else logits
 
@@ -42,17 +42,18 @@ class Component(Protocol):
 
     @property
     def name(self) -> str:
-        """Of its package, its plan and its recipe."""
+        """The name of its package and its plan."""
 
     @property
-    def tables(self) -> tuple[Table, ...]: ...
+    def tables(self) -> tuple[Table, ...]:
+        """The tables that the host reads for it."""
 
     @property
     def recipe(self) -> Recipe | None:
-        """How a host prepares its inputs."""
+        """The constants with which a host prepares its inputs."""
 
     def __call__(self, given: DeclareInput) -> Mapping[str, Tensor]:
-        """Its outputs by name, each (1, width, 1, count). Those called `vectors` go into a prompt."""
+        """Build it, and return its outputs by name, each (1, width, 1, count). `vectors` go into a prompt."""
 
 
 @dataclass(frozen=True)
@@ -70,13 +71,13 @@ class Windowed:
     tables: tuple[Table, ...] = ()
 
     def __call__(self, given: DeclareInput) -> Mapping[str, Tensor]:
-        """At the smallest window."""
+        """Build it at the smallest window."""
         return self.build(given, min(self.recipe.windows))
 
 
 @dataclass(frozen=True)
 class Network:
-    """The first head is the model's own. A layout may take another: a classifier still has its vocabulary."""
+    """A model's decoder, heads and components. The first head is its own, though a layout may take another."""
 
     decoder: Decoder | None
     heads: tuple[object, ...] = ()
@@ -85,5 +86,5 @@ class Network:
     companions: tuple[str, ...] = ()  # the checkpoint's own text files that the bundle carries
 
     def find(self, kind: type[Kind]) -> Kind | None:
-        """The first head or component of that class."""
+        """Return the first head or component of that class, or None."""
         return next((part for part in (*self.heads, *self.components) if isinstance(part, kind)), None)

@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""RMSNorm and LayerNorm, in forms that do not overflow fp16."""
 
 from dataclasses import dataclass
 
@@ -14,10 +14,13 @@ def _along(axis: int, x: Tensor, weight: LazyTensor) -> Tensor:
 
 @dataclass(frozen=True)
 class RmsNorm:
+    """RMSNorm, with no gain if `weight` is None."""
+
     weight: LazyTensor | None
     epsilon: float
 
     def gain(self) -> Array:
+        """Read the gain as float32."""
         assert self.weight
         return self.weight.floats()
 
@@ -30,9 +33,10 @@ class RmsNorm:
 
 @dataclass(frozen=True)
 class OnePlusRmsNorm(RmsNorm):
-    """fp16 holds a checkpoint's weight exactly but would round one plus it, so the one is added apart."""
+    """RMSNorm with a gain of 1 + weight. The 1 is added separately, as fp16 would round the sum."""
 
     def gain(self) -> Array:
+        """Return 1 + weight as float32."""
         return super().gain() + 1
 
     def __call__(self, x: Tensor, axis: int = 1) -> Tensor:
@@ -44,6 +48,8 @@ class OnePlusRmsNorm(RmsNorm):
 
 @dataclass(frozen=True)
 class LayerNorm:
+    """LayerNorm, with a gain and a bias."""
+
     weight: LazyTensor
     bias: LazyTensor
     epsilon: float

@@ -28,16 +28,17 @@ POSITION_TABLES = "positions.safetensors"
 
 
 def checked_prefix(prefix: str) -> str:
+    """Return the option `prefix`, after checking that it can start a file name."""
     if not re.fullmatch(r"\w[\w-]{0,99}", prefix):
         raise CoremillError(f"`prefix` is {prefix!r}. It starts file names, so use letters, digits, - and _.")
     return prefix
 
 
 def _about(source: Source, made_from: Sequence[str]) -> About:
-    """A folder's path is its owner's business, and would ship in an app."""
-    model = (
-        f"{source.model} at {source.revision[:12]}" if source.revision else f"a {source.architecture} model"
-    )
+    """Return the description that Xcode shows. It names no local path, which would ship in an app."""
+    model = f"a {source.architecture} model"
+    if source.revision:
+        model = f"{source.model} at {source.revision[:12]}"
     licenses = [source.components[name].license for name in made_from] or [source.license]
     license = ", ".join(dict.fromkeys(filter(None, licenses)))
     return About(f"Part of {model}, converted with coremill.", license, VERSION)
@@ -45,6 +46,8 @@ def _about(source: Source, made_from: Sequence[str]) -> About:
 
 @dataclass
 class BundleBuilder:
+    """The packages, plans, tables and files that a layout has added to a bundle so far."""
+
     network: Network
     source: Source
     context: int
@@ -65,17 +68,20 @@ class BundleBuilder:
 
     @property
     def decoder(self) -> Decoder:
+        """The network's decoder, which it must have."""
         if self.network.decoder is None:
             raise UnsupportedError(f'{self.source.model} has no decoder. Use `layout="native"`.')
         return self.network.decoder
 
     @property
     def head(self) -> VocabularyHead:
+        """The network's vocabulary head, which it must have."""
         if (head := self.network.find(VocabularyHead)) is None:
             raise UnsupportedError(f"{self.source.model} generates no tokens. Leave out `layout`.")
         return head
 
     def function(self, name: str, tokens: int, opset: Opset = Opset.IOS18) -> Ports:
+        """Start a function that takes `tokens` tokens in a call."""
         return Ports(Graph(name, self.store, opset, self.forms), tokens)
 
     def add_package(
@@ -85,18 +91,23 @@ class BundleBuilder:
         metadata: dict[str, str] | None = None,
         made_from: Sequence[str] = (),
     ) -> list[Call]:
-        """The first function is the default. `made_from` names its sources, if they are not the model."""
-        path, finished = self.prefix + path, [ports.finish() for ports in functions]
+        """Finish `functions` as one package, and return a call for each.
+
+        The first function is the default. `made_from` names the package's sources, if they are not the model.
+        """
+        path = self.prefix + path
+        finished = [ports.finish() for ports in functions]
         self.programs[path] = Program.of(*(function for function, _ in finished), metadata=metadata)
         self.programs[path].about = _about(self.source, made_from)
         self.packages.append(PackageEntry(path, tuple(entry for _, entry in finished)))
         return [Call(path, entry.name) for _, entry in finished]
 
     def add_table(self, table: Table, file: str = TOKEN_TABLES) -> None:
+        """Add a table for the host to read from `file`."""
         self.tables.setdefault(file, {})[table.name] = table
 
     def rotary_tables(self, rotary: Rotary) -> tuple[str, str]:
-        """The names of its cosine and sine tables, which are added on first use."""
+        """Return the names of a RoPE's cosine and sine tables, which are added on first use."""
         if rotary not in self._rotaries:
             suffix = f"_{len(self._rotaries)}" if self._rotaries else ""
             self._rotaries[rotary] = (f"cos{suffix}", f"sin{suffix}")
@@ -107,17 +118,21 @@ class BundleBuilder:
 
 @dataclass(frozen=True)
 class Layout:
-    """`lay_out` fills a bundle. `takes` names the options that it reads, of those that not every layout has.
+    """A tensor contract, and the function that builds a bundle to it.
 
-    `defaults` are those that its contract sets, which win over a family's preferences. `forces` names the
-    lint rules that the contract can leave no way to keep.
+    Attributes:
+        lay_out: Fills a bundle.
+        takes: The options that it reads, of those that not every layout has.
+        defaults: The options that its contract sets, which win over a family's preferences.
+        forces: The lint rules that its contract can force a bundle to break.
+        is_foreign: Whether the contract is another tool's.
     """
 
     lay_out: Callable[[BundleBuilder, ConvertOptions], None]
     takes: tuple[str, ...] = ()
     defaults: ConvertOptions = field(default_factory=ConvertOptions)
     forces: tuple[str, ...] = ()
-    is_foreign: bool = True  # whether the contract is another tool's
+    is_foreign: bool = True
 
 
 def find_layout(name: str) -> Layout:

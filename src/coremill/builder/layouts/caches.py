@@ -16,12 +16,14 @@ from coremill.formats.mil import DataType
 
 
 class Cache(Protocol):
+    """The interface of every kind of KV cache."""
+
     @property
     def span(self) -> MaskSpan:
         """Which keys `update` returns."""
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Take the new keys and values, and give those to attend over."""
+        """Take the new keys and values, and return those to attend over."""
 
 
 class NoCache:
@@ -30,6 +32,7 @@ class NoCache:
     span: MaskSpan = "block"
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the new keys and values alone."""
         return keys, values
 
 
@@ -42,22 +45,25 @@ class ExportOnlyCache:
         self.rows: dict[KVSpec, tuple[Tensor, Tensor]] = {}
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Keep the new keys and values, and return them alone."""
         self.rows[spec] = keys, values
         return keys, values
 
 
 def row_keys(spec: KVSpec) -> tuple[str, str]:
+    """Return the role keys of a layer's keys and values."""
     return f"keys_{spec.layer}", f"values_{spec.layer}"
 
 
 def export_rows(ports: Ports, spec: KVSpec, keys: Tensor, values: Tensor) -> None:
-    """Make them outputs, unless they already are ports (G11: no two ports share a tensor)."""
+    """Output a layer's new keys and values, unless they already are ports (G11: no two ports share a tensor)."""
     for key, rows in zip(row_keys(spec), (keys, values), strict=True):
         if NewRows(key) not in ports.inputs.keys() | ports.outputs.keys():
             ports.output(f"new_{key}", NewRows(key), rows)
 
 
 def import_rows(ports: Ports, spec: KVSpec) -> tuple[Tensor, Tensor]:
+    """Declare inputs for the new keys and values of a layer in an earlier chunk."""
     shape = (1, spec.num_kv_heads, ports.tokens, spec.head_dim)
     keys, values = (ports.input(f"new_{key}", NewRows(key), shape) for key in row_keys(spec))
     return keys, values
@@ -66,7 +72,7 @@ def import_rows(ports: Ports, spec: KVSpec) -> tuple[Tensor, Tensor]:
 def after_history(
     ports: Ports, spec: KVSpec, context: int, keys: Tensor, values: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The cache that the host sends, followed by the new rows."""
+    """Return the keys and values that the host sends, followed by the new ones."""
     shape = (1, spec.num_kv_heads, context, spec.head_dim)
     past_keys, past_values = (ports.input(f"past_{k}", Memory(k), shape) for k in row_keys(spec))
     # N11: one softmax over the history and the new block; split in two, it leaves the Neural Engine.
@@ -76,22 +82,28 @@ def after_history(
 class ReadOnlyCache:
     """The cache is a read-only input. The function returns the new rows, and the host stores them.
 
-    Those of `rings` keep only that many rows.
+    A cache in `rings` is a ring buffer of that many rows.
     """
 
     span: MaskSpan = "cache+block"
 
     def __init__(self, ports: Ports, context: int, rings: Mapping[KVSpec, int] | None = None) -> None:
-        self._ports, self._context, self._rings = ports, context, rings or {}
+        self._ports = ports
+        self._context = context
+        self._rings = rings or {}
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Output the new keys and values, and return them after the host's."""
         export_rows(self._ports, spec, keys, values)
         slots = min(self._rings.get(spec, self._context), self._context)
         return after_history(self._ports, spec, slots, keys, values)
 
 
 def sliding_caches(decoder: Decoder) -> dict[KVSpec, int]:
-    """The caches that need only a window. Layers with one window share a mask, so it is all of theirs or none."""
+    """Return the window of each cache that needs only that many rows.
+
+    Layers with the same window share a mask, so all of their caches qualify or none.
+    """
     uses = decoder.needs(KVWindow)
     mixed = {use.window for use in uses if sum(other.spec == use.spec for other in uses) > 1}
     return {use.spec: use.window for use in uses if use.window and use.window not in mixed}
@@ -110,17 +122,18 @@ class StateRows:
 
 
 def stack(state: StateVariable, specs: Sequence[KVSpec]) -> dict[KVSpec, StateRows]:
-    """All keys, then all values."""
+    """Assign the rows of a state to layers: all keys, then all values."""
     return {spec: StateRows(state, row, len(specs) + row) for row, spec in enumerate(specs)}
 
 
 def one_padded_state(
     ports: Ports, name: str, specs: Sequence[KVSpec], context: int
 ) -> dict[KVSpec, StateRows]:
-    """S3, S4: one state is safest, so it is as large as the largest layer needs."""
+    """Declare one state for all layers, padded to the largest of them. One state is safest (S3, S4)."""
     if not specs:
         return {}
-    heads, width = max(m.num_kv_heads for m in specs), max(m.head_dim for m in specs)
+    heads = max(m.num_kv_heads for m in specs)
+    width = max(m.head_dim for m in specs)
     shape = (2 * len(specs), heads, context, width + -width % _STATE_ALIGNMENT)
     return stack(ports.state(name, shape), specs)
 
@@ -131,9 +144,11 @@ class SlicedStateCache:
     span: MaskSpan = "cache"
 
     def __init__(self, ports: Ports, rows: Mapping[KVSpec, StateRows]) -> None:
-        self._ports, self._rows = ports, rows
+        self._ports = ports
+        self._rows = rows
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the new keys and values at the write index, and return the layer's whole cache."""
         where, graph = self._rows[spec], self._ports.graph
         slot = self._ports.input("write_index", WriteIndex(), (1,), DataType.INT32)
         for row, new in ((where.key_row, keys), (where.value_row, values)):
@@ -168,6 +183,7 @@ class BlendedStateCache:
         return state.value.cast(row.dtype)
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Blend the new keys and values into the states, and return the layer's whole cache."""
         key_state, value_state = self._states[spec]
         return self._blend(key_state, keys), self._blend(value_state, values)
 
@@ -176,7 +192,7 @@ STATE_NAME = "model_model_kv_cache_0"
 
 
 def whole_model_cache(bundle: BundleBuilder, ports: Ports, layout: str) -> SlicedStateCache:
-    """[2 x layers, heads, context, width]: row l has layer l's keys, and row layers + l its values."""
+    """Declare one state of [2 * layers, heads, context, head_dim], with all layers' keys and then their values."""
     decoder = bundle.decoder
     specs = decoder.needs(KVSpec)
     if len(specs) != len(decoder.blocks) or len({(m.num_kv_heads, m.head_dim) for m in specs}) != 1:

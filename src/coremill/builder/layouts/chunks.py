@@ -21,7 +21,7 @@ MAX_CHUNK_LAYERS = 16  # G9: larger graphs have broken the iPhone's compiler
 
 
 def layer_sizes(bundle: BundleBuilder) -> list[int]:
-    """The bytes that each layer stores, found by building it alone."""
+    """Return the bytes that each layer stores, found by building it alone."""
     scratch = BundleBuilder(bundle.network, bundle.source, bundle.context, bundle.store, forms=bundle.forms)
     sizes = []
     for block in bundle.decoder.blocks:
@@ -33,13 +33,13 @@ def layer_sizes(bundle: BundleBuilder) -> list[int]:
 
 
 def even_ranges(total: int, count: int) -> list[range]:
-    """`count` runs that cover `range(total)`. The first ones take what is left over."""
+    """Split `range(total)` into `count` even runs. The first ones take what is left over."""
     bounds = np.cumsum([0, *(total // count + (index < total % count) for index in range(count))])
     return [range(start, stop) for start, stop in pairwise(bounds.tolist())]
 
 
 def fill_packages(sizes: Sequence[int], most_items: int) -> list[range]:
-    """The fewest runs within the limits, as even in count as their sizes allow."""
+    """Split items into the fewest runs within the limits, as even in count as their sizes allow."""
 
     def fill(most: int) -> list[range]:
         runs, start = [], 0
@@ -53,6 +53,7 @@ def fill_packages(sizes: Sequence[int], most_items: int) -> list[range]:
 
 
 def choose_chunks(bundle: BundleBuilder, count: int | None) -> list[range]:
+    """Return the layers of each package: `count` even runs, or by default as few as a phone can load."""
     layers = len(bundle.decoder.blocks)
     if count is None:
         return fill_packages(layer_sizes(bundle), MAX_CHUNK_LAYERS)
@@ -64,47 +65,53 @@ def choose_chunks(bundle: BundleBuilder, count: int | None) -> list[range]:
 
 
 def wanted_after(bundle: BundleBuilder, layers: range) -> list[KVSpec]:
+    """Return the KV caches that the layers after `layers` attend over."""
     decoder = bundle.decoder
     return decoder.needs(KVSpec, range(layers.stop, len(decoder.blocks)))
 
 
 class HiddenLink:
-    """The hidden state passes between packages at its true value."""
+    """Passes the hidden state between packages, at its true value."""
 
     def receive(self, ports: Ports, hidden_size: int, layer: int) -> Tensor:
+        """Declare the input for the hidden state that enters `layer`."""
         return to_channels(self._input(ports, hidden_size))
 
     def send(self, ports: Ports, x: Tensor) -> None:
+        """Output the hidden state for the next package."""
         ports.output("next_hidden", roles.HIDDEN_STATE, to_rows(x))
 
     def _input(self, ports: Ports, hidden_size: int) -> Tensor:
         return ports.input("hidden", roles.HIDDEN_STATE, (1, ports.tokens, hidden_size))
 
     def run(self, ctx: PortContext, layers: range) -> Tensor:
-        """One chunk's layers, from the embeddings or from the chunk before."""
+        """Build one chunk's layers, on the input embeddings or on the chunk before."""
         decoder = ctx.bundle.decoder
         x = self.receive(ctx.ports, decoder.hidden_size, layers.start) if layers.start else ctx.embeddings()
         return decoder.run(x, ctx, layers)
 
 
 class ScaledHiddenLink(HiddenLink):
-    """It passes as range fitting stores it, since its true value may not fit fp16."""
+    """Passes the hidden state at its fitted scale, since its true value may not fit fp16."""
 
     def receive(self, ports: Ports, hidden_size: int, layer: int) -> Tensor:
+        """Declare the input, at the scale of the residual stream that enters `layer`."""
         return to_channels(self._input(ports, hidden_size).stored_at(residual_key(layer)))
 
     def send(self, ports: Ports, x: Tensor) -> None:
+        """Output the hidden state as it is stored."""
         super().send(ports, x.as_stored())
 
 
 def core_package(number: int, count: int) -> str:
+    """Return the file name of package `number` of `count`."""
     return "core.mlpackage" if count == 1 else f"core_{number}.mlpackage"
 
 
 def build_pass(
     ctx: PortContext, layers: range, link: HiddenLink, result: str, head: Callable[[Tensor], Tensor]
 ) -> Ports:
-    """One chunk. The last gives the normed state to `head`, and what comes of it is the port `result`."""
+    """Build one chunk. The last applies the final norm and `head`, and outputs that as the port `result`."""
     decoder, ports = ctx.bundle.decoder, ctx.ports
     x = link.run(ctx, layers)
     if layers.stop < len(decoder.blocks):

@@ -14,6 +14,7 @@ from coremill.formats.manifest.recipes import window_plan
 
 
 def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:
+    """Add a component's package, with a function and a plan for each of its windows."""
     name, sizes = component.name, component.recipe.windows
     store = WeightStore(component.dtype) if component.dtype else bundle.store
 
@@ -31,6 +32,7 @@ def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:
 
 
 def add_component(bundle: BundleBuilder, component: Component) -> None:
+    """Add a component's package, plan, recipe and tables."""
     if isinstance(component, Windowed):
         return add_windowed(bundle, component)
     ports, name = bundle.function("main", tokens=1), component.name

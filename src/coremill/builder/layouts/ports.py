@@ -16,14 +16,15 @@ from coremill.formats.tensors.casting import FP16_MAX
 
 
 class Ports:
-    """A role is declared once, and asking again gives the same tensor.
+    """The inputs, outputs and states of one function. Asking again for a role gives the same tensor.
 
     So a layout with a fixed contract declares its ports first, in its own names, order and types,
     and seals them; layers and caches then find them by role.
     """
 
     def __init__(self, graph: Graph, tokens: int) -> None:
-        self.graph, self.tokens = graph, tokens
+        self.graph = graph
+        self.tokens = tokens
         self.inputs: dict[roles.Role, Port] = {}
         self.outputs: dict[roles.Role, Port] = {}
         self._values: dict[roles.Role, Tensor] = {}
@@ -31,13 +32,15 @@ class Ports:
         self._sealed_by: str | None = None
 
     def declare(self, inputs: Iterable[Port]) -> list[Tensor]:
+        """Declare these inputs in order, and return their values."""
         return [self.input(port.name, port.role, port.shape, DataType(port.type)) for port in inputs]
 
     def seal(self, layout: str) -> None:
+        """Refuse any further input, as the contract of `layout` has no port for it."""
         self._sealed_by = layout
 
     def input(self, name: str, role: roles.Role, shape: Shape, dtype: DataType | None = None) -> Tensor:
-        """The value in `shape`, with floats in the graph's type whatever the port's `dtype`."""
+        """Declare or find the input for `role`. Return it in `shape`, with floats cast to the graph's type."""
         if role not in self.inputs:
             if self._sealed_by:
                 raise UnsupportedError(
@@ -50,9 +53,9 @@ class Ports:
         return self._values[role].reshape(*shape)
 
     def output(self, name: str, role: roles.Role, value: Tensor, dtype: DataType | None = None) -> None:
-        peak = max(
-            (self.graph.store.scales.peaks.get(scale_key, 0) for scale_key in value.scale_keys), default=0
-        )
+        """Declare `value` as the output for `role`, cast to `dtype` if that is given."""
+        peaks = self.graph.store.scales.peaks
+        peak = max((peaks.get(scale_key, 0) for scale_key in value.scale_keys), default=0)
         if isinstance(role, roles.Link) and peak > FP16_MAX:
             raise UnsupportedError(
                 f"{value.scale_keys[0].capitalize()} reaches {peak:.3g}, past fp16's {FP16_MAX:.0f}, and this layout's "
@@ -67,14 +70,15 @@ class Ports:
         self.graph.enumerate_axis(axis, (self.tokens, tokens))
         for ports in (self.inputs, self.outputs):
             for role, port in ports.items():
-                ports[role] = replace(
-                    port, other_shapes=((*port.shape[:axis], tokens, *port.shape[axis + 1 :]),)
-                )
+                shape = (*port.shape[:axis], tokens, *port.shape[axis + 1 :])
+                ports[role] = replace(port, other_shapes=(shape,))
 
     def state(self, name: str, shape: Shape) -> StateVariable:
+        """Declare a state."""
         self._states.append(StateEntry(name, shape))
         return StateVariable(self.graph.state(name, shape))
 
     def finish(self) -> tuple[Function, FunctionEntry]:
+        """Return the function and its entry in the manifest."""
         inputs, outputs = tuple(self.inputs.values()), tuple(self.outputs.values())
         return self.graph.finish(), FunctionEntry(self.graph.name, inputs, outputs, tuple(self._states))
