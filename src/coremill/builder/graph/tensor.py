@@ -55,7 +55,7 @@ class Tensor:
         return Tensor(self.graph, self.value, scale_keys)
 
     def rescaled(self, *scale_keys: str) -> Tensor:
-        """Return the same true value, stored at the scale of `scale_keys`. With no scales fitted, this emits nothing."""
+        """Return the same value, stored at the scale of `scale_keys`. With no scales fitted, this emits nothing."""
         if scale_keys == self.scale_keys:
             return self
         scales, stored = self.graph.store.scales, self.as_stored()

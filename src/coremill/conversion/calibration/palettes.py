@@ -47,7 +47,7 @@ def quieted(columns: Array, most: float = _LOUDEST_TOKEN) -> Array:
 
 
 def damped(covariance: Array, tensor: LazyTensor, side: str) -> Array:
-    """Add GPTQ's damping to a covariance. A rotated side is damped in the unrotated channels, where the outliers are."""
+    """Add GPTQ's damping to a covariance. A rotated side is damped unrotated, where outliers stay apart."""
     if isinstance(tensor, RotatedWeight) and tensor.side == side and len(covariance) in tensor.shape:
         own = tensor.rotation.inverse.around(covariance)
         return np.asarray(covariance + tensor.rotation.around(np.diag(damping(np.diag(own)))))

@@ -107,7 +107,7 @@ class TokenReader:
         return found
 
     def type(self, depth: int = 0) -> TensorType:
-        """Consume a type. A state gives the type that it wraps; other containers give their elements', with no shape."""
+        """Consume a type. A state gives its wrapped type; other containers give their elements', with no shape."""
         token = self.peek()
         if (type := _tensor_type(token)) is not None:
             self._position += 1

@@ -110,7 +110,7 @@ class TablePiece(Record, frozen=True):
 
 
 class TableEntry(Record, frozen=True, kw_only=True):
-    """A look-up table, in a safetensors file or in `pieces`. With `bits`, it is codes beside `.scales` and `.biases`."""
+    """A look-up table, in a safetensors file or in `pieces`. With `bits`, it is codes with `.scales` and `.biases`."""
 
     file: str = ""
     key: str = ""
