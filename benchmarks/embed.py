@@ -77,7 +77,7 @@ def _neighbours(vectors: np.ndarray) -> list[set[int]]:
 def _agreement(scratch: Path, texts: list[str], expected: np.ndarray) -> Iterator[Figure]:
     for name, options in FORMS.items():
         summary = coremill.convert(MODEL, scratch / name, **options)
-        vectors = coremill.load(summary.path, "fp16").embed(texts)
+        vectors = coremill.load(summary.path, "fp16").embed(texts, truncate=True)
         found = cosines(vectors, expected)
         kept = [len(a & b) for a, b in zip(_neighbours(vectors), _neighbours(expected), strict=True)]
         yield Figure(f"{name}: size", size_on_disk(summary.path) / 1e6, "MB")

@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from coremill.errors import UnsupportedError
@@ -63,7 +62,7 @@ class Pipeline:
 @cache
 def all_pipelines() -> dict[str, Pipeline]:
     """Return every pipeline, by name."""
-    folders = pkgutil.iter_modules([Path(__file__).with_name("pipelines")])
+    folders = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
     return {each.name: importlib.import_module(f"{_PACKAGE}.{each.name}").PIPELINE for each in folders}
 
 

@@ -30,7 +30,7 @@ def test_every_vector_is_sentence_transformers(model, pooling, tmp_path):
     expected = reference.encode(TEXTS, batch_size=1)
     assert coremill.convert(model, tmp_path, pooling=pooling).context == reference.max_seq_length
     for engine, least in (("portable", 0.9999), ("fp16", 0.999), ("ane-sim", 0.999)):
-        cosine = lowest_cosine(coremill.load(tmp_path, engine).embed(TEXTS), expected)
+        cosine = lowest_cosine(coremill.load(tmp_path, engine).embed(TEXTS, truncate=True), expected)
         assert cosine >= least, engine
 
 
