@@ -60,7 +60,9 @@ def _rotary_rows(role: roles.RotaryRows, step: Step, tables: Tables) -> Array:
 
 def feed(port: Port, step: Step, tables: Tables) -> Array:
     """Return the port's values, in order but in any shape. A mask is as long as its own KV cache."""
-    role, tokens, per_token = port.role, step.tokens, math.prod(port.shape) // max(step.width, 1)
+    role = port.role
+    tokens = step.tokens
+    per_token = math.prod(port.shape) // max(step.width, 1)
     match role:
         case roles.TokenIds():
             return tokens.ids

@@ -115,6 +115,15 @@ def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
+def require_finite_embeddings(values: Array, source: str, package: str) -> None:
+    """Raise if an encoder's output is not finite. `source` is "image" or "audio", and `package` its encoder."""
+    if not np.isfinite(values).all():
+        raise CoremillError(
+            f"The {source}'s vectors are not finite, most likely from an fp16 overflow in the {package} package. "
+            f'`verify({source}=...)` names the op; converting with `precision="fp32"` avoids it.'
+        )
+
+
 def fill_placeholders(tokens: Tokens, placeholder: int, vectors: Array, source: str) -> Tokens:
     """Put `vectors` in place of the `placeholder` ids, in order. `source`, such as "image", is for errors."""
     places = np.flatnonzero(tokens.ids == placeholder)
