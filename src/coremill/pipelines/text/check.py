@@ -15,6 +15,7 @@ class GemmaFamily(Family):
     unused_modules = ("vision_tower", "audio_tower", "embed_vision", "embed_audio", "multi_modal_projector")
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a Gemma."""
         return model_type.startswith("gemma")
 
 
@@ -22,13 +23,15 @@ class Qwen35TextFamily(Family):
     """Qwen3.5, as transformers or MLX saved it."""
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a Qwen3.5."""
         return model_type.startswith("qwen3_5")
 
     def own_name(self, name: str) -> str:
+        """Return transformers' name for a tensor that MLX renamed."""
         return name.replace("vision_tower.", "visual.")
 
     def repair(self, state: State) -> None:
-        """When MLX moves the axes of Qwen3.5's convolutions, it also adds 1 to most norms."""
+        """Undo the 1 that MLX adds to most norms, which its order of convolution axes gives away."""
         if any(name.endswith("linear_attn.conv1d.weight") and t.shape[-1] == 1 for name, t in state.items()):
             for name in state:
                 module = plain_name(name).removesuffix(".weight")

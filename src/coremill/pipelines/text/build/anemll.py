@@ -1,4 +1,4 @@
-"""ANEMLL's format 0.3.4: embeddings, chunks of layers that share one state, and a head in numbered pieces."""
+"""The `anemll` layout, in ANEMLL's format 0.3.4: embeddings, layer chunks that share one state, and a split head."""
 
 import json
 from collections import Counter
@@ -47,7 +47,7 @@ def _conventions_of(architecture: str) -> _Conventions:
 
 @dataclass(frozen=True)
 class _Parameters:
-    """The fields are keys of `meta.yaml`. Hosts build the file names from them."""
+    """The parameters in `meta.yaml`, under their own keys. Hosts build the file names from them."""
 
     context_length: int
     batch_size: int
@@ -89,9 +89,8 @@ def _package_metadata(parameters: _Parameters, bits: int | None, chunk: int | No
 
 def _meta(bundle: BundleBuilder, parameters: _Parameters) -> str:
     source = bundle.source
-    model = (
-        PurePath(source.model).name if source.revision else source.architecture
-    )  # never a local folder's name
+    # A local folder's name is kept private.
+    model = PurePath(source.model).name if source.revision else source.architecture
     info = {
         "name": f"anemll-{model}-ctx{bundle.context}",
         "version": _FORMAT,
@@ -111,7 +110,7 @@ def _meta(bundle: BundleBuilder, parameters: _Parameters) -> str:
 
 
 def _tokenizer_settings(source: Path, architecture: str) -> dict[str, Any]:
-    """JSON files, by name."""
+    """Return the contents of the JSON config files that ANEMLL's hosts read, by file name."""
     names = ("tokenizer_config.json", "generation_config.json")
     files = {name: read_json_object(source / name) for name in names if (source / name).is_file()}
     settings = files.get("tokenizer_config.json", {})
@@ -168,7 +167,7 @@ def _head(bundle: BundleBuilder, pieces: int) -> Ports:
 
 
 def _palette_width(functions: Iterable[Ports]) -> int | None:
-    """The commonest among their weights, so that a file's name says what it holds."""
+    """Return the commonest palettization bit width among the functions' weights, which goes in the file name."""
     widths = Counter(
         operation.inputs["indices"][0].type.dtype.bits
         for ports in functions
@@ -179,6 +178,7 @@ def _palette_width(functions: Iterable[Ports]) -> int | None:
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    """Add ANEMLL's packages, their prefill and decode plans, and `meta.yaml`."""
     if bundle.network.components:
         raise UnsupportedError(
             f"The anemll layout takes only token ids, so it has no place for the {bundle.network.components[0].name} "

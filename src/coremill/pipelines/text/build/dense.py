@@ -1,4 +1,4 @@
-"""The Llama pattern: pre-norm blocks of grouped attention and a gated MLP."""
+"""Read dense, Llama-style decoders: pre-norm blocks of GQA and a gated MLP."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +24,7 @@ from coremill.pipelines.text.build.rotary import read_rotary, rope_section
 
 
 def head_geometry(config: Config) -> tuple[int, int, int]:
+    """Return the number of query heads, the number of KV heads, and the head dimension."""
     num_heads = config.size("num_attention_heads")
     num_kv_heads = config.size("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
@@ -36,6 +37,7 @@ def head_geometry(config: Config) -> tuple[int, int, int]:
 def assemble_attention(
     spec: KVSpec, q: Linear, k: Linear, v: Linear, output: Linear, rotary: Rotary | None
 ) -> Attention:
+    """Build an attention layer from its four projections, with RoPE on queries and keys."""
     keys = OwnKV(spec, HeadProjection(k, rotary=rotary), HeadProjection(v))
     return Attention(HeadProjection(q, rotary=rotary), keys, output, scale=spec.head_dim**-0.5)
 
@@ -48,7 +50,9 @@ def read_attention(
     output_bias: bool = False,
     output: str = "o_proj",
 ) -> Attention:
-    hidden, (num_heads, num_kv_heads, head_dim) = config.size("hidden_size"), head_geometry(config)
+    """Read a Llama-style attention layer. `output` is the name of its output projection."""
+    hidden = config.size("hidden_size")
+    num_heads, num_kv_heads, head_dim = head_geometry(config)
     return assemble_attention(
         KVSpec(layer, num_kv_heads, head_dim),
         read_linear(weights / "q_proj", num_heads * head_dim, hidden, bias),
@@ -60,12 +64,14 @@ def read_attention(
 
 
 def with_head_norms(attention: Attention, q_norm: RmsNorm, k_norm: RmsNorm) -> Attention:
+    """Return the attention layer with an RMSNorm on each query and key head (QK-norm)."""
     assert isinstance(attention.kv_source, OwnKV)
     source = replace(attention.kv_source, k=replace(attention.kv_source.k, norm=k_norm))
     return replace(attention, q=replace(attention.q, norm=q_norm), kv_source=source)
 
 
 def read_gated_mlp(config: Config, weights: Weights, bias: bool = False) -> GatedMlp:
+    """Read an MLP with gate, up and down projections."""
     hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
     return GatedMlp(
         read_linear(weights / "gate_proj", inner, hidden, bias),
@@ -81,7 +87,10 @@ def read_dense_model(
     attention: Callable[[Weights, int], Mixer],
     mlp: Callable[[Config, Weights], GatedMlp] = read_gated_mlp,
 ) -> Network:
-    """`attention` gets a layer's `self_attn` weights and its number; `mlp` gets its `mlp` weights."""
+    """Read a decoder of pre-norm blocks, with its embeddings and LM head.
+
+    `attention` gets a layer's `self_attn` weights and its number; `mlp` gets its `mlp` weights.
+    """
 
     def norm(weights: Weights) -> RmsNorm:
         return read_rms_norm(weights, config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
@@ -100,13 +109,10 @@ def read_dense_model(
 
 
 def late_layer_windows(config: Config) -> list[int | None]:
-    """Qwen's rule: when it is turned on, the layers from `max_window_layers` on use a sliding window."""
+    """Return each layer's sliding window, or None. Qwen slides from layer `max_window_layers` on, if at all."""
     config = config.with_defaults(sliding_window=4096)
-    window = (
-        config.size("sliding_window")
-        if config.flag("use_sliding_window") and config.has("sliding_window")
-        else None
-    )
+    slides = config.flag("use_sliding_window") and config.has("sliding_window")
+    window = config.size("sliding_window") if slides else None
     first = config.integer("max_window_layers", 28)
     kinds = ("full_attention", "sliding_attention")
     types = config.layer_types(kinds, lambda layer: kinds[window is not None and layer >= first])

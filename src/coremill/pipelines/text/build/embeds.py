@@ -1,4 +1,4 @@
-"""One stateful package that takes an embedding and gives 16 pieces of logits, as Mega-ASR's decoder does."""
+"""The `embeds` layout, as Mega-ASR's decoder has it: one stateful package from an input embedding to split logits."""
 
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.linear import to_rows
@@ -20,7 +20,7 @@ _PIECES = 16
 
 
 def output_numbered_logits(ports: Ports, head: VocabularyHead, x: Tensor, count: int) -> None:
-    """`x` has had its final norm. The pieces are fp16, and the first ones take the rows left over."""
+    """Output the logits of the normed `x` in `count` fp16 pieces. The first ones take the leftover rows."""
     if head.rows < count:
         raise UnsupportedError(
             f'A head of {head.rows} rows cannot make {count} pieces. Use `layout="native"`.'
@@ -34,12 +34,15 @@ def output_numbered_logits(ports: Ports, head: VocabularyHead, x: Tensor, count:
 
 class _SlotContext(IndexedContext):
     def positions(self) -> Tensor:
-        """The contract has the cache slot pick the angle too."""
+        """Return the cache slot, which in this layout is also the RoPE position."""
         return self.slot()
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    decoder, context, ports = bundle.decoder, bundle.context, bundle.function("main", tokens=1)
+    """Add the decoder as one package with a decode plan, and any encoders beside it."""
+    decoder = bundle.decoder
+    context = bundle.context
+    ports = bundle.function("main", tokens=1)
     ports.declare([inputs_embeds(decoder.hidden_size), *index_inputs(1, context)])
     ports.declare([update_mask(1, context)])  # never read
     ports.seal("embeds")

@@ -1,4 +1,4 @@
-"""A mixer that keeps a fixed-size recurrent state in place of keys and values."""
+"""Gated DeltaNet: linear attention, which keeps a fixed-size recurrent state in place of a KV cache."""
 
 import math
 from dataclasses import dataclass, replace
@@ -24,7 +24,7 @@ _FULL_DECAY = -32.0  # nothing is left at this log-decay, and sums of it stay fi
 
 
 def _exp_minus_one(x: Tensor) -> Tensor:
-    """For x <= 0. Unlike exp(x) - 1, it keeps its precision near zero."""
+    """Compute exp(x) - 1 for x <= 0, without losing precision near zero."""
     half = (x * 0.5).apply("tanh")
     tiny = x.combine("maximum", -(2.0**-12))  # here the answer is x itself, and half of x may be lost (N8)
     return half.combine("real_div", half * -0.5 + 0.5).combine("minimum", tiny)
@@ -39,7 +39,7 @@ def _updated(state: Tensor, decay: Tensor, written: Tensor) -> Tensor:
 def one_step(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The output of one token, and the state after it."""
+    """Apply the gated delta rule to one token. Returns its output and the new state."""
     predicted, from_state = (concat([k, q], 2).matmul(state) * g.apply("exp")).split(2, 1, 1)
     delta = (v - predicted) * beta
     output = from_state + q.matmul(k, transpose_y=True) * delta
@@ -51,7 +51,7 @@ def _square(like: Tensor, v: Array) -> Tensor:
 
 
 def _unit_lower_inverse(matrix: Tensor) -> Tensor:
-    """The inverse of the identity plus what lies under the diagonal of `matrix`.
+    """Invert the identity plus the strictly lower triangle of `matrix`.
 
     Diagonal blocks are inverted at sizes 2, 4 and 8. Powers of the matrix would cancel badly when keys
     repeat, as they do on a blank page, and would multiply a tensor by itself (S13).
@@ -62,16 +62,21 @@ def _unit_lower_inverse(matrix: Tensor) -> Tensor:
         return matrix * _square(matrix, np.where(under, -1, 0))
 
     identity = _square(matrix, _ROW == _COLUMN)
-    inverse, size = corners(1) + identity, 2
+    inverse = corners(1) + identity
+    size = 2
     while size < SUB_BLOCK:
-        inverse, size = (inverse.matmul(corners(size)) + identity).matmul(inverse), 2 * size
+        inverse = (inverse.matmul(corners(size)) + identity).matmul(inverse)
+        size *= 2
     return inverse
 
 
 def in_blocks(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The outputs of T tokens, and the state after them. A token with zero `g` and `beta` leaves no trace."""
+    """Apply the gated delta rule to T tokens, in sub-blocks. Returns their outputs and the new state.
+
+    A token with zero `g` and `beta`, such as padding, leaves the state unchanged.
+    """
     _, heads, tokens, _ = k.shape
     count = -(-tokens // SUB_BLOCK)
     q, k, v, g, beta = (
@@ -102,7 +107,7 @@ def in_blocks(
 
 
 def _log_decay(x: Tensor, rates: LazyTensor) -> Tensor:
-    """rates * softplus(x), written out because the native op gives zero for large inputs (N5).
+    """Compute rates * softplus(x), written out because the native op gives zero for large inputs (N5).
 
     It is worked out times `_LIFT`, as a slow decay starts from a number under fp16's normal range (N8).
     """
@@ -127,6 +132,8 @@ def _repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 @dataclass(frozen=True)
 class GatedDelta:
+    """A Gated DeltaNet layer: a short convolution, the gated delta rule, and a gated RMSNorm."""
+
     project: Linear  # queries, keys and values
     conv: ShortConv
     activation: Activation
@@ -142,14 +149,17 @@ class GatedDelta:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """The states that it keeps between steps: the convolution's and its own."""
         return self.conv.state, self.state
 
     @property
     def state(self) -> RecurrentState:
+        """The recurrent state, [1, value heads, head_k_dim, head_v_dim]."""
         shape = (1, self.rates.size, self.head_k_dim, self.head_v_dim)
         return RecurrentState("recurrent_state", self.conv.layer, shape, scale=_LIFT)
 
     def with_ends(self, reading: Change, writing: Change) -> "GatedDelta":
+        """Return a copy with `reading` applied to its input projections, and `writing` to its output projection."""
         project, beta, dt, gate = map(reading, (self.project, self.beta, self.dt, self.gate))
         return replace(self, project=project, beta=beta, dt=dt, gate=gate, output=writing(self.output))
 
@@ -166,13 +176,8 @@ class GatedDelta:
         *qk, v = mixed.split(1, key_channels, key_channels, heads * self.head_v_dim)
         q, k = (_repeat_heads(_unit_length(split_heads(a, self.head_k_dim)), heads) for a in qk)
         rule = one_step if x.shape[3] == 1 else in_blocks
-        read, state = rule(
-            ctx.read_recurrent(spec).stored_at(*mixed.scale_keys),
-            q,
-            k,
-            split_heads(v, self.head_v_dim),
-            *self._gates(x, ctx),
-        )
+        state = ctx.read_recurrent(spec).stored_at(*mixed.scale_keys)
+        read, state = rule(state, q, k, split_heads(v, self.head_v_dim), *self._gates(x, ctx))
         ctx.write_recurrent(spec, state.as_stored())
         # The values are lifted and the queries were not divided by the root of their width: epsilon follows.
         norm = replace(self.norm, epsilon=self.norm.epsilon * _LIFT**2 * self.head_k_dim)

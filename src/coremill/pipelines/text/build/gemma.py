@@ -1,4 +1,4 @@
-"""What Gemma 3 and Gemma 4 spell alike."""
+"""The blocks and checkpoint readers that Gemma 3 and Gemma 4 are built from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ DEFAULTS = {
 
 @dataclass(frozen=True)
 class SandwichBlock:
+    """A decoder block with a norm both before and after its attention and its MLP."""
+
     before_mixer: Layer
     mixer: Mixer
     after_mixer: Layer
@@ -38,6 +40,7 @@ class SandwichBlock:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """What its attention needs from the layout."""
         return self.mixer.needs
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -59,13 +62,17 @@ class PerLayerInput:
     share: range
 
     def __call__(self, ctx: LayerContext) -> Tensor:
-        first, last, embeddings = self.share.start, self.share.stop, ctx.embeddings()
+        first = self.share.start
+        last = self.share.stop
+        embeddings = ctx.embeddings()
         projected = self.project.rows(first, last)(embeddings) * embeddings.shape[1] ** -0.5
         return (self.norm(projected) + ctx.rows(self.table).slice(1, first, last)) * 2**-0.5
 
 
 @dataclass(frozen=True)
 class PerLayerBranch:
+    """The gated residual branch that adds Gemma 4's per-layer input."""
+
     gate: Linear
     activation: Activation
     input: PerLayerInput
@@ -79,12 +86,15 @@ class PerLayerBranch:
 
 @dataclass(frozen=True)
 class Gemma4Block:
+    """A Gemma 4 block: a sandwich block, an optional per-layer branch, and a learned output scale."""
+
     core: SandwichBlock
     per_layer: PerLayerBranch | None
     scalar: LazyTensor
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """What its attention needs from the layout."""
         return self.core.needs
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -95,20 +105,24 @@ class Gemma4Block:
 
 
 def read_layer_types(config: Config, period: int) -> list[str]:
+    """Return each layer's attention type. By default, one in every `period` is full and the rest slide."""
     return config.layer_types((FULL, SLIDING), lambda layer: SLIDING if (layer + 1) % period else FULL)
 
 
 def read_window(config: Config, layer_type: str) -> int | None:
+    """Return the sliding window of a layer type, or None for full attention."""
     return config.size("sliding_window") if layer_type == SLIDING else None
 
 
 def read_gemma_activation(config: Config) -> Activation:
+    """Return the MLP's activation, which defaults to GELU's tanh approximation."""
     return read_activation(config, "hidden_activation", "gelu_pytorch_tanh")
 
 
 def read_sandwich_block(
     config: Config, weights: Weights, attention: Mixer, norm: Callable[[Weights], Layer]
 ) -> SandwichBlock:
+    """Read the four norms and the MLP around an attention layer."""
     return SandwichBlock(
         norm(weights / "input_layernorm"),
         attention,
@@ -120,6 +134,7 @@ def read_sandwich_block(
 
 
 def assemble_model(config: Config, weights: Weights, blocks: list[Mixer], norm: Layer) -> Network:
+    """Put blocks between Gemma's scaled embeddings and its LM head, with any logit soft cap."""
     embedding = read_embedding(config, weights, scale=config.size("hidden_size") ** 0.5)
     cap = config.number("final_logit_softcapping") if config.has("final_logit_softcapping") else None
     return language_model(config, weights, Decoder(embedding, tuple(blocks), norm), cap)

@@ -1,4 +1,4 @@
-"""Gemma 3: sliding and full layers with a rotary base each, and norms that scale by one plus their weight."""
+"""Read Gemma 3: sliding and full layers with a RoPE base each, and RMSNorms that scale by 1 + weight."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ _PREFERENCES = ConvertOptions(fit_range=True)  # N4: its residual passes 100,000
 
 
 def _with_rope_of(config: Config, layer_type: str) -> Config:
-    """In the older spelling, `rope_theta` and `rope_scaling` are the full layers' alone."""
+    """Return the config with one layer type's RoPE. An old config's `rope_theta` is for full layers only."""
     rope = {**config.section("rope_parameters", {}).section(layer_type, {}).values}
     if layer_type == gemma.FULL:
         theta = config.number("rope_theta", 1e6)
@@ -26,10 +26,12 @@ def _with_rope_of(config: Config, layer_type: str) -> Config:
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
+    """Read Gemma 3's decoder from its text config."""
     config = config.with_defaults(
         **gemma.DEFAULTS, num_hidden_layers=26, sliding_window=4096, query_pre_attn_scalar=256
     )
-    if bidirectional := config.flag("use_bidirectional_attention"):  # the window spans both sides of a token
+    bidirectional = config.flag("use_bidirectional_attention")
+    if bidirectional:  # the window spans both sides of a token
         config = config.with_values(sliding_window=config.size("sliding_window") // 2 + 1)
     config.refuse("attn_logit_softcapping", "a cap on attention scores")
     bias = config.flag("attention_bias")
@@ -61,6 +63,7 @@ def read_text_model(config: Config, weights: Weights) -> Network:
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a text-only Gemma 3 checkpoint."""
     return read_text_model(checkpoint.config, checkpoint.weights)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 4: heads whose width depends on the layer, shared keys and values, and an input for each layer."""
+"""Read Gemma 4: a head size that depends on the layer, shared KV caches, and per-layer inputs."""
 
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ def _norm(config: Config, width: int, weights: Weights) -> RmsNorm:
 
 
 def _with_geometry_of(config: Config, layer: int, layer_type: str) -> Config:
-    """Newer configs list the layers that differ. Older ones have keys for all full layers."""
+    """Return the config with one layer's head sizes. New configs list them by layer, and old ones by type."""
     if config.has("per_layer_config"):
         listed = config.section("per_layer_config")
         key = next((key for key in listed.values if key.isdecimal() and int(key) == layer), "")
@@ -48,7 +48,8 @@ def _with_geometry_of(config: Config, layer: int, layer_type: str) -> Config:
 def _read_attention(
     config: Config, weights: Weights, layer: int, layer_type: str, shared: KVSpec | None
 ) -> Attention:
-    hidden, (num_heads, num_kv_heads, head_dim) = config.size("hidden_size"), head_geometry(config)
+    hidden = config.size("hidden_size")
+    num_heads, num_kv_heads, head_dim = head_geometry(config)
     linear = partial(read_linear, bias=config.flag("attention_bias"))
     rotary = read_rotary(rope_section(config, layer_type), head_dim)
     keys: OwnKV | SharedKV
@@ -96,6 +97,7 @@ def _read_per_layer_branch(config: Config, weights: Weights, layer: int) -> PerL
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
+    """Read Gemma 4's decoder from its text config."""
     config = config.with_defaults(
         **gemma.DEFAULTS, num_hidden_layers=30, sliding_window=512, hidden_size_per_layer_input=256
     ).with_values(rope_parameters=config.values.get("rope_parameters") or _ROPE)
@@ -127,6 +129,7 @@ def read_text_model(config: Config, weights: Weights) -> Network:
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a text-only Gemma 4 checkpoint."""
     network = read_text_model(checkpoint.config.text_section(), checkpoint.weights)
     # S8, S12: with a state, Gemma 4 has failed on iPhones.
     return replace(network, preferences=ConvertOptions(cache="io"))

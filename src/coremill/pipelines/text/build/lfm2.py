@@ -1,4 +1,4 @@
-"""LFM2: gated short convolutions, with attention in a few layers."""
+"""Read LFM2: gated short convolutions, with attention in a few layers."""
 
 from dataclasses import dataclass
 
@@ -36,7 +36,9 @@ class _GatedConv:
 
 
 def _read_conv(config: Config, weights: Weights, layer: int) -> _GatedConv:
-    hidden, taps, bias = config.size("hidden_size"), config.size("conv_L_cache", 3), config.flag("conv_bias")
+    hidden = config.size("hidden_size")
+    taps = config.size("conv_L_cache", 3)
+    bias = config.flag("conv_bias")
     kernel = read_conv(weights / "conv", hidden, 1, taps)
     return _GatedConv(
         read_linear(weights / "in_proj", 3 * hidden, hidden, bias),
@@ -52,12 +54,11 @@ def _read_mlp(hidden: int, weights: Weights) -> GatedMlp:
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read an LFM2 checkpoint."""
     tied, weights = checkpoint.config.flag("tie_embedding", True), checkpoint.weights
     config = checkpoint.config.with_defaults(num_key_value_heads=8, rope_theta=1e6, tie_word_embeddings=tied)
-    hidden, attending = (
-        config.size("hidden_size"),
-        config.numbers("full_attn_idxs", list(range(config.layer_count()))),
-    )
+    hidden = config.size("hidden_size")
+    attending = config.numbers("full_attn_idxs", list(range(config.layer_count())))
     kinds = config.layer_types(_KINDS, lambda layer: _KINDS[layer in attending])
 
     def norm(weights: Weights, width: int = hidden) -> RmsNorm:
@@ -68,12 +69,10 @@ def read(checkpoint: Checkpoint) -> Network:
         return with_head_norms(plain, *(norm(weights / f"{n}_layernorm", plain.kv.head_dim) for n in "qk"))
 
     def block(weights: Weights, layer: int) -> PreNormBlock:
-        is_conv = kinds[layer] == "conv"
-        mixer = (
-            _read_conv(config, weights / "conv", layer)
-            if is_conv
-            else attention(weights / "self_attn", layer)
-        )
+        if kinds[layer] == "conv":
+            mixer: Mixer = _read_conv(config, weights / "conv", layer)
+        else:
+            mixer = attention(weights / "self_attn", layer)
         mlp = _read_mlp(hidden, weights / "feed_forward")
         return PreNormBlock(norm(weights / "operator_norm"), mixer, norm(weights / "ffn_norm"), mlp)
 

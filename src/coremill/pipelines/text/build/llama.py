@@ -1,4 +1,4 @@
-"""Llama, and the architectures that differ from it in a detail: Mistral, SmolLM3 and Phi-3."""
+"""Read Llama, and the architectures that differ from it in a detail: Mistral, SmolLM3 and Phi-3."""
 
 from dataclasses import replace
 from functools import partial
@@ -23,6 +23,7 @@ _KINDS = ("full_attention", "sliding_attention")
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
+    """Read a Llama decoder from its text config."""
     bias = config.flag("attention_bias")
     attention = partial(read_attention, config, bias=bias, output_bias=bias)
     return read_dense_model(config, weights, attention, partial(read_gated_mlp, bias=config.flag("mlp_bias")))
@@ -45,7 +46,7 @@ def read_mistral(checkpoint: Checkpoint) -> Network:
 
 
 def read_smollm3(checkpoint: Checkpoint) -> Network:
-    """Read SmolLM3: Llama with no rotation in every fourth layer."""
+    """Read SmolLM3: Llama with no RoPE in every fourth layer."""
     config = checkpoint.config.with_defaults(num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
     layers, interval = config.layer_count(), config.size("no_rope_layer_interval", 4)
     rotates = config.numbers("no_rope_layers", [(layer + 1) % interval for layer in range(layers)])
@@ -75,7 +76,8 @@ def _read_mlp(config: Config, weights: Weights) -> GatedMlp:
 def read_phi3(checkpoint: Checkpoint) -> Network:
     """Read Phi-3 and Phi-4: Llama with fused projections."""
     config = checkpoint.config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
-    hidden, (num_heads, num_kv_heads, head_dim) = config.size("hidden_size"), head_geometry(config)
+    hidden = config.size("hidden_size")
+    num_heads, num_kv_heads, head_dim = head_geometry(config)
     rope = rope_section(config)
     if rope.has("short_factor"):  # early releases call this kind `su` or `yarn`
         rope = replace(rope, values={**rope.values, "rope_type": "longrope"})

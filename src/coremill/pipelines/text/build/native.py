@@ -1,4 +1,4 @@
-"""coremill's own layout: chunks of layers and a head, each with a prefill and a decode function."""
+"""The `native` layout: chunks of layers and an LM head, each with a prefill and a decode function."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,7 +66,8 @@ def _head_packages(bundle: BundleBuilder, least_rows: int) -> list[list[range]]:
 
 
 def _share_embeddings(bundle: BundleBuilder, pieces: Sequence[tuple[str, range]]) -> None:
-    table, weight = bundle.tables[TOKEN_TABLES].pop(bundle.decoder.embedding.name), bundle.head.project.weight
+    table = bundle.tables[TOKEN_TABLES].pop(bundle.decoder.embedding.name)
+    weight = bundle.head.project.weight
     if not bundle.tables[TOKEN_TABLES]:
         del bundle.tables[TOKEN_TABLES]
     kernels = weight.with_row_shape(weight.shape[1], 1, 1)
@@ -83,7 +84,7 @@ def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
             "`separate` would store the weights again for each length of `context`. Give one.", "separate"
         )
     widths = {"decode": 1, "prefill": min(options.batch, options.ladder[0])}
-    # By the end of its plans' and functions' names. The longest comes first, as it sizes the rotary tables.
+    # By the suffix of their plans and functions. The longest comes first, as it sizes the RoPE tables.
     lengths = {"": longest} | {f"_{length}": length for length in shorter}
 
     def add(
@@ -134,6 +135,7 @@ def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    """Add the decoder's packages and plans, and those of any encoders."""
     if options.prefix is not None:  # Xcode puts every model of a target in one folder
         bundle.prefix = f"{checked_prefix(options.prefix)}_"
     if bundle.network.decoder:

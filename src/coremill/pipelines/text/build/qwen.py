@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and Qwen3."""
+"""Read Qwen2, Qwen2.5 and Qwen3."""
 
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from coremill.pipelines.text.build.dense import (
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
+    """Read a Qwen3 decoder from its text config."""
     config = config.with_defaults(head_dim=128)
     windows, bias = late_layer_windows(config), config.flag("attention_bias")
 
@@ -28,7 +29,7 @@ def read_text_model(config: Config, weights: Weights) -> Network:
 
 
 def read_qwen3(checkpoint: Checkpoint) -> Network:
-    """Read Qwen3: Llama with a norm on each query and key head."""
+    """Read Qwen3: Llama with an RMSNorm on each query and key head."""
     return read_text_model(checkpoint.config, checkpoint.weights)
 
 

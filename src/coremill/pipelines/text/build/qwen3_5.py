@@ -1,4 +1,4 @@
-"""Qwen3.5's decoder: gated delta layers, with gated attention in every few."""
+"""Read Qwen3.5's decoder: Gated DeltaNet layers, with gated attention in every few."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -53,13 +53,13 @@ ReadNorm = Callable[[Weights, int], RmsNorm]
 
 
 def _saved_by_mlx(delta_layer: Weights) -> bool:
-    """MLX stores the convolution as [channels, taps, 1], and its norms with the 1 already added."""
+    """Whether MLX saved the layer. It stores the convolution as [channels, taps, 1], and adds 1 to its norms."""
     shape = delta_layer.peek("conv1d.weight").shape
     return len(shape) == 3 and shape[2] == 1 and shape[1] > 1
 
 
 def _three_axis_rotary(config: Config, head_dim: int) -> Rotary:
-    """The frequencies take turns at time, row and column, until a section is used up."""
+    """Read interleaved M-RoPE: frequencies cycle through time, row and column, until a section is used up."""
     rope = rope_section(config)
     rotary, sections = read_rotary(rope, head_dim), rope.numbers("mrope_section", [11, 11, 10])
     if len(sections) != 3 or not rope.flag("mrope_interleaved", True):
@@ -69,7 +69,8 @@ def _three_axis_rotary(config: Config, head_dim: int) -> Rotary:
 
 
 def _read_attention(config: Config, weights: Weights, layer: int, norm: ReadNorm) -> GatedAttention:
-    hidden, (num_heads, num_kv_heads, head_dim) = config.size("hidden_size"), head_geometry(config)
+    hidden = config.size("hidden_size")
+    num_heads, num_kv_heads, head_dim = head_geometry(config)
     bias = config.flag("attention_bias")
     fused = read_linear(weights / "q_proj", 2 * num_heads * head_dim, hidden, bias)
 
@@ -118,6 +119,7 @@ def _read_delta(config: Config, weights: Weights, layer: int) -> GatedDelta:
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
+    """Read Qwen3.5's decoder from its text config."""
     config = config.with_defaults(**_DEFAULTS)
     hidden, interval = config.size("hidden_size"), config.size("full_attention_interval", 4)
     kinds = config.layer_types(_KINDS, lambda layer: _KINDS[(layer + 1) % interval == 0])
@@ -148,4 +150,5 @@ def read_text_model(config: Config, weights: Weights) -> Network:
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a text-only Qwen3.5 checkpoint."""
     return read_text_model(checkpoint.config, checkpoint.weights)

@@ -1,4 +1,4 @@
-"""Rotary settings, from either spelling of the config."""
+"""Read RoPE settings and their scaling, from both old and new configs."""
 
 import math
 from collections.abc import Callable
@@ -34,11 +34,9 @@ def _trained_length(rope: Config) -> int:
 
 
 def _stretch(rope: Config) -> float:
-    return (
-        rope.number("factor")
-        if rope.has("factor")
-        else rope.size("max_position_embeddings") / _trained_length(rope)
-    )
+    if rope.has("factor"):
+        return rope.number("factor")
+    return rope.size("max_position_embeddings") / _trained_length(rope)
 
 
 def _default(rope: Config, head_dim: int) -> Rotary:
@@ -50,14 +48,14 @@ def _linear(rope: Config, head_dim: int) -> Rotary:
 
 
 def _proportional(rope: Config, head_dim: int) -> Rotary:
-    """The whole head's frequencies and pairs, of which only the first ones turn."""
+    """Read proportional RoPE: the whole head's frequencies, of which only the first ones rotate."""
     whole = _plain(replace(rope, values={**rope.values, "partial_rotary_factor": 1.0}), head_dim)
     turning = int(rope.number("partial_rotary_factor", 1.0) * head_dim // 2)
     return _rotary(whole * (np.arange(len(whole)) < turning) / rope.number("factor", 1.0))
 
 
 def _llama3(rope: Config, head_dim: int) -> Rotary:
-    """Dims that turn few times in the trained length are slowed; those that turn often are kept."""
+    """Read Llama 3's scaling: low frequencies are divided by `factor`, and high ones are kept."""
     plain = _plain(rope, head_dim)
     turns = plain * _trained_length(rope) / math.tau
     kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
@@ -65,7 +63,7 @@ def _llama3(rope: Config, head_dim: int) -> Rotary:
 
 
 def _yarn(rope: Config, head_dim: int) -> Rotary:
-    """As llama3, but blended by dim, and with a gain."""
+    """Read YaRN: like Llama 3's scaling, but blended by dimension, and with a gain on attention."""
     plain, factor = _plain(rope, head_dim), _stretch(rope)
 
     def dim_that_turns(times: float) -> float:
@@ -88,8 +86,10 @@ def _yarn(rope: Config, head_dim: int) -> Rotary:
 
 
 def _longrope(rope: Config, head_dim: int) -> Rotary:
-    """The short factors alone, which hold up to the trained length."""
-    plain, trained, factors = _plain(rope, head_dim), _trained_length(rope), rope.numbers("short_factor")
+    """Read LongRoPE's short factors alone, which hold up to the trained length."""
+    plain = _plain(rope, head_dim)
+    trained = _trained_length(rope)
+    factors = rope.numbers("short_factor")
     if len(factors) != len(plain) or min(factors) <= 0:
         raise CoremillError(f"{rope.describe('short_factor')} must hold {len(plain)} positive numbers.")
     gain = rope.number("attention_factor", math.sqrt(1 + math.log(max(_stretch(rope), 1), max(trained, 2))))
@@ -107,7 +107,7 @@ _KINDS: dict[str, Callable[[Config, int], Rotary]] = {
 
 
 def rope_section(config: Config, layer_type: str | None = None) -> Config:
-    """`rope_scaling` or `rope_parameters`, with the settings that older configs keep at the top level."""
+    """Return `rope_scaling` or `rope_parameters`, with the settings that old configs keep at the top level."""
     rope = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters", {})
     if any(isinstance(value, dict) for value in rope.values.values()):
         rope = rope.section(layer_type or "full_attention")
@@ -116,8 +116,9 @@ def rope_section(config: Config, layer_type: str | None = None) -> Config:
     return replace(rope, values={**outer, **rope.values, **trained})
 
 
-def warn_of_two_bases(config: Config) -> None:
-    """Libraries differ in which they read, so the model may have been trained with either."""
+def _warn_of_two_bases(checkpoint: Checkpoint) -> Checkpoint:
+    """Warn of conflicting RoPE bases. Libraries differ in which they read, so training may have used either."""
+    config = checkpoint.config.text_section()
     places = [config, *(config.section(key, {}) for key in ("rope_parameters", "rope_scaling"))]
     stated = {
         f"{place.prefix}rope_theta": place.number("rope_theta") for place in places if place.has("rope_theta")
@@ -129,16 +130,13 @@ def warn_of_two_bases(config: Config) -> None:
             f"{rope_section(config).number('rope_theta', 10000.0):.10g} is taken, as transformers takes it. "
             "If the model was trained with another, correct the config."
         )
+    return checkpoint
 
 
 def read_rotary(rope: Config, head_dim: int) -> Rotary:
+    """Return the RoPE frequencies that a config section describes."""
     kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
     return _KINDS[kind](rope, head_dim)
 
 
-def _checked(checkpoint: Checkpoint) -> Checkpoint:
-    warn_of_two_bases(checkpoint.config.text_section())
-    return checkpoint
-
-
-VARIANT = Variant(None, prepare=_checked)
+VARIANT = Variant(None, prepare=_warn_of_two_bases)

@@ -10,7 +10,7 @@ from coremill.formats.tensors import LazyTensor
 
 
 def _last_rows(rows: Tensor, count: int, valid: Tensor | None) -> Tensor:
-    """The last `count` real rows of (1, 1, count + T, channels)."""
+    """Return the last `count` rows of (1, 1, count + T, channels) that are not padding."""
     tokens = rows.shape[2] - count
     if valid is None:
         return rows.slice(2, tokens, tokens + count)
@@ -21,13 +21,15 @@ def _last_rows(rows: Tensor, count: int, valid: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class ShortConv:
+    """A causal depthwise convolution over a few tokens, whose last inputs are kept as a recurrent state."""
+
     layer: int
     taps: LazyTensor  # [channels, length], the oldest first
     bias: LazyTensor | None = None
 
     @property
     def state(self) -> RecurrentState:
-        """As many inputs as there are taps, as transformers keeps. The wide axis is last (G10)."""
+        """The state, which holds one input for each tap, as in transformers. The wide axis is last (G10)."""
         channels, length = self.taps.shape
         return RecurrentState("conv_state", self.layer, (1, 1, length, channels))
 
@@ -35,7 +37,9 @@ class ShortConv:
         return self.taps.map(f"[:, {index}]", lambda rows: rows[:, index], ())
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
-        graph, tokens, (channels, length) = x.graph, x.shape[3], self.taps.shape
+        graph = x.graph
+        tokens = x.shape[3]
+        (channels, length) = self.taps.shape
         rows = concat([ctx.read_recurrent(self.state), x.transpose(0, 2, 3, 1)], 2)
         ctx.write_recurrent(self.state, _last_rows(rows, length, ctx.valid()))
         # N17: shifted multiply-adds along an axis that is not the last; a grouped conv falls to the CPU.

@@ -1,4 +1,4 @@
-"""A conversation that keeps its history and its cache between turns."""
+"""A conversation that keeps its history and its KV cache between turns."""
 
 import weakref
 from bisect import bisect_left
@@ -22,7 +22,7 @@ Said = str | Message | Sequence[Mapping[str, Any]]
 
 
 def _as_messages(said: Said) -> list[Any]:
-    """Text or a list of parts is the user's. Messages, such as tools' results, stay as they are."""
+    """Return a turn as messages. Text or a list of parts is the user's; messages, such as tool results, are kept."""
     items = said if isinstance(said, list | tuple) else [said]
     if items and all(isinstance(item, Mapping) and "role" in item for item in items):
         return list(items)
@@ -30,24 +30,28 @@ def _as_messages(said: Said) -> list[Any]:
 
 
 class Chat:
-    """Made by `Bundle.chat`, for one thread at a time. `messages` is the history, and `last` the latest reply."""
+    """A conversation that keeps its history and its KV cache. Create it with `TextModel.chat`. Not thread-safe.
+
+    Attributes:
+        messages: The history, in OpenAI's shape.
+        last: The latest finished reply, or None.
+    """
 
     def __init__(
         self, responder: Responder, system: str | None, when_full: str, options: Mapping[str, Any]
     ) -> None:
         if when_full not in ("drop", "refuse"):
             raise option_error("when_full", '"drop" or "refuse"', when_full)
-        self._responder, self._system, self._drops, self._options = (
-            responder,
-            system,
-            when_full == "drop",
-            options,
-        )
+        self._responder = responder
+        self._system = system
+        self._drops = when_full == "drop"
+        self._options = options
         self._settings = ReplySettings.of(options, responder.runner.manifest.text)
         self._random = np.random.default_rng(self._settings.sampling.seed)
         self._cache = PrefixCache(responder.runner, 1)
         self._reply: TextStream | None = None
-        self._kept_turns, self._dropped_turns = 1, 0
+        self._kept_turns = 1
+        self._dropped_turns = 0
         self.messages = opening(system)
         self.last: Generation | None = None
         responder.prompter.read("Hello")  # refuses a model with no template
@@ -57,6 +61,7 @@ class Chat:
             self._reply.cancel()
 
     def reset(self) -> None:
+        """Cancel any running reply, and forget everything but the system message."""
         self._cancel()
         self.messages = opening(self._system)
 
@@ -83,9 +88,11 @@ class Chat:
             except ContextFullError:
                 return True
 
-        fitting, trial = 1, min(self._kept_turns + 1, len(starts))
+        fitting = 1
+        trial = min(self._kept_turns + 1, len(starts))
         while fitting < trial and not is_too_long(trial):
-            fitting, trial = trial, min(2 * trial, len(starts))
+            fitting = trial
+            trial = min(2 * trial, len(starts))
         count = fitting + bisect_left(range(fitting + 1, trial), True, key=is_too_long)
         prompt = prompt_of(count)
         if len(prompt.ids) > context:
@@ -93,14 +100,24 @@ class Chat:
                 f"The context is full: with this message the conversation has {len(prompt.ids)} tokens, "
                 f"and the bundle holds {context}."
             )
-        if (dropped := len(starts) - count) > self._dropped_turns:
+        dropped = len(starts) - count
+        if dropped > self._dropped_turns:
             turns = "turn is" if dropped == 1 else f"{dropped} turns are"
             warn(f"The context of {context} tokens is full, so the oldest {turns} dropped from the prompt.")
-        self._kept_turns, self._dropped_turns = count, dropped
+        self._kept_turns = count
+        self._dropped_turns = dropped
         return prompt
 
     def stream(self, text: Said, **options: Any) -> TextStream:
-        """Yields the answer. `options` replace the chat's for this turn. A cancelled turn leaves no history."""
+        """Send a message, and return a stream of the reply. A cancelled turn leaves no history.
+
+        Args:
+            text: The user's text, a list of its parts, or whole messages such as tool results.
+            options: Those of `TextModel.stream`. They override the chat's own for this turn.
+
+        Raises:
+            ContextFullError: The conversation does not fit, even without the turns that may be dropped.
+        """
         self._cancel()
         defaults = self._responder.runner.manifest.text
         settings = ReplySettings.of({**self._options, **options}, defaults) if options else self._settings
@@ -110,12 +127,13 @@ class Chat:
 
         def record(reply: Generation) -> None:
             if (chat := this()) and reply.stop_reason != "cancelled":
-                chat.messages, chat.last = [*messages, reply.message], reply
+                chat.messages = [*messages, reply.message]
+                chat.last = reply
 
         random = None if "seed" in options else self._random
         self._reply = self._responder.start(prompt, settings, self._cache, random=random, on_end=record)
         return self._reply
 
     def send(self, text: Said, **options: Any) -> Generation:
-        """The whole answer."""
+        """Send a message, and return the whole reply. The arguments are those of `stream`."""
         return self.stream(text, **options).result()

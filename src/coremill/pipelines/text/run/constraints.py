@@ -1,4 +1,4 @@
-"""Let through only the tokens that keep a reply within a JSON schema."""
+"""Constrained decoding: allow only the tokens that keep a reply within a JSON schema."""
 
 import json
 import re
@@ -32,19 +32,17 @@ def _json_rule(schema: Mapping[str, Any]) -> str:
 def _cause(error: str) -> str:
     """Return the reason from llguidance's message, without its excerpt of the grammar."""
     regex_error = re.search(r"^error: (.*)", error, re.MULTILINE)
-    return (regex_error[1] if regex_error else error.split("\n")[0].rpartition("JSON schema: ")[2])[
-        :300
-    ].rstrip(".")
+    reason = regex_error[1] if regex_error else error.split("\n")[0].rpartition("JSON schema: ")[2]
+    return reason[:300].rstrip(".")
 
 
 def _compile_error(schema: Mapping[str, Any]) -> str:
-    return LLMatcher.validate_grammar(
-        LLMatcher.grammar_from_lark(f"start: {_json_rule(schema)}"), limits=_LIMITS
-    )
+    grammar = LLMatcher.grammar_from_lark(f"start: {_json_rule(schema)}")
+    return LLMatcher.validate_grammar(grammar, limits=_LIMITS)
 
 
 def _locate_fault(error: str, rewriter: SchemaRewriter) -> SchemaError:
-    """llguidance does not say where a schema fails, so each pattern and format is tried alone."""
+    """Find the pattern or format at fault by compiling each alone, as llguidance does not say where it failed."""
     for (keyword, text), place in rewriter.string_rules.items():
         if own := _compile_error({keyword: text}):
             return SchemaError(place, f"the {keyword} {text:.200} cannot be used: {_cause(own)}")
@@ -57,11 +55,11 @@ class ReplyBranch:
 
     fixed: list[int]
     matcher: LLMatcher
-    option: str  # that asked for it
+    option: str  # the keyword that asked for it
 
 
 class Grammars:
-    """Makes branches for one vocabulary."""
+    """Compiles schemas and tools into reply branches, for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -80,7 +78,8 @@ class Grammars:
             for schema in schemas if rewriter.has_one_of else ():
                 unclosed.rewrite(dict(schema))
                 for place, one_of in unclosed.exclusions():
-                    if "oneOf" in _cause(error := _compile_error(one_of)):
+                    error = _compile_error(one_of)
+                    if "oneOf" in _cause(error):
                         raise SchemaError(place, "a value could match two alternatives of oneOf. Use anyOf")
                     if error and "Unsatisfiable" not in error:
                         raise _locate_fault(error, rewriter)
@@ -106,7 +105,7 @@ class Grammars:
 
 
 class GrammarConstraint:
-    """The reply follows one of the `branches`. With `after`, it is free until it has written those ids."""
+    """Holds a reply to one of the `branches`. With `after`, it is free until it has written those token ids."""
 
     def __init__(
         self, branches: list[ReplyBranch], has_token: Array, end_ids: Collection[int], after: list[int]
@@ -135,6 +134,7 @@ class GrammarConstraint:
         return mask
 
     def allowed(self, logits: Array) -> Array:
+        """Return a boolean mask of the token ids that some branch allows next."""
         if self._after:
             mask = np.ones(self._rows, bool)
             mask[self._end_ids] = False
@@ -145,6 +145,7 @@ class GrammarConstraint:
         return np.asarray(mask)
 
     def accept(self, id: int) -> None:
+        """Advance past a token, and drop the branches that do not allow it."""
         if self._after:
             self._free.append(id)
             if self._free[-len(self._after) :] == self._after:

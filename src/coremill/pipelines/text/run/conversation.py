@@ -48,9 +48,8 @@ def _shorten_ids(turns: list[Turn]) -> list[Turn]:
 
     def shortened(turn: Turn) -> Turn:
         if "tool_calls" in turn:
-            return turn | {
-                "tool_calls": [call | {"id": short(call.get("id"))} for call in turn["tool_calls"]]
-            }
+            calls = [call | {"id": short(call.get("id"))} for call in turn["tool_calls"]]
+            return turn | {"tool_calls": calls}
         return turn | {"tool_call_id": short(turn.get("tool_call_id"))} if turn["role"] == "tool" else turn
 
     return list(map(shortened, turns))
@@ -63,7 +62,8 @@ def _separate_calls(turns: list[Turn]) -> list[Turn]:
     while index < len(turns):
         turn = turns[index]
         index += 1
-        if len(calls := turn.get("tool_calls", ())) < 2:
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
             separate.append(turn)
             continue
         results = []
@@ -73,10 +73,8 @@ def _separate_calls(turns: list[Turn]) -> list[Turn]:
         order = {str(call.get("id")): place for place, call in enumerate(calls)}
         results.sort(key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
         for place, call in enumerate(calls):
-            separate += [
-                (turn | {"content": []} if place else turn) | {"tool_calls": [call]},
-                *results[place : place + 1],
-            ]
+            message = turn | {"content": []} if place else turn
+            separate += [message | {"tool_calls": [call]}, *results[place : place + 1]]
         separate += results[len(calls) :]
     return separate
 
@@ -101,7 +99,7 @@ def _write_calls_as_text(form: CallFormat, turns: list[Turn]) -> list[Turn]:
 
 
 def _as_users(roles: Sequence[str], keeps_opening: bool, turns: list[Turn]) -> list[Turn]:
-    """Let the user say what the `roles` said."""
+    """Turn the messages of `roles` into the user's. With `keeps_opening`, the first system messages stay."""
     start = _opening_length(turns) if keeps_opening else 0
     return [
         {"role": "user", "content": turn["content"]} if index >= start and turn["role"] in roles else turn
@@ -133,14 +131,14 @@ def _outline(turns: list[Turn]) -> tuple[list[Turn], dict[str, str]]:
     """Return the conversation with a label for each text and call, and the field that each label stands for."""
     outline, fields = [], {}
     for number, turn in enumerate(turns):
-        kept: Turn = {key: turn[key] for key in ("role", "tool_call_id", "name") if key in turn} | {
-            "content": []
-        }
+        kept: Turn = {key: turn[key] for key in ("role", "tool_call_id", "name") if key in turn}
+        kept["content"] = []
         if _has_content(turn):
             fields[_label(number)] = f"[{number}]"
             kept["content"] = [text_part(_label(number))]
         for index, call in enumerate(turn.get("tool_calls", ())):
-            fields[label := _label(number, f"c{index}")] = f"[{number}].tool_calls[{index}]"
+            label = _label(number, f"c{index}")
+            fields[label] = f"[{number}].tool_calls[{index}]"
             function = {"name": call["function"]["name"], "arguments": {"label": label}}
             kept.setdefault("tool_calls", []).append(call | {"function": function})
         outline.append(kept)
@@ -169,9 +167,10 @@ def fit_to_template(turns: list[Turn], form: CallFormat, render: Callable[[list[
             return [None]
         return [field for label, field in fields.items() if label not in shown]
 
-    if not (left_out := missing([])):
+    left_out = missing([])
+    if not left_out:
         return turns
-    # With them all, it is plain text in alternating turns.
+    # With every repair applied, the conversation is plain text in alternating turns.
     calls_as_text = partial(_write_calls_as_text, form)
     results_as_text = partial(_as_users, ["tool"], True)
     repairs: list[Repair] = [

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from coremill.formats.manifest import TextSettings
@@ -73,11 +73,8 @@ class _CallScanner(Scanner):
             raise NotACallError
         # Any other key may be an argument that has strayed, and would be lost.
         others = [key for key in call if key not in ("name", "function", "id", "type", "description")]
-        if (
-            len(others) > 1
-            or not set(others) <= set(_ARGUMENT_KEYS)
-            or ("description" in call and not others)
-        ):
+        is_described_only = "description" in call and not others
+        if len(others) > 1 or not set(others) <= set(_ARGUMENT_KEYS) or is_described_only:
             raise NotACallError
         return self._call(call.get("name", call.get("function")), call[others[0]] if others else {})
 
@@ -172,11 +169,8 @@ def _write_tagged(calls: list[FunctionCall]) -> str:
     for name, arguments in calls:
         lines += ["<tool_call>", f"<function={name}>"]
         for key, value in arguments.items():
-            lines += [
-                f"<parameter={key}>",
-                value if isinstance(value, str) else _to_json(value),
-                "</parameter>",
-            ]
+            text = value if isinstance(value, str) else _to_json(value)
+            lines += [f"<parameter={key}>", text, "</parameter>"]
         lines += ["</function>", "</tool_call>"]
     return "\n".join(lines)
 
@@ -254,40 +248,25 @@ class CallFormat:
             span = self.read_at(text, start.start(), schemas)
             if not span and is_cut:
                 break
-            if span := span or self.read_at(text, start.start(), schemas, lenient=True):
+            span = span or self.read_at(text, start.start(), schemas, lenient=True)
+            if span:
                 spans.append(span)
         return spans
 
 
 _HERMES_JSON = '\n{"name": NAME, "arguments": ARGUMENTS}'
-# The first whose sign a template has is its form.
+_HERMES = CallFormat(
+    "<tool_call>", "</tool_call>", _CallScanner.tagged_calls, _write_hermes, json_form=_HERMES_JSON
+)
+# By the name that a manifest gives as `call_format`.
 CALL_FORMATS = {
     "gemma": CallFormat(
-        "<|tool_call>",
-        "<tool_call|>",
-        _CallScanner.gemma_calls,
-        _write_gemma,
-        (GEMMA_QUOTE,),
+        "<|tool_call>", "<tool_call|>", _CallScanner.gemma_calls, _write_gemma, (GEMMA_QUOTE,)
     ),
-    "tagged": CallFormat(
-        "<tool_call>",
-        "</tool_call>",
-        _CallScanner.tagged_calls,
-        _write_tagged,
-        json_form=_HERMES_JSON,
-    ),
-    "hermes": CallFormat(
-        "<tool_call>",
-        "</tool_call>",
-        _CallScanner.tagged_calls,
-        _write_hermes,
-        json_form=_HERMES_JSON,
-    ),
+    "tagged": replace(_HERMES, write=_write_tagged),
+    "hermes": _HERMES,
     "pythonic": CallFormat(
-        "<|tool_call_start|>",
-        "<|tool_call_end|>",
-        _CallScanner.python_calls,
-        _write_python,
+        "<|tool_call_start|>", "<|tool_call_end|>", _CallScanner.python_calls, _write_python
     ),
     "mistral": CallFormat(
         "[TOOL_CALLS]",
@@ -310,7 +289,7 @@ BARE_CALL = CALL_FORMATS["llama"]
 
 @dataclass(frozen=True)
 class Thinking:
-    """The marks around a model's thinking."""
+    """The markers around a model's thinking."""
 
     opening: str
     closing: str

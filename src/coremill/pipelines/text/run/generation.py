@@ -1,4 +1,4 @@
-"""Continue a prompt, a token at a time."""
+"""Generate a reply one token at a time, and the types of its results."""
 
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -17,9 +17,20 @@ from coremill.utils.keywords import check_int, id_set
 
 @dataclass(frozen=True)
 class Generation:
-    """`tokens` ends with the end token when there was one, as transformers' does; `text` leaves it out.
+    """A finished reply.
 
-    `cached_tokens` of the `prompt_tokens` were already in the cache. `logprobs` has one entry for each token.
+    Attributes:
+        text: The answer, without thinking, tool calls or the end token.
+        tokens: The generated token ids, with the end token if there was one, as in transformers.
+        stop_reason: "eos", "max_tokens", "context", "stop", "tool_calls" or "cancelled".
+        engine: The name of the engine that ran the model.
+        prompt_tokens: The length of the prompt.
+        prompt_seconds: The time that prefill took.
+        decode_seconds: The time that the tokens after the first took.
+        cached_tokens: How many of the prompt's tokens were already in the KV cache.
+        reasoning: The model's thinking, if any.
+        tool_calls: The calls that it made, in OpenAI's shape.
+        logprobs: One entry for each token, if they were asked for.
     """
 
     text: str
@@ -54,13 +65,15 @@ class Delta:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate for a reply's first token: its id, its text, and its logit as `score`."""
+
     id: int
     text: str
     score: float
 
 
 class TextStream:
-    """Iterate over it for the text as it comes. `result()` runs what is left, and gives the whole."""
+    """A reply in progress. Iterate over it for the text as it comes, or call `result()` for the whole."""
 
     def __init__(
         self,
@@ -75,24 +88,28 @@ class TextStream:
         logprobs: int | None = None,
         on_end: Callable[[Generation], None] | None = None,
     ) -> None:
-        runner, self._max_tokens = session.runner, check_int("max_tokens", max_tokens, 1)
-        self._tokenizer, self._engine, self._prompt_tokens = runner.tokenizer, runner.engine.name, len(prompt)
-        self._sampler, self._reader = sampler or Sampler(runner.tokenizer.has_token), reader or ReplyReader()
+        runner = session.runner
+        self._max_tokens = check_int("max_tokens", max_tokens, 1)
+        self._tokenizer = runner.tokenizer
+        self._engine = runner.engine.name
+        self._prompt_tokens = len(prompt)
+        self._sampler = sampler or Sampler(runner.tokenizer.has_token)
+        self._reader = reader or ReplyReader()
         self._end_ids = id_set("end_ids", runner.manifest.text.end_ids if end_ids is None else end_ids)
-        self._alternatives, self._on_end = logprobs, on_end
+        self._alternatives = logprobs
+        self._on_end = on_end
         self._tokens: list[int] = []
         self._deltas: list[Delta] = []
         self._result: Generation | None = None
         self._decode_seconds = 0.0
         started = time.perf_counter()
         self._first_logits = session.start(prompt)
-        self._prompt_seconds, self._cached_tokens = time.perf_counter() - started, session.cached
+        self._prompt_seconds = time.perf_counter() - started
+        self._cached_tokens = session.cached
         shown = [id for mark in self._reader.marks if (id := self._tokenizer.find(mark)) is not None]
         self._detokenizer = Detokenizer(self._tokenizer, prompt.ids.tolist() if continues else (), shown)
-        self._running: tuple[Session, Iterator[tuple[int, Array]]] | None = (
-            session,
-            session.generate(self._first_logits, self._sampler),
-        )
+        steps = session.generate(self._first_logits, self._sampler)
+        self._running: tuple[Session, Iterator[tuple[int, Array]]] | None = (session, steps)
 
     def _add(self, text: str, logprob: Logprob | None, reason: StopReason | None) -> None:
         text += self._detokenizer.finish() if reason else ""
@@ -106,7 +123,8 @@ class TextStream:
             self._end(reason)
 
     def _end(self, reason: StopReason) -> None:
-        deltas, running, self._running = self._deltas, self._running, None
+        deltas = self._deltas
+        running, self._running = self._running, None
         self._result = Generation(
             "".join(delta.text for delta in deltas),
             self._tokens,
@@ -126,7 +144,7 @@ class TextStream:
             self._on_end(self._result)
 
     def _step(self, session: Session, steps: Iterator[tuple[int, Array]]) -> None:
-        started, count = time.perf_counter(), self._alternatives
+        started = time.perf_counter()
         token, logits = next(steps)
         if self._tokens:
             self._decode_seconds += time.perf_counter() - started
@@ -138,11 +156,12 @@ class TextStream:
             reason = "max_tokens"
         elif not session.room:
             reason = "context"
+        count = self._alternatives
         logprob = None if count is None else logprob_of(self._tokenizer, logits, token, count)
         self._add("" if reason == "eos" else self._detokenizer.add(token), logprob, reason)
 
     def deltas(self) -> Iterator[Delta]:
-        """One for each token that is left, with thinking, tool calls and logprobs as well as text."""
+        """Yield a `Delta` for each remaining token, with thinking, tool calls and logprobs as well as text."""
         while self._running:
             try:
                 self._step(*self._running)
@@ -159,14 +178,15 @@ class TextStream:
 
     @property
     def first_logits(self) -> Array:
-        """The scores from which the first token is chosen."""
+        """The logits from which the first token is chosen."""
         return self._first_logits
 
     def candidate(self, id: int) -> Candidate:
-        """For the first token."""
+        """Return a token id as a candidate for the first token, with its logit."""
         return Candidate(id, self._tokenizer.text_of(id), float(self._first_logits[id]))
 
     def best_candidates(self, count: int) -> list[Candidate]:
+        """Return the `count` most likely first tokens, best first."""
         return [self.candidate(int(id)) for id in self._sampler.best(self._first_logits, count)]
 
     def __iter__(self) -> Iterator[str]:
@@ -176,6 +196,7 @@ class TextStream:
         return next(delta.text for delta in self.deltas() if delta.text)
 
     def result(self) -> Generation:
+        """Generate what is left, and return the whole reply."""
         for _ in self.deltas():
             pass
         assert self._result

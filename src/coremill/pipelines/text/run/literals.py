@@ -113,7 +113,8 @@ class Scanner:
                 raise NotACallError
             self.position = end + len(GEMMA_QUOTE)
             return self.text[start:end]
-        if not (opening := self.match(_QUOTE)):
+        opening = self.match(_QUOTE)
+        if not opening:
             return None
         prefix, quote = opening.groups()
         body = re.compile(rf"((?:(?!{quote})[^\\]|\\.)*+){quote}", re.DOTALL).match(self.text, self.position)

@@ -1,4 +1,4 @@
-"""The model's own probabilities, before any penalty, constraint or temperature."""
+"""Log-probabilities of tokens, before any penalty, constraint or temperature."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,15 @@ MOST_ALTERNATIVES = 100
 
 @dataclass(frozen=True)
 class Logprob:
-    """`bytes` are exact where a token holds only part of a character. `top` has the best tokens at its place."""
+    """The log-probability of one token.
+
+    Attributes:
+        id: The token id.
+        text: Its text.
+        bytes: Its UTF-8 bytes, which are exact even if it holds only part of a character.
+        logprob: The natural logarithm of its probability.
+        top: The most likely tokens at its position, best first.
+    """
 
     id: int
     text: str
@@ -27,6 +35,7 @@ class Logprob:
 
 
 def logprob_of(tokenizer: Tokenizer, logits: Array, id: int, count: int) -> Logprob:
+    """Return the log-probability of `id` under `logits`, with the `count` most likely tokens."""
     shifted = logits.astype(np.float64) - logits.max()
     total = np.log(np.exp(shifted).sum())
 
@@ -38,7 +47,7 @@ def logprob_of(tokenizer: Tokenizer, logits: Array, id: int, count: int) -> Logp
 
 
 def score_ids(session: Session, ids: list[int], count: int) -> Iterator[Logprob]:
-    """For each id after the first. Only one block's logits are held at a time."""
+    """Yield the log-probability of each id after the first. Only one block's logits are held at a time."""
     manifest = session.runner.manifest
     check_fit(len(ids), session.context)
     session.check_ids(Tokens.of(ids))

@@ -1,4 +1,4 @@
-"""From what a caller gives to the decoder's tokens."""
+"""Turn a text, messages or token ids into the decoder's input."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +38,8 @@ class ImageReader(Protocol):
 
 @dataclass(frozen=True)
 class EncodedPrompt:
+    """A tokenized prompt, with its rendered text and its pictures."""
+
     ids: list[int]
     rendered: str | None = None  # None where the reply continues a text, and answers no message
     pictures: Sequence[Any] = field(default_factory=list)
@@ -46,6 +48,7 @@ class EncodedPrompt:
 def template_variables(
     tools: Sequence[Tool] | None, template_vars: Mapping[str, Any] | None
 ) -> dict[str, Any]:
+    """Check `tools` and `template_vars`, and merge them into the chat template's variables."""
     variables = {} if template_vars is None else template_vars
     if not isinstance(variables, Mapping) or {"messages", "tools"} & variables.keys():
         raise option_error("template_vars", "a dict without messages or tools", variables)
@@ -77,7 +80,7 @@ class Prompter:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates read content only as a list of parts."""
+        """Whether the template reads content only as a list of parts."""
         return not self._shows(_PROBE, _PROBE) and self._shows([{"type": "text", "text": _PROBE}], _PROBE)
 
     @cached_property
@@ -86,9 +89,9 @@ class Prompter:
 
     def _content(self, parts: list[dict[str, Any]]) -> Any:
         if all(part["type"] == "text" for part in parts):
-            return (
-                (parts or [text_part("")]) if self._needs_parts else "".join(part["text"] for part in parts)
-            )
+            if self._needs_parts:
+                return parts or [text_part("")]
+            return "".join(part["text"] for part in parts)
         if self._places_images:
             return [part if part["type"] == "text" else {"type": "image"} for part in parts]
         guard, image = self._runner.tokenizer.guard, self._pictures.inline
@@ -132,7 +135,7 @@ class Prompter:
         system: str | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> EncodedPrompt:
-        """`source` is a user's message, a list of messages, a text to continue (`raw`), or ids."""
+        """Tokenize a user's message, a list of messages, or a text to continue (`raw`). Token ids pass through."""
         tokenizer, raw = self._runner.tokenizer, check_bool("raw", raw)
         if isinstance(source, Mapping) or not hasattr(source, "__iter__"):
             raise option_error("prompt", "text, a list of messages or a list of ids", source)
@@ -148,5 +151,6 @@ class Prompter:
         return EncodedPrompt(tokenizer.encode_raw(source))
 
     def tokens(self, prompt: EncodedPrompt) -> Tokens:
+        """Return the decoder's input for a prompt, with its pictures' embeddings in place."""
         tokens = Tokens.of(prompt.ids)
         return self._pictures.place(tokens, prompt.pictures) if prompt.pictures else tokens

@@ -59,7 +59,8 @@ class ReplyReader:
     def read(self, text: str, is_last: bool, is_cut: bool = False) -> ReplyParts:
         """Take the next piece. `is_cut` says that the reply ends here without the model having ended it."""
         self._unread += text
-        self._is_last, self._is_cut = is_last, is_cut
+        self._is_last = is_last
+        self._is_cut = is_cut
         self._parts = ReplyParts()
         while not self.stopped:
             if self._follows_mark:
@@ -95,7 +96,8 @@ class ReplyReader:
         if not text or self.stopped:
             return
         self._unsent += "\n" * (self._has_answered and self._follows_call) + text
-        self._has_answered, self._follows_call = True, False
+        self._has_answered = True
+        self._follows_call = False
         found = [at for stop in self._stop if (at := self._unsent.find(stop)) >= 0]
         self.stopped = bool(found)
         end = min(found) if found else _before_partial(self._unsent, self._stop)
@@ -138,11 +140,11 @@ class ReplyReader:
     def _end_thinking_with_calls(self) -> None:
         """Take the calls that end a reply whose thinking was never closed."""
         assert self._dialect.calls
-        text, self._unread = self._unread, ""
+        text = self._unread
+        self._unread = ""
         calls: list[FunctionCall] = []
-        for span in reversed(
-            [] if self._is_cut else self._dialect.calls.find_all(text, self._schemas, False)
-        ):
+        spans = [] if self._is_cut else self._dialect.calls.find_all(text, self._schemas, False)
+        for span in reversed(spans):
             if text[span.end :].strip():
                 break
             text = text[: span.start].rstrip()
@@ -182,10 +184,13 @@ class ReplyReader:
             span = form.read_at(self._unread[:end], 0, self._schemas)
             if span and span.end == end:
                 self._add_calls(span.calls)
-                self._unread, self._searched, self._follows_mark = self._unread[end:], 0, True
+                self._unread = self._unread[end:]
+                self._searched = 0
+                self._follows_mark = True
                 return self._move(self._in_answer)
         if self._is_last:  # what is no call stays text
-            text, self._unread = self._unread, ""
+            text = self._unread
+            self._unread = ""
             done = 0
             for span in form.find_all(text, self._schemas, self._is_cut):
                 self._say(text[done : span.start].rstrip())

@@ -1,4 +1,4 @@
-"""Put a reply together from a prompt and its settings."""
+"""Start a reply: set up its sampler, constraint, parser and KV cache."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 
 
 class Responder:
-    """Threads can share it."""
+    """Starts the replies of one bundle. Thread-safe."""
 
     def __init__(self, runner: Runner, images: ImageReader | None) -> None:
-        self.runner, self._blank = runner, Session(runner)  # refuses a bundle with no decoder
-        self.prompter, self.context = Prompter(runner, images), self._blank.context
+        self.runner = runner
+        self._blank = Session(runner)  # refuses a bundle with no decoder
+        self.prompter = Prompter(runner, images)
+        self.context = self._blank.context
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -37,7 +39,7 @@ class Responder:
         return Grammars(self.runner.tokenizer, self.runner.manifest.text.end_ids)
 
     def _dialect(self, prompt: EncodedPrompt, settings: ReplySettings) -> Dialect:
-        """What is looked for in this reply."""
+        """Return the thinking and tool-call formats to look for in this reply."""
         dialect = Dialect() if prompt.rendered is None else self.prompter.dialect
         if not settings.tools:
             return replace(dialect, calls=None)
@@ -74,7 +76,7 @@ class Responder:
         random: np.random.Generator | None = None,
         on_end: Callable[[Generation], None] | None = None,
     ) -> TextStream:
-        """Whatever can be refused is refused before a cache is taken."""
+        """Prefill the prompt, and return the reply's stream. Bad input is refused before a KV cache is taken."""
         dialect, rendered = self._dialect(prompt, settings), prompt.rendered or ""
         check_fit(len(prompt.ids), self.context)
         is_thinking = bool(dialect.thinking and dialect.thinking.is_open_after(rendered))
@@ -83,7 +85,7 @@ class Responder:
         tokens = self.prompter.tokens(prompt).with_embeds(embeds)
         self._blank.check_ids(tokens)
         return TextStream(
-            # A caller's vectors may overflow, and no mask hides a stale NaN.
+            # A caller's input embeddings may overflow, and no mask hides a stale NaN.
             Session(self.runner) if embeds else cache.take(tokens),
             tokens,
             sampler,

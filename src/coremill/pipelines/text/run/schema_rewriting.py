@@ -83,12 +83,14 @@ def _check_pattern(pattern: str, place: str) -> None:
             place, f"a pattern is longer than the limit of {MAX_PATTERN_CHARACTERS:,} characters"
         )
     # For each open group, the most that anything in it is repeated. The last is for the latest item.
-    repeats, latest = [1], 1
+    repeats = [1]
+    latest = 1
     for piece in re.finditer(
         r"\\[pPxu]\{\w+\}|\\.|\[(?:\\.|[^\]])*+\]|\{\s*(?:\d*\s*,\s*)?(\d+)[\s,]*\}|.", pattern
     ):
         if piece[0] == "(":
-            repeats.append(latest := 1)
+            latest = 1
+            repeats.append(latest)
         elif piece[0] == ")" and len(repeats) > 1:
             latest = repeats.pop()
         elif piece[0] not in "?*+":
@@ -141,7 +143,8 @@ def _number_range(nodes: Sequence[dict[str, Any]], place: str) -> dict[str, Any]
     width = -ends[1][0] - ends[-1][0] if ends[1] and ends[-1] else Decimal(1)
     bounds = {}
     for keyword, sign in (("minimum", 1), ("maximum", -1)):
-        if not (end := ends[sign]):
+        end = ends[sign]
+        if not end:
             continue
         least, is_exclusive = end
         if least > _LARGEST_BOUND:
@@ -213,7 +216,10 @@ class SchemaRewriter:
             raise SchemaError("", "it holds NaN, infinity or half of a surrogate pair") from None
         self._count_characters(text)
         self._checked.clear()
-        self._root, self._definitions, self._names, self._one_ofs = schema, {}, {}, []
+        self._root = schema
+        self._definitions = {}
+        self._names = {}
+        self._one_ofs = []
         return {"allOf": [self._value([schema], "", 0)], "$defs": self._definitions}
 
     def exclusions(self) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -227,7 +233,8 @@ class SchemaRewriter:
 
         for place, branches in self._one_ofs:
             one_of = list(map(spelled_out, branches))
-            self._count_characters(text := json.dumps(one_of))
+            text = json.dumps(one_of)
+            self._count_characters(text)
             yield place, {"oneOf": one_of, "$defs": dict.fromkeys(re.findall(r"\$defs/(d\d+)", text), True)}
 
     def _count_patterns(self, patterns: Sequence[str], place: str) -> None:
@@ -264,10 +271,8 @@ class SchemaRewriter:
             _check_keywords(schema, place)
             self._checked.add(id(schema))
         yield _Term(schema)
-        match schema:
-            case {
-                "discriminator": {"propertyName": str(tag)}
-            }:  # Pydantic does not require a tag with a default
+        match schema:  # Pydantic does not require a tag that has a default
+            case {"discriminator": {"propertyName": str(tag)}}:
                 yield _Term(self._tags.setdefault(tag, {"required": [tag]}))
         yield from (_Term(schema, choice) for choice in ("anyOf", "oneOf") if choice in schema)
         for part in schema.get("allOf", ()):
@@ -300,7 +305,8 @@ class SchemaRewriter:
         name = self._names.setdefault(frozenset(terms), f"d{len(self._names)}")
         if name not in self._definitions:
             self._definitions[name], self._heights[name] = True, 0
-            deepest_so_far, self._deepest = self._deepest, depth
+            deepest_so_far = self._deepest
+            self._deepest = depth
             parts = [
                 self._simple(nodes, place),
                 self._object(nodes, place, depth),
@@ -316,9 +322,8 @@ class SchemaRewriter:
         parts: list[dict[str, Any]] = [_number_range(nodes, place)]
         self._count_patterns([node["pattern"] for node in nodes if "pattern" in node], place)
         for node in nodes:
-            self._count(
-                0, sum(_count_constants(node[key], place) for key in ("enum", "const") if key in node)
-            )
+            constants = sum(_count_constants(node[key], place) for key in ("enum", "const") if key in node)
+            self._count(0, constants)
             part = {key: value for key, value in node.items() if key in _KEPT_KEYWORDS}
             if "format" in node:
                 self.string_rules.setdefault(("format", node["format"]), place)

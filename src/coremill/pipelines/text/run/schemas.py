@@ -30,9 +30,8 @@ def resolve_reference(root: Any, reference: Any) -> Any:
     target = root
     for step in unquote(reference).split("/")[1:]:
         try:
-            target = target[
-                int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-            ]
+            key = int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
+            target = target[key]
         except (LookupError, TypeError, ValueError):
             return None
     return target if isinstance(target, dict | bool) else None
@@ -114,6 +113,7 @@ def tuple_items(node: Mapping[str, Any]) -> list[Any]:
 
 def item_schema(node: Mapping[str, Any], index: int) -> Any:
     """Return the schema that `node` has for the item at `index`."""
-    if index < len(first := tuple_items(node)):
+    first = tuple_items(node)
+    if index < len(first):
         return first[index]
     return node.get("additionalItems" if isinstance(node.get("items"), list) else "items", True)

@@ -61,7 +61,7 @@ def _stops(stop: Any) -> tuple[str, ...]:
 
 
 def _callable_tools(tools: Any, choice: Any) -> tuple[Schemas, bool]:
-    """The tools that may be called, and whether one must be."""
+    """Return the tools that may be called, and whether one must be."""
     schemas = {} if tools is None else tool_schemas(tools)
     if choice in (None, "auto", "none"):
         return {} if choice == "none" else schemas, False
@@ -75,6 +75,8 @@ def _callable_tools(tools: Any, choice: Any) -> tuple[Schemas, bool]:
 
 @dataclass(frozen=True)
 class ReplySettings:
+    """A reply's options, checked and with defaults filled in."""
+
     sampling: Sampling
     max_tokens: int | None
     end_ids: frozenset[int]
@@ -87,6 +89,7 @@ class ReplySettings:
 
     @staticmethod
     def of(options: Mapping[str, Any], text: TextSettings) -> "ReplySettings":
+        """Check the keywords of `ReplyOptions`. `text` has the model's defaults."""
         for name in options.keys() - ReplyOptions.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {name!r}")
         schema, end_ids = options.get("json_schema"), options.get("end_ids")
