@@ -6,9 +6,7 @@ PIPELINE = Pipeline(
     name="whisper",
     task="transcribes speech",
     bundle="run:WhisperModel",
-    methods={
-        "transcribe": "hear audio",
-    },
+    methods={"transcribe": "hear audio"},
     recipe="recipe:WhisperRecipe",
     migrate="recipe:migrate",
     architectures={"whisper": "build.architecture:read"},

@@ -1,4 +1,4 @@
-"""Whisper: what its encoder hands to the decoder, and the logits of transformers' own transcript."""
+"""Verify Whisper: what its encoder hands to the decoder, and the logits of transformers' own transcript."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -28,7 +28,7 @@ _MOST_TOKENS = 96  # of a window's transcript: more than a prefill block
 
 
 def _by_vector(results: Mapping[str, Array]) -> Array:
-    """[vectors, values]: the encoder's output, or every layer's keys and values side by side."""
+    """Return the encoder's output, or every layer's keys and values side by side, as [vectors, values]."""
     if ENCODED in results:
         return np.asarray(results[ENCODED][0, :, 0].T, np.float32)
     parts = (heads[0].swapaxes(0, 1).reshape(heads.shape[2], -1) for heads in results.values())
@@ -60,7 +60,7 @@ class _HeardCase:
 def _transcript(
     model: Any, encoded: Any, recipe: WhisperRecipe, earlier: list[int], context: int
 ) -> tuple[list[int], int]:
-    """The prompt and a greedy reply with no rules, and the prompt's length."""
+    """Return the ids of the prompt and of a greedy, unconstrained reply, and the prompt's length."""
 
     def step(ids: list[int], cache: Any = None) -> Any:
         return model(
@@ -98,31 +98,30 @@ def _window_case(
         projected = torch.cat(
             [part(encoded[0]) for each in attentions for part in (each.k_proj, each.v_proj)], 1
         )
-    split, expected = (
-        max(opening, len(ids) - REPLY_TOKENS),
-        Expected(logits[0].numpy(), [o for (o,) in layers]),
-    )
+    split = max(opening, len(ids) - REPLY_TOKENS)
+    expected = Expected(logits[0].numpy(), [o for (o,) in layers])
     sequence = SequenceCase(Tokens.of(ids[:split]), ids[split:], expected)
     return _HeardCase(recipe, samples, encoded[0].numpy(), projected.numpy(), sequence)
 
 
 class WhisperFamily(Family):
+    """Verifies Whisper on a recording, or on made-up sound."""
+
     medium = "audio"
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a Whisper."""
         return model_type == "whisper"
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Check the inputs, and return the maker of a case for each window of sound."""
         recipe, context = runner.manifest.recipe, runner.manifest.context
         assert isinstance(recipe, WhisperRecipe)
-        earlier = (
-            [recipe.tokens.previous, *runner.tokenizer.encode_without_tags(f" {inputs.text}")]
-            if inputs.text
-            else []
-        )
-        if (
-            needed := len(earlier) + len(recipe.opening(next(iter(recipe.languages)), False, False))
-        ) > context:
+        earlier = []
+        if inputs.text:
+            earlier = [recipe.tokens.previous, *runner.tokenizer.encode_without_tags(f" {inputs.text}")]
+        needed = len(earlier) + len(recipe.opening(next(iter(recipe.languages)), False, False))
+        if needed > context:
             raise ContextFullError(f"The prompt has {needed} tokens, but this bundle's context is {context}.")
         window = recipe.window_samples
         clips = [sample_sound(window // 2)] if inputs.audio is None else read_clips(inputs.audio, window)
@@ -131,6 +130,7 @@ class WhisperFamily(Family):
         )
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """Yield a note if the sound was made up."""
         if inputs.audio is None:
             yield "The sound was made up, and has no words. Give a recording as `audio` to check on speech."
 

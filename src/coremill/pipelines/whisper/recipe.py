@@ -23,19 +23,20 @@ _LANGUAGES = """af:Afrikaans am:Amharic ar:Arabic as:Assamese az:Azerbaijani ba:
     yi:Yiddish yo:Yoruba yue:Cantonese zh:Chinese"""
 _OTHER_NAMES = """burmese:my valencian:ca flemish:nl haitian:ht letzeburgesch:lb pushto:ps panjabi:pa moldavian:ro
     moldovan:ro sinhalese:si castilian:es mandarin:zh"""
-OTHER_NAMES = dict(
-    pair.split(":") for pair in _OTHER_NAMES.split()
-)  # the codes of further names, in lower case
+# The codes of further names, in lower case.
+OTHER_NAMES = dict(pair.split(":") for pair in _OTHER_NAMES.split())
 LANGUAGES = dict(pair.replace("_", " ").split(":") for pair in _LANGUAGES.split())
 
 
 class Language(msgspec.Struct, frozen=True):
+    """A language's English name and its token id."""
+
     name: str
     id: Id | None = None  # a model with one language has no token for it
 
 
 class WhisperTokens(msgspec.Struct, frozen=True):
-    """The ids below `end` are text. `first_time` is 0 s, and each later id is one vector later."""
+    """Whisper's special token ids. Those below `end` are text. Timestamps count vectors from `first_time`."""
 
     start: Id
     end: Id
@@ -48,11 +49,11 @@ class WhisperTokens(msgspec.Struct, frozen=True):
 
 
 class Fallback(msgspec.Struct, frozen=True):
-    """A window is decoded again at each of `temperatures`, while its text's zlib ratio is above
-    `compression_ratio` or its mean log-probability below `mean_logprob`.
+    """The thresholds of temperature fallback.
 
-    With such a mean, and a probability of no speech above `no_speech`, it is silent. Text that took more than
-    `prompt_temperature` does not prompt the next window.
+    A window is decoded again at each of `temperatures`, while its text's zlib ratio is above `compression_ratio`
+    or its mean log-probability below `mean_logprob`. With such a mean, and a probability of no speech above
+    `no_speech`, it is silent. Text that took more than `prompt_temperature` does not prompt the next window.
     """
 
     temperatures: tuple[Positive, ...]
@@ -91,7 +92,9 @@ SILENCE = Silence(
 
 
 class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
-    """The encoder takes one window, padded with silence. Each of its results is given to the decoder by its key.
+    """What a host needs to run Whisper.
+
+    The encoder takes one window, padded with silence. Each of its results is given to the decoder by its key.
 
     `languages` are by code, and `language` is the one that the model was tuned for.
     """
@@ -115,25 +118,26 @@ class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
 
     @property
     def vectors(self) -> int:
+        """How many vectors the encoder gives for a window."""
         return self.window_frames // self.frames_per_vector
 
     @property
     def window_samples(self) -> int:
+        """The length of a window, in samples."""
         return self.window_frames * self.features.hop
 
     @property
     def vector_seconds(self) -> float:
+        """The time that one encoder vector spans, which is also the step between timestamps."""
         return self.frames_per_vector * self.features.hop / self.features.sample_rate
 
     def opening(self, language: str, translate: bool, has_times: bool) -> list[int]:
-        """The prompt, from the start token on."""
+        """Return the prompt's token ids: the start, the language, the task, and "no timestamps" if so."""
         tokens = self.tokens
-        ids = [
-            tokens.start,
-            self.languages[language].id if language in self.languages else None,
-            tokens.translate if translate else tokens.transcribe,
-        ]
-        return [id for id in (*ids, None if has_times else tokens.no_times) if id is not None]
+        language_id = self.languages[language].id if language in self.languages else None
+        task = tokens.translate if translate else tokens.transcribe
+        ids = tokens.start, language_id, task, None if has_times else tokens.no_times
+        return [id for id in ids if id is not None]
 
 
 FALLBACK = Fallback(
@@ -148,8 +152,6 @@ FALLBACK = Fallback(
 def migrate(values: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest of format 2 up to date."""
     recipe = old_recipe(values, "audio")
-    return (
-        values | {"pipeline": "whisper", "recipe": recipe}
-        if recipe and recipe.get("kind") == "windowed"
-        else values
-    )
+    if not recipe or recipe.get("kind") != "windowed":
+        return values
+    return values | {"pipeline": "whisper", "recipe": recipe}

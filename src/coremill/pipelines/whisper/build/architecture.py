@@ -1,4 +1,4 @@
-"""Whisper: an encoder of 30 s of sound, and a decoder that attends over it."""
+"""Read a Whisper checkpoint: an encoder of 30 s of sound, and a decoder that cross-attends to it."""
 
 import msgspec
 
@@ -44,12 +44,13 @@ _SETTINGS = "generation_config.json"
 
 
 def own_name(name: str) -> str:
-    """The decoder's tensors get the names that other families have."""
+    """Rename the decoder's tensors to the names that other families use."""
     return name.removeprefix("decoder.").replace("proj_out.", "lm_head.")
 
 
 def _head_count(config: Config, side: str) -> int:
-    if config.size("d_model") % (heads := config.size(f"{side}_attention_heads")):
+    heads = config.size(f"{side}_attention_heads")
+    if config.size("d_model") % heads:
         raise CoremillError(f"{config.describe('d_model')} must be a multiple of {heads} heads.")
     return heads
 
@@ -62,13 +63,8 @@ def _read_settings(checkpoint: Checkpoint) -> Config:
             f"{checkpoint.location.name} has no {_SETTINGS} that names Whisper's special tokens. "
             "Copy that file from the model that it was tuned from, such as openai/whisper-small."
         )
-    shared: tuple[str, ...] = (
-        "decoder_start_token_id",
-        "eos_token_id",
-        "suppress_tokens",
-        "begin_suppress_tokens",
-    )
-    shared += ("forced_decoder_ids",)
+    shared = ["decoder_start_token_id", "eos_token_id", "forced_decoder_ids"]
+    shared += ["suppress_tokens", "begin_suppress_tokens"]
     return settings.with_defaults(**{key: checkpoint.config.values.get(key) for key in shared})
 
 
@@ -88,19 +84,18 @@ def _saved_task(
         return None, False
     if not (settings.has("language") or settings.has("task")):
         pairs = settings.values.get("forced_decoder_ids")
-        forced = (
-            [pair[-1] for pair in pairs if isinstance(pair, list) and pair] if isinstance(pairs, list) else []
-        )
-        return next(
-            (code for code, each in languages.items() if each.id in forced), None
-        ), tokens.translate in forced
+        pairs = pairs if isinstance(pairs, list) else []
+        forced = [pair[-1] for pair in pairs if isinstance(pair, list) and pair]
+        language = next((code for code, each in languages.items() if each.id in forced), None)
+        return language, tokens.translate in forced
     translates = settings.choice("task", ["transcribe", "translate"], "transcribe") == "translate"
     if not settings.has("language"):
         return None, translates
     stated = settings.values["language"]
     name = str(stated[0] if isinstance(stated, list) and stated else stated).strip("<|>").lower()
     codes = {each.name.lower(): code for code, each in languages.items()} | OTHER_NAMES
-    if (code := codes.get(name, name)) not in languages:
+    code = codes.get(name, name)
+    if code not in languages:
         raise CoremillError(
             f"{settings.describe('language')} is {stated!r}, which this model has no token for."
         )
@@ -110,7 +105,8 @@ def _saved_task(
 def _read_recipe(config: Config, settings: Config, vocabulary: int) -> WhisperRecipe:
     no_times, languages = settings.integer("no_timestamps_token_id", least=2), _read_languages(settings)
     tasks = settings.section("task_to_id") if any(each.id for each in languages.values()) else None
-    if isinstance(ends := settings.values["eos_token_id"], list):
+    ends = settings.values["eos_token_id"]
+    if isinstance(ends, list):
         settings = settings.with_values(eos_token_id=next(iter(ends), None))
     tokens = WhisperTokens(
         start=settings.integer("decoder_start_token_id"),
@@ -126,13 +122,9 @@ def _read_recipe(config: Config, settings: Config, vocabulary: int) -> WhisperRe
         tuple(int(id) for id in settings.numbers(key, []) if id >= 0)
         for key in ("suppress_tokens", "begin_suppress_tokens")
     )
-    ids = [
-        *msgspec.structs.astuple(tokens),
-        *(each.id for each in languages.values()),
-        *banned,
-        *banned_first,
-    ]
-    if (highest := max(id or 0 for id in ids)) >= vocabulary:
+    language_ids = [each.id for each in languages.values()]
+    highest = max(id or 0 for id in (*msgspec.structs.astuple(tokens), *language_ids, *banned, *banned_first))
+    if highest >= vocabulary:
         raise CoremillError(
             f"{settings.file} names token {highest}, but the model has {vocabulary}. Restore the model's own file."
         )
@@ -172,18 +164,12 @@ def _alignment_heads(settings: Config, layers: int, heads: int) -> list[tuple[in
 
 def _read_encoder(config: Config, weights: Weights, recipe: WhisperRecipe) -> WhisperEncoder:
     width = config.size("d_model")
-    convolutions = tuple(
-        Conv1d(
-            read_conv(weights / name, width, channels, 3),
-            weights.take(f"{name}.bias", width),
-            Part.EXACT,
-            stride,
-        )
-        for name, channels, stride in (
-            ("conv1", recipe.mel_bands, 1),
-            ("conv2", width, recipe.frames_per_vector),
-        )
-    )
+
+    def conv(name: str, channels: int, stride: int) -> Conv1d:
+        kernel = read_conv(weights / name, width, channels, 3)
+        return Conv1d(kernel, weights.take(f"{name}.bias", width), Part.EXACT, stride)
+
+    convolutions = conv("conv1", recipe.mel_bands, 1), conv("conv2", width, recipe.frames_per_vector)
     blocks = read_encoder_blocks(
         weights / "layers",
         _NAMES,
@@ -201,11 +187,9 @@ def _read_encoder(config: Config, weights: Weights, recipe: WhisperRecipe) -> Wh
 
 
 def _read_decoder(config: Config, weights: Weights, settings: Config) -> Decoder:
-    width, inner, heads = (
-        config.size("d_model"),
-        config.size("decoder_ffn_dim"),
-        _head_count(config, "decoder"),
-    )
+    width = config.size("d_model")
+    inner = config.size("decoder_ffn_dim")
+    heads = _head_count(config, "decoder")
     count, head_dim = config.layer_count("decoder_layers"), width // heads
     aligning = _alignment_heads(settings, count, heads)
     rows = weights.take("embed_positions.weight", config.size("max_target_positions"), width)
@@ -240,6 +224,7 @@ def _read_decoder(config: Config, weights: Weights, settings: Config) -> Decoder
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read Whisper's encoder, decoder and recipe."""
     config = checkpoint.config.with_defaults(
         tie_word_embeddings=True, num_mel_bins=80, max_source_positions=1500, max_target_positions=448
     )

@@ -1,4 +1,4 @@
-"""Whisper's encoder, its packages, and the decoder blocks that attend over it."""
+"""Whisper's encoder, its packages, and the decoder blocks that cross-attend to it."""
 
 from dataclasses import dataclass
 
@@ -24,6 +24,8 @@ from coremill.pipelines.whisper.recipe import WhisperRecipe
 
 @dataclass(frozen=True)
 class WhisperEncoder:
+    """Whisper's audio encoder: two convolutions, learned positions and transformer blocks."""
+
     convolutions: tuple[Conv1d, ...]
     positions: LazyTensor
     blocks: tuple[EncoderBlock, ...]
@@ -37,12 +39,14 @@ class WhisperEncoder:
         _add_packages(bundle, self)
 
     def embed(self, given: DeclareInput) -> Tensor:
+        """Turn the log-mel input into the first block's input."""
         x = given("features", (1, self.recipe.mel_bands, 1, self.recipe.window_frames))
         for convolution in self.convolutions:
             x = gelu(convolution(x))
         return with_positions(x, self.positions)
 
     def run(self, x: Tensor, layers: range) -> Tensor:
+        """Apply a range of the blocks."""
         for layer in layers:
             with x.graph.scope(f"block_{layer}"):
                 x = self.blocks[layer](x, None, None)
@@ -54,6 +58,8 @@ class WhisperEncoder:
 
 @dataclass(frozen=True)
 class CrossAttention:
+    """Attention from the decoder's tokens to the encoder's output."""
+
     q: Linear
     kv: EncoderKV
     output: Linear
@@ -61,6 +67,7 @@ class CrossAttention:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """The encoder's keys and values for this layer."""
         return (self.kv,)
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -83,6 +90,7 @@ class CrossBlock:
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """What its two attention layers need from the layout."""
         return tuple(need for _, mixer in self.mixers for need in mixer.needs)
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:

@@ -22,7 +22,7 @@ _SEGMENT = 24  # tokens
 def _with_sound(
     steps: Sequence[Step], recipe: WhisperRecipe, encoded: Sequence[Array], context: int
 ) -> list[Step]:
-    """Some of `steps`, as transcripts that attend over the encoder's outputs in turn. Every other one has times."""
+    """Turn some text steps into transcripts that cross-attend to `encoded` in turn. Half have timestamps."""
     width, heard = min(steps[0].width, context), []
     language = recipe.language or ("en" if "en" in recipe.languages else min(recipe.languages))
     places = np.linspace(0, len(steps) - 1, min(_MOST_HEARD, max(len(steps), len(encoded)))).astype(int)

@@ -1,4 +1,4 @@
-"""WhisperKit's three models: features, an encoder, and a decoder that takes one token and all its caches."""
+"""The `whisperkit` layout: a mel spectrogram, an encoder, and a decoder that takes one token and its KV caches."""
 
 import math
 
@@ -32,7 +32,7 @@ _CONFIGS = ("config.json", "generation_config.json")
 
 
 def _fourier(mel: LogMel, hops: int) -> Conv1d:
-    """Over columns of one hop each. It gives every frequency's real part, and then the imaginary ones."""
+    """Return the STFT as a convolution over hops. It gives all the real parts, and then the imaginary ones."""
     waves = np.fft.rfft(np.diag(np.hanning(mel.window + 1)[:-1]), axis=0)
     rows = np.pad(np.vstack([waves.real, waves.imag]), ((0, 0), (0, hops * mel.hop - mel.window)))
     kernel = rows.reshape(-1, hops, mel.hop).swapaxes(1, 2).astype(np.float32)
@@ -40,9 +40,11 @@ def _fourier(mel: LogMel, hops: int) -> Conv1d:
 
 
 def spectrogram(samples: Tensor, bands: int, mel: LogMel) -> Tensor:
-    """From a whole number of hops to (1, bands, 1, frames)."""
+    """Build the log-mel spectrogram, (1, bands, 1, frames), of samples that fill a whole number of hops."""
     assert mel.decades and not mel.last_frame
-    (length,), hops, before = samples.shape, -(-mel.window // mel.hop), mel.window // 2
+    (length,) = samples.shape
+    hops = -(-mel.window // mel.hop)
+    before = mel.window // 2
     added = (hops - 1) * mel.hop
     pad = {"pad": [0, 0, 0, 0, before, added - before], "mode": "reflect", "constant_val": 0.0}
     padded = samples.reshape(1, 1, length).rearranged("pad", (1, 1, length + added), **pad)
@@ -53,18 +55,19 @@ def spectrogram(samples: Tensor, bands: int, mel: LogMel) -> Tensor:
     )
     power = Linear(filters, part=Part.EXACT)(real + imaginary).combine("maximum", mel.floor)
     levels = power.apply("log", epsilon=1e-45) * (1 / math.log(10))
-    return (levels.combine("maximum", levels.largest(3).largest(1) - mel.decades) + mel.offset) * (
-        1 / mel.scale
-    )
+    levels = levels.combine("maximum", levels.largest(3).largest(1) - mel.decades)
+    return (levels + mel.offset) * (1 / mel.scale)
 
 
 class _ColumnCache:
-    """Two inputs with all layers' channels, and a column for each slot. A one-hot mask lays in the new column."""
+    """WhisperKit's KV cache: two inputs with a column for each slot. A one-hot mask writes the new column."""
 
     span: roles.MaskSpan = "cache"
 
     def __init__(self, caches: list[Tensor], written: Tensor) -> None:
-        self._caches, self._written, self._kept = caches, written, -written + 1
+        self._caches = caches
+        self._written = written
+        self._kept = -written + 1
         self.columns: tuple[list[Tensor], ...] = ([], [])
 
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,14 +80,16 @@ class _ColumnCache:
 
 
 class _TextDecoderContext(ProjectingContext):
-    """The graph looks up its own embeddings, and gathers the alignment heads."""
+    """A layer context that looks up embeddings in the graph, and collects the alignment heads' attention."""
 
     def __init__(self, bundle: BundleBuilder, ports: Ports, cache: _ColumnCache) -> None:
         super().__init__(bundle, ports, cache)
         self.alignments: list[Tensor] = []
 
     def embeddings(self) -> Tensor:
-        graph, head, rows = self.ports.graph, self.bundle.head, self.bundle.decoder.embedding.rows
+        graph = self.ports.graph
+        head = self.bundle.head
+        rows = self.bundle.decoder.embedding.rows
         ids = self.ports.input("input_ids", roles.TokenIds(), (1,))
         weight, compressed = graph.matrix(head.project.weight.with_row_shape(rows.shape[1], 1, 1), Part.HEAD)
         if not compressed and head.is_tied():  # one copy serves both ends
@@ -146,21 +151,21 @@ def _text_decoder(bundle: BundleBuilder, vectors: int, ports: Ports) -> Ports:
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    if (encoder := bundle.network.find(WhisperEncoder)) is None:
+    """Add WhisperKit's three packages, and the config files that it reads."""
+    encoder = bundle.network.find(WhisperEncoder)
+    if encoder is None:
         raise UnsupportedError(
             f'The whisperkit layout is for Whisper, and {bundle.source.model} is not one. Use `layout="native"`.'
         )
-    if bundle.context < (least := min(_SLOTS_IN_USE, bundle.network.preferences.context)):
+    least = min(_SLOTS_IN_USE, bundle.network.preferences.context)
+    if bundle.context < least:
         raise OptionError(f"`context` is {bundle.context}, and WhisperKit needs at least {least}.", "context")
     opset = Opset.IOS18 if Scheme(options).uses_palettes or options.embedding_bits else Opset.IOS16
-    listening = (
-        *bundle.add_package("MelSpectrogram.mlpackage", _mel_spectrogram(encoder, opset)),
-        *bundle.add_package(
-            "AudioEncoder.mlpackage", _audio_encoder(encoder, bundle.function("main", 1, opset))
-        ),
-    )
+    listening = bundle.add_package("MelSpectrogram.mlpackage", _mel_spectrogram(encoder, opset))
+    audio_encoder = _audio_encoder(encoder, bundle.function("main", 1, opset))
+    listening += bundle.add_package("AudioEncoder.mlpackage", audio_encoder)
     decoder = _text_decoder(bundle, encoder.recipe.vectors, bundle.function("main", 1, opset))
-    bundle.plans[AUDIO] = Plan(1, listening)
+    bundle.plans[AUDIO] = Plan(1, tuple(listening))
     bundle.plans["decode"] = Plan(1, tuple(bundle.add_package("TextDecoder.mlpackage", decoder)))
     bundle.recipe = encoder.recipe
     if bundle.folder:

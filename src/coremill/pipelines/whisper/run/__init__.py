@@ -1,4 +1,4 @@
-"""Transcribe with Whisper: `WhisperModel`, and its way through a recording."""
+"""Transcribe with Whisper: `WhisperModel`, and its windowed decoding."""
 
 from dataclasses import replace
 
@@ -23,6 +23,5 @@ class WhisperModel(Transcriber, DecoderBundle):
         return WhisperSegmenter(self._runner, self._runner.manifest.recipe, options)
 
     def _with_audio(self, tokens: Tokens, audio: AudioSource) -> Tokens:
-        return replace(
-            tokens, given=encode_window(self._runner, self._runner.manifest.recipe, read_samples(audio))
-        )
+        encoded = encode_window(self._runner, self._runner.manifest.recipe, read_samples(audio))
+        return replace(tokens, given=encoded)

@@ -1,4 +1,4 @@
-"""Decode one window of sound: the prompt, the rules on times, and fallback to higher temperatures."""
+"""Decode one window of sound: the prompt, the timestamp rules, and temperature fallback."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,14 @@ from coremill.pipelines.whisper.recipe import WhisperRecipe
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling, check_finite
 from coremill.runtime.session import Session, StopReason
-from coremill.runtime.step import Tokens
-from coremill.transcription.transcript import TranscribeOptions, require_finite_audio
+from coremill.runtime.step import Tokens, require_finite_embeddings
+from coremill.transcription.transcript import TranscribeOptions
 
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
 
 
 def padded_inputs(recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
-    """For up to one window. An encoder takes the `features`, or makes them from the `samples`."""
+    """Pad samples to one window, and return both inputs that an encoder may take: `features` and `samples`."""
     if len(samples) > recipe.window_samples:
         rate = recipe.features.sample_rate
         raise CoremillError(
@@ -32,26 +32,31 @@ def padded_inputs(recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
 
 
 def encode_window(runner: Runner, recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
+    """Run the encoder on up to one window of samples, and return what the decoder attends to."""
     results = runner.run_encoder(AUDIO, padded_inputs(recipe, samples))
-    require_finite_audio(next(iter(results.values())))  # all are made from one tensor
+    require_finite_embeddings(next(iter(results.values())), "audio", AUDIO)  # all are made from one tensor
     return results
 
 
-def _shares(logits: Array) -> Array:
+def _softmax(logits: Array) -> Array:
     weights = np.exp(logits - logits.max())
     return np.asarray(weights / weights.sum())
 
 
 class WindowRules:
-    """A sampler's constraint. It sums the chosen tokens' log-probabilities among those that were allowed."""
+    """Whisper's token suppression and timestamp rules, as a sampler's constraint.
+
+    It also sums the chosen tokens' log-probabilities among those that were allowed.
+    """
 
     def __init__(self, recipe: WhisperRecipe, has_times: bool) -> None:
-        self._recipe, self._has_times = recipe, has_times
+        self._recipe = recipe
+        self._has_times = has_times
         self._scores = np.empty(0)
         self.ids: list[int] = []
         self.total_logprob = 0.0
 
-    def _ban_by_times(self, scores: Array) -> None:
+    def _apply_timestamp_rules(self, scores: Array) -> None:
         tokens, ids = self._recipe.tokens, self.ids
         first_time = tokens.first_time
         scores[tokens.no_times] = -np.inf
@@ -65,18 +70,20 @@ class WindowRules:
             scores[first_time:] = -np.inf
         latest = next(id for id in reversed(ids) if id >= first_time)
         scores[first_time : latest + (not ends_text)] = -np.inf  # so no segment is empty
-        shares = _shares(scores)
+        shares = _softmax(scores)
         if shares[first_time:].sum() > shares[:first_time].max():
             scores[:first_time] = -np.inf
 
     def allowed(self, logits: Array) -> Array:
+        """Return a boolean mask of the token ids that may come next."""
         self._scores = scores = logits.copy()
         scores[[*self._recipe.suppressed, *(() if self.ids else self._recipe.suppressed_first)]] = -np.inf
         if self._has_times:
-            self._ban_by_times(scores)
+            self._apply_timestamp_rules(scores)
         return np.asarray(scores > -np.inf)
 
     def accept(self, id: int) -> None:
+        """Record the chosen token and its log-probability."""
         shifted = self._scores - self._scores.max()
         self.total_logprob += float(shifted[id] - np.log(np.exp(shifted).sum()))
         self.ids.append(id)
@@ -84,6 +91,8 @@ class WindowRules:
 
 @dataclass(frozen=True)
 class WindowReply:
+    """The tokens decoded for one window, with the figures that decide on fallback."""
+
     ids: list[int]  # without the end token
     stop_reason: StopReason
     temperature: float
@@ -93,14 +102,18 @@ class WindowReply:
 
 
 class WindowDecoder:
+    """Decodes one window at a time, with temperature fallback."""
+
     def __init__(self, runner: Runner, recipe: WhisperRecipe, options: TranscribeOptions) -> None:
-        self._runner, self._recipe, self._options = runner, recipe, options
+        self._runner = runner
+        self._recipe = recipe
+        self._options = options
         self._max_tokens = options.max_tokens or runner.manifest.context // 2
         self._any = np.ones(runner.manifest.vocabulary, bool)  # some tokenizers lack the times
         self._random = np.random.default_rng(0)  # a file gives the same text each time
 
     def _start(self, encoded: Encoded, earlier: Sequence[int]) -> tuple[Session, Array]:
-        """Up to the start token."""
+        """Feed the earlier text and the start token, and return the session with its logits."""
         session, tokens = Session(self._runner), self._recipe.tokens
         ids = [tokens.previous, *earlier, tokens.start] if earlier else [tokens.start]
         logits = session.extend(replace(Tokens.of(ids), given=encoded))
@@ -108,6 +121,7 @@ class WindowDecoder:
         return session, logits
 
     def detect_language(self, encoded: Encoded) -> str:
+        """Return the code of the most likely language."""
         languages = self._recipe.languages
         if len(languages) == 1:
             return next(iter(languages))
@@ -115,6 +129,7 @@ class WindowDecoder:
         return max(languages, key=lambda code: logits[languages[code].id])
 
     def text_of(self, ids: Sequence[int]) -> str:
+        """Return the text of token ids, without timestamps and special tokens."""
         return self._runner.tokenizer.decode([id for id in ids if id < self._recipe.tokens.end])
 
     def _attempt(
@@ -122,7 +137,7 @@ class WindowDecoder:
     ) -> WindowReply:
         recipe, options = self._recipe, self._options
         session, logits = self._start(encoded, earlier)
-        no_speech = float(_shares(logits)[recipe.tokens.no_speech])
+        no_speech = float(_softmax(logits)[recipe.tokens.no_speech])
         if rest := recipe.opening(language, bool(options.translate), options.timestamps)[1:]:
             logits = session.logits(replace(Tokens.of(rest), given=encoded), 0)[-1]  # too few for a block
         rules = WindowRules(recipe, options.timestamps)
@@ -137,7 +152,10 @@ class WindowDecoder:
         return WindowReply(ids, reason, temperature, mean, len(text) / len(zlib.compress(text)), no_speech)
 
     def decode(self, encoded: Encoded, earlier: Sequence[int], language: str) -> WindowReply | None:
-        """None if nobody speaks. When every temperature fails, the likeliest reply that does not loop."""
+        """Decode a window, or return None if nobody speaks.
+
+        If every temperature fails, it returns the likeliest reply that does not loop.
+        """
         limits, first = self._recipe.fallback, self._options.temperature
         higher = [each for each in limits.temperatures if each > first and self._options.fallback]
         failed = []

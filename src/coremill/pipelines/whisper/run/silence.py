@@ -12,18 +12,17 @@ Span = tuple[int, int]  # of samples
 
 
 def sounds_in(samples: Array, limits: Silence) -> list[Span]:
-    """A frame is silent if it is as quiet as any here, and also far below the loudest.
+    """Return the spans that are not silent.
+
+    A frame is silent if it is as quiet as any here, and also far below the loudest.
 
     So a soft voice beside a loud one is sound, and so is steady noise with nothing above it.
     """
     starts = np.arange(0, max(1, len(samples) - limits.frame // 2), limits.frame)
-    powers = np.add.reduceat(np.square(samples, dtype=np.float64), starts) / np.diff(
-        starts, append=len(samples)
-    )
-    sounding = starts[
-        powers
-        > max(limits.floor, min(powers.min() * limits.above_quietest, powers.max() * limits.below_loudest))
-    ]
+    lengths = np.diff(starts, append=len(samples))
+    powers = np.add.reduceat(np.square(samples, dtype=np.float64), starts) / lengths
+    threshold = min(powers.min() * limits.above_quietest, powers.max() * limits.below_loudest)
+    sounding = starts[powers > max(limits.floor, threshold)]
     runs = np.split(sounding, np.flatnonzero(np.diff(sounding) > limits.shortest) + 1)
     return [
         (max(0, int(run[0]) - limits.margin), min(len(samples), int(run[-1]) + limits.frame + limits.margin))
@@ -37,20 +36,21 @@ def _overlap(first: Span, second: Span) -> int:
 
 
 def _sounds_of(segment: Span, sounds: Sequence[Span], slip: int) -> list[Span]:
-    """Not those that it only strays into."""
+    """Return the sounds that a segment covers, without those that it only strays into."""
     return [sound for sound in sounds if _overlap(segment, sound) >= min(slip, sound[1] - sound[0])]
 
 
 def tightened(segment: Span, sounds: Sequence[Span], slip: int) -> Span:
-    """Without the silence at its ends."""
-    if not (touched := [sound for sound in sounds if _overlap(segment, sound)]):
+    """Return a segment's span without the silence at its ends."""
+    touched = [sound for sound in sounds if _overlap(segment, sound)]
+    if not touched:
         return segment
     own = _sounds_of(segment, touched, slip) or [max(touched, key=lambda sound: _overlap(segment, sound))]
     return max(segment[0], own[0][0]), min(segment[1], own[-1][1])
 
 
 def safer_end(segments: Sequence[Span], sounds: Sequence[Span], accounted: int, slip: int) -> int | None:
-    """Where to end the window instead, if a sound before `accounted` may have been skipped.
+    """Return an earlier end for the window if a sound before `accounted` may have been skipped, or else None.
 
     The signs are a sound that no segment is about, and a segment that runs across a silence.
     """

@@ -1,4 +1,4 @@
-"""Move a window over a recording, by the times that the model writes."""
+"""Slide a window over a recording, by the timestamps that Whisper writes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ class _Heard:
 
 
 def _parts(recipe: WhisperRecipe, ids: list[int], length: int) -> list[_TimedIds]:
-    """Two times in a row divide them. One with no closing time runs to the window's end."""
+    """Split a reply into segments at each pair of timestamps. An unclosed one runs to the window's end."""
     first_time, step = recipe.tokens.first_time, recipe.frames_per_vector * recipe.features.hop
     cuts = [index for index in range(1, len(ids)) if min(ids[index - 1 : index + 1]) >= first_time]
 
@@ -54,25 +54,33 @@ def _parts(recipe: WhisperRecipe, ids: list[int], length: int) -> list[_TimedIds
 
 
 class _Unheard:
-    """The samples from `start` on. It holds little more than a window."""
+    """A buffer of the samples from `start` on, which holds little more than a window."""
 
     def __init__(self, blocks: Iterator[Array], window: int) -> None:
-        self._blocks, self._window = blocks, window
-        self.samples, self.start = np.empty(0, np.float32), 0
+        self._blocks = blocks
+        self._window = window
+        self.samples = np.empty(0, np.float32)
+        self.start = 0
         self.advance(0)
 
     def advance(self, count: int) -> None:
-        self.samples, self.start = self.samples[count:], self.start + count
+        self.samples = self.samples[count:]
+        self.start = self.start + count
         while len(self.samples) <= self._window + RATE and (block := next(self._blocks, None)) is not None:
             self.samples = np.concatenate([self.samples, block])
 
 
 class WhisperSegmenter:
+    """Transcribes one recording with Whisper, window by window."""
+
     def __init__(self, runner: Runner, recipe: WhisperRecipe, options: TranscribeOptions) -> None:
         if options.translate is None:
             options = replace(options, translate=recipe.translates)
-        self._runner, self._recipe, self._options = runner, recipe, options
-        self._decoder, context = WindowDecoder(runner, recipe, options), runner.manifest.context
+        self._runner = runner
+        self._recipe = recipe
+        self._options = options
+        self._decoder = WindowDecoder(runner, recipe, options)
+        context = runner.manifest.context
         names = {code: language.name for code, language in recipe.languages.items()}
         self._language = (
             recipe.language if options.language is None else language_code(names, options.language)
@@ -92,7 +100,7 @@ class WhisperSegmenter:
         self._context_ids = self._encode_context((options.context_text or "").strip())
 
     def prompt(self, samples: Array) -> Tokens:
-        """For one window, with no times. The language is not detected: if none is named, it is English."""
+        """Return the decoder's input for one window, without timestamps. The language defaults to English."""
         ids = self._recipe.opening(self._language or "en", False, False)
         return replace(Tokens.of(ids), given=encode_window(self._runner, self._recipe, samples))
 
@@ -110,24 +118,26 @@ class WhisperSegmenter:
         return self._context_ids + earlier[max(0, len(earlier) - room) :]
 
     def _silence_to_skip(self, window: Array) -> int:
-        """A silent window, or with times an opening silence that is longer than the first time can tell."""
-        if not (sounds := sounds_in(window, self._recipe.silence)):
+        """Return how many samples to skip: a silent window, or an opening silence past the latest first timestamp."""
+        sounds = sounds_in(window, self._recipe.silence)
+        if not sounds:
             return len(window)
         latest = self._recipe.latest_first_time * self._recipe.vector_seconds * RATE
         return sounds[0][0] if self._options.timestamps and sounds[0][0] > latest else 0
 
     def _window(self, samples: Array) -> Array:
-        """With no times to go back to, a window ends at a pause."""
+        """Return the next window. Without timestamps to resume from, it ends at a pause."""
         longest = self._recipe.window_samples
         if self._options.timestamps or len(samples) <= longest:
             return samples[:longest]
         return cut_at_pause(samples, min(longest, len(samples) - RATE // 2))[0]
 
     def _hear(self, window: Array, prompt: list[int], language: str | None) -> _Heard | int:
-        """Or how many samples have no speech."""
+        """Transcribe a window. If it has no speech, return its length instead."""
         encoded, length = encode_window(self._runner, self._recipe, window), len(window)
         spoken = language or self._decoder.detect_language(encoded)
-        if (reply := self._decoder.decode(encoded, prompt, spoken)) is None:
+        reply = self._decoder.decode(encoded, prompt, spoken)
+        if reply is None:
             return length
         if not self._options.timestamps:
             return _Heard([_TimedIds(reply.ids, (0, length), False)], length, reply, spoken, encoded)
@@ -174,14 +184,13 @@ class WhisperSegmenter:
             yield replace(segment, start=start, end=end, words=words)
 
     def segments(self, blocks: Iterator[Array], reached: Callable[[int], None]) -> Iterator[Segment]:
-        """`reached` is told the sample at which each window starts."""
-        unheard, language, earlier = (
-            _Unheard(blocks, self._recipe.window_samples),
-            self._language,
-            list[int](),
-        )
+        """Transcribe blocks of 16 kHz samples. `reached` is told the sample at which each window starts."""
+        unheard = _Unheard(blocks, self._recipe.window_samples)
+        language = self._language
+        earlier: list[int] = []
         while len(unheard.samples):
-            reached(start := unheard.start)
+            start = unheard.start
+            reached(start)
             window = self._window(unheard.samples)
             heard = self._silence_to_skip(window) or self._hear(window, self._prompt(earlier), language)
             if isinstance(heard, int):

@@ -1,4 +1,4 @@
-"""When each word is spoken, by dynamic time warping over the alignment heads' attention."""
+"""Find word timestamps, by dynamic time warping over the alignment heads' attention."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,15 +24,17 @@ _LONGEST_WORD = 1.4  # seconds
 
 
 def alignment_keys(manifest: Manifest) -> list[str]:
+    """Return the keys of the decoder's outputs that hold the alignment heads' attention."""
     results = (port.role.key for port in manifest.outputs("decode") if isinstance(port.role, roles.Result))
     return [key for key in results if key.startswith(ALIGNMENT)]
 
 
 def likeness(weights: Array, median_width: int) -> Array:
-    """[heads, tokens, vectors] of attention, at any scale, to [tokens, vectors]."""
+    """Standardise, median-filter and average attention weights, from [heads, tokens, vectors] to [tokens, vectors]."""
     shares = weights / np.maximum(weights.sum(2, keepdims=True), _TINY)
     standard = (shares - shares.mean(1, keepdims=True)) / np.maximum(shares.std(1, keepdims=True), _TINY)
-    if standard.shape[2] > (half := median_width // 2):
+    half = median_width // 2
+    if standard.shape[2] > half:
         padded = np.pad(standard, ((0, 0), (0, 0), (half, half)), "reflect")
         standard = np.stack(
             [np.sort(sliding_window_view(head, 2 * half + 1, 1))[..., half] for head in padded]
@@ -41,7 +43,10 @@ def likeness(weights: Array, median_width: int) -> Array:
 
 
 def warp(costs: Array) -> Array:
-    """The first column of each row on the cheapest path from corner to corner, by steps right, down or both."""
+    """Run dynamic time warping, and return the first column of each row on the cheapest path.
+
+    The path runs from corner to corner, by steps right, down or both.
+    """
     rows, columns = costs.shape
     places, entries, is_diagonal = np.arange(columns), [], []
     above = np.full(columns + 1, np.inf)  # shifted by one, so that it starts outside the matrix
@@ -61,7 +66,7 @@ def warp(costs: Array) -> Array:
 
 
 def _characters(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[tuple[str, int, int]]:
-    """Runs of tokens that spell whole characters: the text, the first index, and the one after the last."""
+    """Yield each run of tokens that spells whole characters: its text, its start and its stop."""
     first = 0
     for stop in range(1, len(ids) + 1):
         text = tokenizer.decode(ids[first:stop])
@@ -71,7 +76,7 @@ def _characters(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[tuple[str,
 
 
 def _words(tokenizer: Tokenizer, ids: Sequence[int], times: Sequence[float]) -> list[Word]:
-    """Punctuation joins a word but adds no time to it, as the pause that follows falls on it."""
+    """Group tokens into timed words. Punctuation adds no time to its word, as the next pause falls on it."""
     words: list[Word] = []
     for text, first, stop in _characters(tokenizer, ids):
         is_spoken, before = bool(re.search(r"\w", text)), words[-1].text if words else ""
@@ -87,7 +92,7 @@ def _words(tokenizer: Tokenizer, ids: Sequence[int], times: Sequence[float]) -> 
 
 
 def _without_pauses(words: list[Word], earliest: float) -> tuple[Word, ...]:
-    """A path has no gaps, so a pause before a segment or a sentence falls on its first word."""
+    """Trim the pause that warping, which leaves no gaps, puts in the first word of a segment or a sentence."""
     trimmed = []
     for before, word in zip([None, *words], words, strict=False):
         start = word.start
@@ -106,12 +111,14 @@ def time_words(
     segments: Sequence[tuple[float, list[int]]],
     span: tuple[float, float],
 ) -> list[tuple[Word, ...]]:
-    """For each segment's start and text ids. `opening` asks for no times, and `span` is the sound that they are in."""
+    """Return the timed words of each segment, which is given as its start and its text's token ids.
+
+    `opening` is a prompt without timestamps, and `span` is the window's start and end in seconds.
+    """
     spoken = [id for _, ids in segments for id in ids]
     whole = [*opening.ids.tolist(), *spoken, recipe.tokens.end][: runner.manifest.context]
-    found = Session(runner).results(
-        replace(Tokens.of(whole), given=opening.given), alignment_keys(runner.manifest)
-    )
+    tokens = replace(Tokens.of(whole), given=opening.given)
+    found = Session(runner).results(tokens, alignment_keys(runner.manifest))
     vectors = max(1, round((span[1] - span[0]) / recipe.vector_seconds))
     weights = np.concatenate(found)[:, :, :vectors].astype(np.float32)
     # A row attends to the token that follows it.
