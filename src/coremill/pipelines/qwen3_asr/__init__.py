@@ -6,9 +6,7 @@ PIPELINE = Pipeline(
     name="qwen3_asr",
     task="transcribes speech",
     bundle="run:make_bundle",
-    methods={
-        "transcribe": "hear audio",
-    },
+    methods={"transcribe": "hear audio"},
     recipe="recipe:AnyRecipe",
     migrate="recipe:migrate",
     architectures={"qwen3_asr": "build.architecture:read"},

@@ -1,4 +1,4 @@
-"""Qwen3-ASR: a recording's vectors, and the logits of a prompt that holds them."""
+"""Verify Qwen3-ASR's audio embeddings and logits, and Mega-ASR's router."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -54,7 +54,7 @@ _ROUTER_LIMIT = 0.005  # of a probability
 
 
 def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:
-    """The original release's config, for which transformers has no mapping, in transformers' own layout."""
+    """Rewrite the original release's config, which transformers cannot load, in transformers' own layout."""
     thinker = config["thinker_config"]
     text, audio = {**thinker["text_config"], "model_type": "qwen3"}, thinker["audio_config"]
     for rope in filter(None, (text.get("rope_scaling"), text.get("rope_parameters"))):
@@ -71,7 +71,7 @@ def _without_thinker(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _expected_audio_vectors(reference: Reference, samples: Array) -> Array:
-    """Through transformers' own front end too."""
+    """Return the reference's audio embeddings, with transformers' own feature extractor."""
     if reference.model.config.model_type != "qwen3_asr":
         raise CoremillError(
             f"{reference.location.name} has no audio encoder. Name a whole Qwen3-ASR with `against`."
@@ -85,22 +85,28 @@ def _expected_audio_vectors(reference: Reference, samples: Array) -> Array:
 
 
 class Qwen3AsrFamily(Family):
+    """Verifies Qwen3-ASR on a recording, or its decoder alone on text."""
+
     medium = "audio"
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a Qwen3-ASR."""
         return model_type == "qwen3_asr"
 
     def is_bundle(self, manifest: Manifest) -> bool:
+        """Whether the bundle is one model, and not a router."""
         return isinstance(manifest.recipe, Qwen3AsrRecipe)
 
     def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return the config in the layout that transformers loads."""
         return _without_thinker(config) if "thinker_config" in config else config
 
     def own_name(self, name: str) -> str:
+        """Return transformers' name for a tensor of the original release."""
         return name.replace("audio_tower.proj", "multi_modal_projector.linear_")
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
-        """A recording that is longer than the context is checked in segments."""
+        """Check the inputs, and return the maker of the case. A long recording is verified in segments."""
         if inputs.audio is None:
             return super().case(runner, inputs)
         manifest, recipe = runner.manifest, runner.manifest.recipe
@@ -118,9 +124,8 @@ class Qwen3AsrFamily(Family):
 
         def segment(reference: Reference, samples: Array) -> Case:
             vectors = _expected_audio_vectors(reference, samples)
-            tokens = Tokens.of(
-                [*before, *[recipe.audio_id] * recipe.vectors_of_samples(len(samples)), *after]
-            )
+            placeholders = [recipe.audio_id] * recipe.vectors_of_samples(len(samples))
+            tokens = Tokens.of([*before, *placeholders, *after])
             splice = partial(fill_placeholders, tokens, recipe.audio_id, source="audio encoder")
             sequence = SequenceCase.of(reference, splice(vectors), manifest.context)
             if AUDIO not in manifest.plans:  # a lone decoder gets the reference's vectors
@@ -132,12 +137,14 @@ class Qwen3AsrFamily(Family):
         return lambda reference: WindowedCase([segment(reference, clip) for clip in clips])
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """Yield a note if the audio encoder was not checked."""
         if AUDIO in manifest.plans and inputs.audio is None:
             yield "The audio package was not checked. Give a recording as `audio` for that."
         if AUDIO not in manifest.plans and inputs.audio is not None:
             yield "This package has no audio encoder, so it was given transformers' vectors."
 
     def lone_recipe(self, reference: Reference) -> Qwen3AsrRecipe | None:
+        """Return the recipe for a lone decoder package, if its source has an audio encoder."""
         config = reference.model.config
         if config.model_type != "qwen3_asr":  # its decoder, saved alone
             return None
@@ -152,7 +159,7 @@ def _sinusoids(steps: int, width: int) -> torch.Tensor:
 
 
 class ReferenceRouter(nn.Module):  # type: ignore[misc]
-    """Its parameters have the checkpoint's names. The defaults are the released sizes."""
+    """Mega-ASR's router in torch, with the checkpoint's parameter names. The defaults are the released sizes."""
 
     def __init__(self, bands: int = 80, width: int = 256, inner: int = 1024, positions: int = 850) -> None:
         super().__init__()
@@ -175,7 +182,7 @@ class ReferenceRouter(nn.Module):  # type: ignore[misc]
         )
 
     def probability(self, samples: Array) -> float:
-        """That the sound is degraded."""
+        """Return the probability that the sound is degraded."""
         bands = self.frontend.conv[0].in_channels
         filters = audio_utils.mel_filter_bank(201, bands, 0, 8000, 16000, "slaney", "slaney")
         window, padded = audio_utils.window_function(400), np.pad(samples, (0, max(0, 400 - len(samples))))
@@ -185,19 +192,16 @@ class ReferenceRouter(nn.Module):  # type: ignore[misc]
         with torch.no_grad():
             x = self.eval().frontend.conv(torch.from_numpy((levels[None] + 4) / 4)).mT
             stored, steps = self.pos_encoder.pe, x.shape[1]
-            x = self.transformer(
-                x + (stored[:, :steps] if steps <= stored.shape[1] else _sinusoids(*x.shape[1:]))
-            )
+            positions = stored[:, :steps] if steps <= stored.shape[1] else _sinusoids(*x.shape[1:])
+            x = self.transformer(x + positions)
             return float(self.classifier((self.pooling.query(x).softmax(1) * x).sum(1)).softmax(1)[0, 1])
 
 
 def _load_router(path: Path) -> Callable[[Array], float]:
     try:
         state: Mapping[str, torch.Tensor] = load_file(path)
-        (inner, width), bands = (
-            state["transformer.layers.0.linear1.weight"].shape,
-            state["frontend.conv.0.weight"].shape[1],
-        )
+        inner, width = state["transformer.layers.0.linear1.weight"].shape
+        bands = state["frontend.conv.0.weight"].shape[1]
         router = ReferenceRouter(bands, width, inner, state["pos_encoder.pe"].shape[1])
         router.load_state_dict(state)
     except Exception as error:  # torch raises many kinds
@@ -243,9 +247,8 @@ class MegaAsrFamily(Family):
             _ROUTER_LIMIT,
             is_apart=True,
         )
-        base = (
-            location.subfolder(BASE_FOLDER) if against else None
-        )  # else each route's manifest names its source
+        # Without `against`, each route's manifest names its source.
+        base = location.subfolder(BASE_FOLDER) if against else None
         adapters = None, location.subfolder(ADAPTER_FOLDER) if against else None
         reports = {
             route: verify(folder / route, against=base, adapter=lora)

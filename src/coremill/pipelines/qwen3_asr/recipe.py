@@ -27,7 +27,10 @@ ROUTER_FEATURES = LogMel(
 
 
 class TranscriptPrompt(msgspec.Struct, frozen=True):
-    """The reply is `language_label`, a language's name, `marker`, and the transcript."""
+    """Qwen3-ASR's prompt, and the form of its reply.
+
+    The reply is `language_label`, a language's name, `marker`, and the transcript.
+    """
 
     before_audio: str  # has {context}
     after_audio: str
@@ -40,7 +43,10 @@ class TranscriptPrompt(msgspec.Struct, frozen=True):
 
 
 class Qwen3AsrRecipe(Recipe, frozen=True, tag="prompted"):
-    """The encoder's vectors replace `audio_id` in a prompt. It takes one window of `window_chunks` chunks."""
+    """What a host needs to run Qwen3-ASR.
+
+    The encoder's vectors replace `audio_id` in a prompt. It takes one window of `window_chunks` chunks.
+    """
 
     pipeline: ClassVar[str] = "qwen3_asr"
 
@@ -54,13 +60,16 @@ class Qwen3AsrRecipe(Recipe, frozen=True, tag="prompted"):
 
     @property
     def window_frames(self) -> int:
+        """The length of a window, in log-mel frames."""
         return self.window_chunks * self.chunk_frames
 
     def vectors_of_frames(self, frames: int) -> int:
+        """Return how many embeddings the encoder gives for so many log-mel frames."""
         chunks, rest = divmod(frames, self.chunk_frames)
         return chunks * -(-self.chunk_frames // self.frames_per_vector) + -(-rest // self.frames_per_vector)
 
     def vectors_of_samples(self, samples: int) -> int:
+        """Return how many embeddings the encoder gives for so many samples."""
         return self.vectors_of_frames(self.features.frame_count(samples))
 
 
@@ -83,6 +92,7 @@ class RouterRecipe(WindowedRecipe, frozen=True, tag="threshold"):
 
     @property
     def piece_samples(self) -> int:
+        """The most samples that the largest window holds."""
         return (max(self.windows) - 1) * self.features.hop
 
 

@@ -26,7 +26,7 @@ from coremill.pipelines.text.run.generation import TextStream
 from coremill.runtime.runner import Runner, run_window, window_of
 from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.session import Session, check_fit
-from coremill.runtime.step import Step, Tokens, fill_placeholders
+from coremill.runtime.step import Step, Tokens, fill_placeholders, require_finite_embeddings
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.transcription import Transcriber
 from coremill.transcription.transcript import (
@@ -34,7 +34,6 @@ from coremill.transcription.transcript import (
     TranscribeOptions,
     Transcript,
     language_code,
-    require_finite_audio,
 )
 
 _STUCK_CHARACTER = re.compile(r"(.)\1{20,}", re.DOTALL)
@@ -46,42 +45,38 @@ _HEADING_TOKENS = 4  # language, its name, the marker, and the end
 
 
 def window_inputs(recipe: Qwen3AsrRecipe, samples: Array) -> Iterator[dict[str, Array]]:
-    """The encoder's inputs for each window. The mask hides the steps that come from padding."""
+    """Yield the encoder's inputs for each window. The mask hides the steps that come from padding."""
     features, width = log_mel(samples, recipe.mel_bands, recipe.features), recipe.window_frames
     steps = np.arange(recipe.vectors_of_frames(width))
     for start in range(0, features.shape[1], width):
         window = features[:, start : start + width]
         padded = np.pad(window, ((0, 0), (0, width - window.shape[1])))
-        yield {
-            "features": np.stack(np.split(padded, recipe.window_chunks, axis=1)),
-            "mask": np.where(steps < recipe.vectors_of_frames(window.shape[1]), 0, roles.MASK_VALUE).astype(
-                np.float32
-            ),
-        }
+        is_real = steps < recipe.vectors_of_frames(window.shape[1])
+        mask = np.where(is_real, 0, roles.MASK_VALUE).astype(np.float32)
+        yield {"features": np.stack(np.split(padded, recipe.window_chunks, axis=1)), "mask": mask}
 
 
 def audio_vectors(runner: Runner, samples: Array) -> Array:
-    """float32 [vectors, the decoder's width]"""
+    """Encode samples into input embeddings, as float32 [vectors, the decoder's width]."""
     recipe = runner.manifest.recipe
-    windows = [
-        runner.run(AUDIO, Step.of_inputs(given)).result("vectors")[0]
-        for given in window_inputs(recipe, samples)
-    ]
+    steps = map(Step.of_inputs, window_inputs(recipe, samples))
+    windows = [runner.run(AUDIO, step).result("vectors")[0] for step in steps]
     return np.concatenate(windows, dtype=np.float32)[: recipe.vectors_of_samples(len(samples))]
 
 
 def prompt_around(
     prompt: TranscriptPrompt, tokenizer: Tokenizer, context_text: str, language: str | None
 ) -> tuple[list[int], list[int]]:
-    """The ids before the audio's placeholders, and those after them."""
+    """Return the token ids before the audio's placeholders, and those after them."""
     forced = f"{prompt.language_label}{language}{prompt.marker}" if language else ""
     before = tokenizer.encode_template(prompt.before_audio, context=context_text)
     return before, tokenizer.encode(prompt.after_audio + forced)
 
 
 def read_reply(prompt: TranscriptPrompt, tokenizer: Tokenizer, ids: Sequence[int]) -> tuple[str | None, str]:
-    """The language, if the reply names one, and the transcript."""
-    if (marker := tokenizer.find(prompt.marker)) in ids:  # decoding drops it where it is a special token
+    """Return the language, if the reply names one, and the transcript."""
+    marker = tokenizer.find(prompt.marker)
+    if marker in ids:  # decoding drops it where it is a special token
         place = ids.index(marker)
         heading, text = tokenizer.decode(ids[:place]), tokenizer.decode(ids[place + 1 :])
     else:
@@ -92,17 +87,18 @@ def read_reply(prompt: TranscriptPrompt, tokenizer: Tokenizer, ids: Sequence[int
 
 
 def without_loops(text: str) -> str:
+    """Collapse a character or a short pattern that the model got stuck repeating."""
     return _STUCK_PATTERN.sub(r"\1", _STUCK_CHARACTER.sub(r"\1", text))
 
 
 def _with_audio_vectors(runner: Runner, tokens: Tokens, samples: Array) -> Tokens:
     vectors = audio_vectors(runner, samples)
-    require_finite_audio(vectors)
+    require_finite_embeddings(vectors, "audio", AUDIO)
     return fill_placeholders(tokens, runner.manifest.recipe.audio_id, vectors, "audio")
 
 
 class Qwen3AsrSegmenter:
-    """For a model that has the sound in its prompt. It writes no times, so a segment runs from cut to cut."""
+    """Transcribes one recording with Qwen3-ASR. It writes no timestamps, so a segment runs from cut to cut."""
 
     def __init__(self, runner: Runner, options: TranscribeOptions) -> None:
         manifest = runner.manifest
@@ -112,7 +108,9 @@ class Qwen3AsrSegmenter:
         for name, purpose in (("translate", "translate"), ("word_times", "time its words")):
             if getattr(options, name):
                 raise OptionError(f"This model cannot {purpose}. Whisper can: it takes `{name}`.", name)
-        tokenizer, prompt, asked = runner.tokenizer, self._recipe.prompt, options.language
+        tokenizer = runner.tokenizer
+        prompt = self._recipe.prompt
+        asked = options.language
         names = prompt.languages
         self._language = None if asked is None else names[language_code(names, asked)]
         self._before, self._after = prompt_around(
@@ -131,17 +129,20 @@ class Qwen3AsrSegmenter:
             )
 
     def prompt(self, samples: Array) -> Tokens:
+        """Return the decoder's input for one segment, with the audio's embeddings in place."""
         placeholders = [self._recipe.audio_id] * self._recipe.vectors_of_samples(len(samples))
-        check_fit(len(ids := [*self._before, *placeholders, *self._after]), self._runner.manifest.context)
+        ids = [*self._before, *placeholders, *self._after]
+        check_fit(len(ids), self._runner.manifest.context)
         return _with_audio_vectors(self._runner, Tokens.of(ids), samples)
 
     def _segment(self, samples: Array, start: int) -> Segment:
-        runner, options, prompt = self._runner, self._options, self.prompt(samples)
+        runner = self._runner
+        options = self._options
+        prompt = self.prompt(samples)
         sampler = Sampler(runner.tokenizer.has_token, Sampling(options.temperature, seed=0))
         reply = TextStream(Session(runner), prompt, sampler, options.max_tokens, self._end_ids).result()
-        language, text = read_reply(
-            self._recipe.prompt, runner.tokenizer, [id for id in reply.tokens if id not in self._end_ids]
-        )
+        ids = [id for id in reply.tokens if id not in self._end_ids]
+        language, text = read_reply(self._recipe.prompt, runner.tokenizer, ids)
         times = start / RATE, (start + len(samples)) / RATE
         return Segment(*times, text, self._language or language, reply.tokens, reply.stop_reason)
 
@@ -156,6 +157,7 @@ class Qwen3AsrSegmenter:
         yield from self._whole_segments(second, start + len(first))
 
     def segments(self, blocks: Iterator[Array], reached: Callable[[int], None]) -> Iterator[Segment]:
+        """Transcribe blocks of 16 kHz samples, cut at pauses. `reached` is told where each piece starts."""
         done = 0
         for samples in split_at_pauses(blocks, self._longest):
             reached(done)
@@ -174,7 +176,7 @@ def _pieces(blocks: Iterator[Array], length: int) -> Iterator[Array]:
 
 
 def probability_of(runner: Runner, recipe: RouterRecipe, samples: Array) -> float:
-    """Of the second route, for up to one piece."""
+    """Return the router's probability of the second route, for up to `piece_samples` samples."""
     features = log_mel(samples, recipe.mel_bands, recipe.features).T
     size = recipe.window_for(len(features))
     inputs = {"features": window_of(features, 0, size).T, "valid": np.arange(size) < len(features)}

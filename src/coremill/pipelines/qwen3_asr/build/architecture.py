@@ -1,4 +1,4 @@
-"""Qwen3-ASR, the base of Mega-ASR: an audio encoder before a Qwen3 decoder, in either checkpoint layout."""
+"""Read Qwen3-ASR, the base of Mega-ASR: an audio encoder and a Qwen3 decoder, in either checkpoint layout."""
 
 from dataclasses import dataclass, replace
 
@@ -35,7 +35,7 @@ _LONGEST_TIMESCALE = 1e4
 
 
 def _sinusoids(width: int, steps: int) -> LazyTensor:
-    """[width, steps]: sines, then cosines."""
+    """Return sinusoidal position embeddings as [width, steps]: sines, then cosines."""
     angles = np.outer(np.geomspace(1, 1 / _LONGEST_TIMESCALE, width // 2), np.arange(steps))
     return LazyTensor.of("(audio sinusoids)", np.vstack([np.sin(angles), np.cos(angles)]).astype(np.float32))
 
@@ -53,7 +53,7 @@ class ConvSubsample:
 
 @dataclass(frozen=True)
 class AudioEncoder:
-    """Attention never leaves a window, so one window's graph serves any length."""
+    """Qwen3-ASR's audio encoder. Attention never leaves a window, so one window's graph serves any length."""
 
     subsample: tuple[ConvSubsample, ...]
     embed: Linear
@@ -78,7 +78,7 @@ class AudioEncoder:
 
 
 def own_name(name: str) -> str:
-    """The original release has the projector inside the tower."""
+    """Rename the projector's tensors, which the original release keeps inside the audio tower."""
     return name.replace("audio_tower.proj", "multi_modal_projector.linear_")
 
 
@@ -133,6 +133,7 @@ def _read_encoder(outer: Config, all_weights: Weights, text_width: int) -> Audio
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a Qwen3-ASR checkpoint."""
     config = checkpoint.config
     if config.has("thinker_config"):  # the original release
         config = config.section("thinker_config")

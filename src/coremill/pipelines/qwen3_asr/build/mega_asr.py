@@ -1,4 +1,4 @@
-"""Mega-ASR's release: Qwen3-ASR, an adapter for degraded sound, and a router that says when it applies."""
+"""Read Mega-ASR's release: Qwen3-ASR, a LoRA adapter for degraded sound, and a router that says when it applies."""
 
 import re
 from collections.abc import Collection
@@ -45,13 +45,12 @@ BLOCKS_FILE = "mega_lora_blocks.json"
 
 
 def _positions(stored: LazyTensor, steps: int) -> LazyTensor:
-    """The stored table, and past its end the formula that made it."""
+    """Return the stored position table, extended to `steps` rows by the formula that made it."""
     _, length, width = stored.shape
 
     def read_rows(start: int, stop: int) -> Array:
-        angles = np.outer(
-            np.arange(length, max(length, steps)), _LONGEST_TIMESCALE ** -(np.arange(0, width, 2) / width)
-        )
+        frequencies = _LONGEST_TIMESCALE ** -(np.arange(0, width, 2) / width)
+        angles = np.outer(np.arange(length, max(length, steps)), frequencies)
         later = np.stack([np.sin(angles), np.cos(angles)], 2).reshape(-1, width)
         return np.vstack([stored.floats()[0], later], dtype=np.float32)[start:stop]
 
@@ -60,6 +59,8 @@ def _positions(stored: LazyTensor, steps: int) -> LazyTensor:
 
 @dataclass(frozen=True)
 class QualityClassifier:
+    """The router's network, which gives the probabilities that a recording is clean and that it is degraded."""
+
     convolutions: tuple[Conv1d, ...]
     positions: LazyTensor
     blocks: tuple[EncoderBlock, ...]
@@ -81,13 +82,14 @@ class QualityClassifier:
 
 
 def _sizes(weights: Weights, name: str, rank: int) -> tuple[int, ...]:
-    if len(shape := weights.peek(name).shape) != rank:
+    shape = weights.peek(name).shape
+    if len(shape) != rank:
         raise CoremillError(f"{weights.source}: tensor {name} has shape {list(shape)}. Download it again.")
     return shape
 
 
 def _read_convolution(weights: Weights, index: int, rows: int, channels: int) -> Conv1d:
-    """With the batch norm that follows it folded in."""
+    """Read a convolution, and fold in the batch norm that follows it."""
     own, norm = weights / index, weights / (index + 1)
     weight, bias = own.take("weight", rows, channels, 3), own.take("bias", rows)
     gain, shift, mean, variance = (
@@ -103,7 +105,7 @@ def _read_convolution(weights: Weights, index: int, rows: int, channels: int) ->
 
 
 def _read_router(weights: Weights) -> Windowed:
-    """Sizes come from the tensors, as the file's own config is reported to be wrong."""
+    """Read the router. Its sizes come from the tensors, as the file's own config is reported to be wrong."""
     narrow, bands, _ = _sizes(weights, "frontend.conv.0.weight", 3)
     inner, width = _sizes(weights, "transformer.layers.0.linear1.weight", 2)
     hidden, length = _sizes(weights, "classifier.0.weight", 2)[0], _sizes(weights, "pos_encoder.pe", 3)[1]
@@ -139,7 +141,8 @@ def _read_router(weights: Weights) -> Windowed:
 
 
 def _release(location: Location) -> Release | None:
-    if not (path := location.folder / ROUTER_FILE).exists():
+    path = location.folder / ROUTER_FILE
+    if not path.exists():
         return None
     tensors = {name.replace("in_proj_", "in_proj."): each for name, each in open_safetensors(path).items()}
     router = _read_router(Weights(tensors, str(path), described_by="architecture"))
@@ -173,7 +176,7 @@ class _BlockScales(AdapterScales):
         return [Config(block, self._blocks_file, f"{name}[{number}].") for number, block in enumerate(blocks)]
 
     def spellings(self, module: str) -> list[str]:
-        """As the trained model called it, and as Mega-ASR's loader does."""
+        """Return a module's name in the trained model, and in Mega-ASR's loader."""
         (name,) = super().spellings(module)
         return [name, re.sub(r"^thinker\.layers\.", "thinker.model.layers.", name)]
 
@@ -183,7 +186,8 @@ class _BlockScales(AdapterScales):
         scales = np.zeros(rank, np.float32)
         for block in self._blocks[module]:
             start = block.integer("start")
-            if (end := block.integer("end", least=start + 1)) > rank:
+            end = block.integer("end", least=start + 1)
+            if end > rank:
                 raise CoremillError(
                     f"{block.describe('end')} is {end}, but that module's rank is only {rank}."
                 )
@@ -193,8 +197,7 @@ class _BlockScales(AdapterScales):
 
 
 def scales_for(config: Config, modules: Collection[str]) -> AdapterScales | None:
-    """None for an adapter that is not Mega-ASR's. `modules` are the names in the adapter's keys."""
+    """Return the LoRA scales of Mega-ASR's adapter, or None for any other. `modules` are the names in its keys."""
     is_named_so = any(module.removeprefix(PEFT_PREFIX).startswith("thinker.layers.") for module in modules)
-    return (
-        _BlockScales(config, modules) if is_named_so or config.file.with_name(BLOCKS_FILE).exists() else None
-    )
+    has_blocks = config.file.with_name(BLOCKS_FILE).exists()
+    return _BlockScales(config, modules) if is_named_so or has_blocks else None

@@ -19,6 +19,5 @@ class Qwen3AsrSamples(Samples):
         """Return the encoder, and its inputs for some windows."""
         recipe: Qwen3AsrRecipe = self.manifest.recipe
         length = recipe.window_frames * recipe.features.hop
-        return component, [
-            next(window_inputs(recipe, clip)) for clip in sound_clips(files, length, [length] * 4)
-        ]
+        clips = sound_clips(files, length, [length] * 4)
+        return component, [next(window_inputs(recipe, clip)) for clip in clips]
