@@ -6,10 +6,7 @@ PIPELINE = Pipeline(
     name="vision",
     task="reads images",
     bundle="run:VisionModel",
-    methods={
-        "ocr": "read images",
-        "stream_ocr": "read images",
-    },
+    methods={"ocr": "read images", "stream_ocr": "read images"},
     recipe="recipe:VisionRecipe",
     migrate="recipe:migrate",
     architectures={"idefics3": "build.idefics3:read", "qwen3_5": "build.qwen3_5:read"},

@@ -1,4 +1,4 @@
-"""What the families that read pictures share: the vectors, the states after the prompt, and the logits."""
+"""Verify vision-language models: the image embeddings, the caches after the prompt, and the logits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ _INSTRUCTION = "OCR this image to HTML."  # short, so that it fits a small conte
 
 @dataclass(frozen=True)
 class ExpectedReading:
+    """What transformers makes of a picture and its prompt."""
+
     vectors: Array
     tokens: list[int]  # greedy, and not stopping at an end token
     expected: Expected  # along the prompt, and each of `tokens` but the last
@@ -70,15 +72,18 @@ def _prompt_ids(runner: Runner, page: Page, view: View, instruction: str | None)
 
 
 class VisionFamily(Family):
+    """Verifies a vision-language model on a picture, or its decoder alone on text."""
+
     medium = "image"
 
     def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
-        """What transformers' own preprocessor makes of the picture."""
+        """Return the model inputs that transformers' own preprocessor makes of the picture."""
         raise NotImplementedError
 
     def read(
         self, reference: Reference, page: Page, view: View, ids: Sequence[int], steps: int
     ) -> ExpectedReading:
+        """Run the reference on a picture and its prompt, and then for `steps` greedy tokens."""
         model, prompt = reference.model, torch.tensor([list(ids)])
         with torch.no_grad(), quiet(), reference.watching_layers() as layers:
             try:
@@ -103,11 +108,11 @@ class VisionFamily(Family):
                 output = model(input_ids=torch.tensor([tokens[-1:]]), cache=output.cache, use_cache=True)
                 logits.append(_copy(output.logits[0]))
                 tokens.append(int(logits[-1][-1].argmax()))
-        return ExpectedReading(
-            vectors, tokens, Expected(np.concatenate(logits), list(map(np.concatenate, layers)), memory)
-        )
+        expected = Expected(np.concatenate(logits), list(map(np.concatenate, layers)), memory)
+        return ExpectedReading(vectors, tokens, expected)
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Check the inputs, and return the maker of the case."""
         if inputs.image is None:
             return super().case(runner, inputs)
         page = read_page(inputs.image)
@@ -128,24 +133,32 @@ class VisionFamily(Family):
         return make
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """Yield a note if the vision encoder was not checked."""
         if inputs.image is None:
             yield "The vision package was not checked. Give an `image` for that."
 
 
 class Idefics3Family(VisionFamily):
+    """Idefics3 and SmolVLM."""
+
     def is_bundle(self, manifest: Manifest) -> bool:
+        """Whether the bundle reads pictures in tiles."""
         return isinstance(manifest.recipe, TileRecipe)
 
     def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
+        """Return the model inputs that transformers' own preprocessor makes of the picture."""
         return dict(transformers.Idefics3ImageProcessorPil.from_pretrained(reference.folder)(page.picture))
 
 
 class Qwen35Family(VisionFamily):
+    """Qwen3.5 with its vision tower."""
+
     def is_bundle(self, manifest: Manifest) -> bool:
+        """Whether the bundle reads a picture as one grid."""
         return isinstance(manifest.recipe, GridRecipe)
 
     def image_inputs(self, reference: Reference, page: Page, view: View, ids: torch.Tensor) -> dict[str, Any]:
-        """Where the bundle cannot take the preprocessor's size, both sides see the picture at the bundle's."""
+        """Return transformers' inputs, at the bundle's picture size if it cannot take the preprocessor's."""
         assert isinstance(view, GridView)
         processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(reference.folder)
         inputs = processor(page.picture) if view.is_natural else processor(view.picture, do_resize=False)

@@ -11,7 +11,7 @@ Size = tuple[int, int]  # height, width
 
 
 def patch_order(rows: int, columns: int, merge: int) -> Array:
-    """Raster indices, ordered so that the patches which merge into one vector are neighbours."""
+    """Return raster indices, ordered so that the patches which merge into one embedding are neighbours."""
     squares = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge)
     return squares.transpose(0, 2, 1, 3).reshape(-1)
 
@@ -24,7 +24,7 @@ def _scaled_to_at_most(size: Size, pixels: int, unit: int) -> Size:
 
 
 def natural_size(size: Size, settings: GridRecipe) -> Size:
-    """The size at which the model's own preprocessor would show a picture."""
+    """Return the size to which the model's own preprocessor would resize a picture."""
     unit = settings.patch * settings.merge
     height, width = (round(side / unit) * unit for side in size)
     if height * width > settings.max_pixels:
@@ -36,7 +36,7 @@ def natural_size(size: Size, settings: GridRecipe) -> Size:
 
 
 def fitted_size(size: Size, settings: GridRecipe) -> Size:
-    """The natural size if the package has room for it, else the nearest that it takes."""
+    """Return the natural size if the package has room for it, or else the nearest that it takes."""
     natural, room = natural_size(size, settings), settings.patches * settings.patch**2
     if settings.fixed_size:
         return settings.fixed_size
@@ -46,13 +46,13 @@ def fitted_size(size: Size, settings: GridRecipe) -> Size:
 
 
 def _interpolation(count: int, side: int) -> Array:
-    """[count, side]: linear weights, with the first and last points on the first and last entries."""
+    """Return linear interpolation weights as [count, side], with the corners aligned."""
     places = np.linspace(0, side - 1, count)
     return np.asarray(np.maximum(0, 1 - np.abs(places[:, None] - np.arange(side))), np.float32)
 
 
 def position_inputs(size: Size, table: Array, settings: GridRecipe) -> dict[str, Array]:
-    """For each patch, its row of the square position table stretched over the grid, and its rotation."""
+    """Return each patch's position embedding, interpolated from the square table, and its 2-D RoPE angles."""
     rows, columns = size[0] // settings.patch, size[1] // settings.patch
     order, side = patch_order(rows, columns, settings.merge), math.isqrt(len(table))
     by_row = (_interpolation(rows, side) @ table.reshape(side, -1)).reshape(rows, side, -1)

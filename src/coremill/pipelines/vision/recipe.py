@@ -18,7 +18,7 @@ SAMPLE_INSTRUCTION = "OCR this image to HTML."
 
 
 class Pixels(msgspec.Struct, frozen=True):
-    """A value from 0 to 255 becomes (value * rescale - mean) / std. `resample` is Pillow's filter."""
+    """Pixel preprocessing: 0 to 255 becomes (value * rescale - mean) / std. `resample` is Pillow's filter."""
 
     rescale: float
     mean: Colour
@@ -27,6 +27,8 @@ class Pixels(msgspec.Struct, frozen=True):
 
 
 class OcrPrompt(msgspec.Struct, frozen=True):
+    """An instruction about a picture, and the default limit on its reply."""
+
     instruction: str
     max_tokens: Count | None = None
 
@@ -39,7 +41,7 @@ class OcrPrompts(msgspec.Struct, frozen=True):
 
 
 class _VisionRecipe(Recipe, frozen=True):
-    """Each square of `merge` by `merge` patches gives one vector, which replaces one `image_id`."""
+    """What vision recipes share. Each square of `merge` by `merge` patches replaces one `image_id`."""
 
     pipeline: ClassVar[str] = "vision"
 
@@ -51,7 +53,7 @@ class _VisionRecipe(Recipe, frozen=True):
 
 
 class GridRecipe(_VisionRecipe, frozen=True, tag="grid"):
-    """The whole picture in one call, in any shape of up to `patches`, or stretched to `fixed_size`."""
+    """A recipe that encodes a whole picture at once, in any shape of up to `patches`, or at `fixed_size`."""
 
     start_id: int
     end_id: int
@@ -75,7 +77,7 @@ class TileMarkup(msgspec.Struct, frozen=True):
 
 
 class TileRecipe(_VisionRecipe, frozen=True, tag="tiles"):
-    """One call for each square tile of the picture, if it is `split`, and one for the whole of it."""
+    """A recipe that encodes each square tile of a picture, if it is `split`, and then the whole as one tile."""
 
     tile: Side
     longest_edge: Side | None
@@ -115,7 +117,8 @@ IDEFICS3_OCR = OcrPrompts(OcrPrompt("Type out all the words in this image."), SU
 
 def migrate(values: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest of format 1 or 2 up to date. The first release left the prompts to the host."""
-    if (recipe := old_recipe(values, "vision")) is None:
+    recipe = old_recipe(values, "vision")
+    if recipe is None:
         return values
     implied: dict[str, Any] = {"ocr": SURYA_OCR, "turn": QWEN_TURN, "head_dim": recipe.get("head_width")}
     if recipe.get("kind") == "tiles":

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a SigLIP tower that reads square tiles, before a Llama decoder."""
+"""Read Idefics3 and SmolVLM: a SigLIP tower that takes square tiles, and a Llama decoder."""
 
 from dataclasses import replace
 
@@ -88,6 +88,7 @@ def _read_encoder(checkpoint: Checkpoint, text_width: int) -> TileEncoder:
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read an Idefics3 checkpoint."""
     text = checkpoint.config.text_section()
     text.choice("model_type", ["llama"], "llama")
     network = llama.read_text_model(text, checkpoint.weights)

@@ -1,4 +1,4 @@
-"""Qwen3.5 with its vision tower, such as Surya OCR 2."""
+"""Read Qwen3.5 with its vision tower, such as Surya OCR 2."""
 
 import math
 from dataclasses import replace
@@ -61,7 +61,7 @@ _NAMES = BlockNames(("norm1", "norm2"), ("mlp.linear_fc1", "mlp.linear_fc2"), ("
 
 
 def _is_surya(checkpoint: Checkpoint) -> bool:
-    """Surya's config is that of any Qwen3.5. What tells it is its vocabulary of single characters."""
+    """Whether the checkpoint is Surya. Its config is that of any Qwen3.5, but its tokens are single characters."""
     path = checkpoint.folder / TOKENIZER_NAME
     return path.exists() and isinstance(load_tokenizer(path).model, models.WordLevel)
 
@@ -128,6 +128,7 @@ def _read_encoder(checkpoint: Checkpoint, weights: Weights, text_width: int) -> 
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a Qwen3.5 checkpoint, with its vision tower if it has one."""
     text = checkpoint.config.text_section()
     network = read_text_model(text, checkpoint.weights)
     for prefix in ("visual", "vision_tower"):  # transformers' name, and MLX's

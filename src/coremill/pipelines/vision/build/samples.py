@@ -21,7 +21,7 @@ _PAGE_SIDE = 512
 
 
 def _drawn_page(number: int) -> Page:
-    """Text of several sizes on tinted paper, with rules, and a patch of noise in place of a photograph."""
+    """Draw a sample page: text on tinted paper, a ruled table, and a patch of noise in place of a photograph."""
     random = np.random.default_rng(number)
     picture = Image.new("RGB", (_PAGE_SIDE, _PAGE_SIDE), (255, 255 - 10 * number, 255 - 20 * number))
     noise = Image.fromarray(random.integers(256, size=(6 << number, 6 << number, 3), dtype=np.uint8))

@@ -1,4 +1,4 @@
-"""Surya OCR 2's three stateless packages for macOS 14: vision, a whole prompt, and one decode step."""
+"""The `surya` layout: Surya OCR 2's stateless vision, prefill and decode packages, for macOS 14."""
 
 from collections.abc import Iterator
 
@@ -33,17 +33,16 @@ def _constant(ports: Ports, name: str, values: Array, shape: Shape) -> Tensor:
 
 
 def _recurrent_states(bundle: BundleBuilder) -> Iterator[tuple[str, RecurrentState]]:
-    """With their ports' names, in the contract's order."""
+    """Yield each recurrent state with its port's name, in the contract's order."""
     for kind in (_CONV, "recurrent_state"):
         specs = (spec for spec in bundle.decoder.needs(RecurrentState) if spec.kind == kind)
         yield from ((f"{kind}_{number}", spec) for number, spec in enumerate(specs))
 
 
 def _cached_tensors(bundle: BundleBuilder) -> Iterator[tuple[str, KVSpec, int]]:
-    """Each port's name, its layer, and 0 for keys or 1 for values, in the contract's order."""
-    decoder = bundle.decoder
+    """Yield each KV cache port's name, its layer, and 0 for keys or 1 for values, in the contract's order."""
     for side, stem in enumerate(("full_key", "full_value")):
-        for number, spec in enumerate(decoder.needs(KVSpec)):
+        for number, spec in enumerate(bundle.decoder.needs(KVSpec)):
             yield f"{stem}_{number}", spec, side
 
 
@@ -52,16 +51,16 @@ def _role(spec: RecurrentState) -> roles.Memory:
 
 
 class _Prefill(PortContext):
-    """Starts from nothing and has no padding. What it leaves waits for `run` to output it in order."""
+    """Builds prefill, from empty caches and with no padding. `run` outputs the caches in the contract's order."""
 
     def __init__(self, bundle: BundleBuilder, tokens: int) -> None:
         self.exported = ExportOnlyCache()
         self.left: dict[roles.Memory, Tensor] = {}
         super().__init__(bundle, bundle.function("main", tokens, Opset.IOS17), self.exported)
         decoder = bundle.decoder
-        if not (rotaries := decoder.needs(Rotary)):
+        if not decoder.needs(Rotary):
             raise UnsupportedError('The surya layout needs a full attention layer. Use `layout="native"`.')
-        rotary = rotaries[0]
+        rotary = decoder.needs(Rotary)[0]
         self.ports.input("inputs_embeds", roles.Embeddings(), (1, tokens, decoder.hidden_size), _INPUT_TYPE)
         for name, table in zip(("cos", "sin"), bundle.rotary_tables(rotary), strict=True):
             role = roles.RotaryRows(table, rotary.axes * 2)
@@ -80,9 +79,9 @@ class _Prefill(PortContext):
 
     def write_recurrent(self, spec: RecurrentState, value: Tensor) -> None:
         value = value * (1 / spec.scale)
-        self.left[_role(spec)] = (
-            value.transpose(0, 1, 3, 2).reshape(*_port_shape(spec)) if spec.kind == _CONV else value
-        )
+        if spec.kind == _CONV:
+            value = value.transpose(0, 1, 3, 2).reshape(*_port_shape(spec))
+        self.left[_role(spec)] = value
 
     def output_rows(self, name: str, key: str, rows: Tensor) -> None:
         self.ports.output(name, roles.Memory(key), rows.pad(2, self.bundle.context))
@@ -92,9 +91,8 @@ class _Prefill(PortContext):
         ports.seal("surya")
         x = decoder.run(self.embeddings(), self, decoder.layers)
         with ports.graph.scope("head"):
-            logits = self.bundle.head(
-                decoder.norm(x.slice(3, ports.tokens - 1, ports.tokens)), 0, self.bundle.head.rows
-            )
+            last = decoder.norm(x.slice(3, ports.tokens - 1, ports.tokens))
+            logits = self.bundle.head(last, 0, self.bundle.head.rows)
         ports.output("logits", roles.Logits(0), to_rows(logits))
         for name, spec, side in _cached_tensors(self.bundle):
             self.output_rows(prefix + name, row_keys(spec)[side], self.exported.rows[spec][side])
@@ -108,7 +106,7 @@ def _port_shape(spec: RecurrentState) -> Shape:
 
 
 class _Decode(_Prefill):
-    """Takes all that prefill leaves. The new token's key comes after the cache's slots."""
+    """Builds decode, which takes the caches that prefill outputs. The new key comes after the cache's slots."""
 
     def __init__(self, bundle: BundleBuilder) -> None:
         super().__init__(bundle, 1)
@@ -139,7 +137,7 @@ class _Decode(_Prefill):
 
 
 def _sample_encoder(bundle: BundleBuilder) -> GridEncoder:
-    """The tower, held to the sample's size."""
+    """Return the vision encoder, fixed to the sample's size."""
     for encoder in bundle.network.components:
         if isinstance(encoder, GridEncoder):
             height, width = size = natural_size(SAMPLE_SIZE, encoder.recipe)
@@ -170,14 +168,16 @@ def _sample_length(bundle: BundleBuilder, encoder: GridEncoder) -> int:
     text_tokens = _SURYA_SAMPLE_TEXT_TOKENS
     if bundle.folder and (bundle.folder / TOKENIZER_NAME).exists():
         text = filled(encoder.recipe.turn, content=f"<|vision_start|><|vision_end|>{SAMPLE_INSTRUCTION}")
-        text_tokens = len(
-            load_tokenizer(bundle.folder / TOKENIZER_NAME).encode(text, add_special_tokens=False)
-        )
+        tokenizer = load_tokenizer(bundle.folder / TOKENIZER_NAME)
+        text_tokens = len(tokenizer.encode(text, add_special_tokens=False))
     return text_tokens + encoder.recipe.patches // encoder.tower.merged
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    encoder, context, precision = _sample_encoder(bundle), bundle.context, bundle.store.dtype.text
+    """Add the three packages, sized for the sample picture and its prompt."""
+    encoder = _sample_encoder(bundle)
+    context = bundle.context
+    precision = bundle.store.dtype.text
     length = options.prompt_length or _sample_length(bundle, encoder)
     if length > context:
         raise CoremillError(

@@ -1,4 +1,4 @@
-"""Vision towers. The host cuts the picture into patches, so no tower needs a strided or 3-D convolution."""
+"""Vision towers and their preprocessor settings. The host cuts the patches, so no tower needs a convolution."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,6 +28,8 @@ _MOST_PATCHES = 16384  # G6: the longest axis that every Neural Engine takes
 
 @dataclass(frozen=True)
 class Tower:
+    """A vision transformer, with the projector that merges its patches into the decoder's input embeddings."""
+
     embed: Linear
     blocks: tuple[EncoderBlock, ...]
     norm: Layer
@@ -37,14 +39,14 @@ class Tower:
     def __call__(
         self, pixels: Tensor, positions: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None
     ) -> Tensor:
-        """`pixels` and `positions` have a row for each patch."""
+        """Encode patches. `pixels` and `positions` have a row for each."""
         x = run_blocks(self.blocks, self.embed(to_channels(pixels)) + to_channels(positions), mask, rotation)
         return self.project(to_channels(to_rows(self.norm(x)).reshape(-1, self.merged * x.shape[1])))
 
 
 @dataclass(frozen=True)
 class GridEncoder:
-    """One graph for pictures of any shape: all that depends on the shape is an input."""
+    """A vision encoder for pictures of any shape. All that depends on the shape is an input, so one graph serves."""
 
     tower: Tower
     positions: LazyTensor  # a square grid's rows
@@ -53,9 +55,11 @@ class GridEncoder:
 
     @property
     def tables(self) -> tuple[Table, ...]:
+        """The position embeddings, which the host interpolates for each picture."""
         return (Table(POSITION_TABLE, self.positions),)
 
     def with_recipe(self, **changes: Any) -> Self:
+        """Return a copy with some of its recipe's fields changed."""
         return replace(self, recipe=msgspec.structs.replace(self.recipe, **changes))
 
     def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
@@ -87,7 +91,7 @@ class GridEncoder:
 
 @dataclass(frozen=True)
 class TileEncoder:
-    """Reads one square tile."""
+    """A vision encoder for one square tile of a fixed size."""
 
     tower: Tower
     positions: LazyTensor  # in the order of the patches
@@ -102,10 +106,9 @@ class TileEncoder:
 
 
 def read_preprocessor(checkpoint: Checkpoint, usual: dict[str, object]) -> Config:
-    """From either file that transformers saves it in. `usual` is for a checkpoint that has neither."""
-    combined, own = (
-        checkpoint.folder / name for name in ("processor_config.json", "preprocessor_config.json")
-    )
+    """Read the image processor's config, from either of its files. `usual` is for a checkpoint with neither."""
+    combined = checkpoint.folder / "processor_config.json"
+    own = checkpoint.folder / "preprocessor_config.json"
     if combined.exists() and (processor := Config.read(combined)).has("image_processor"):
         return processor.section("image_processor")
     if own.exists():
@@ -126,7 +129,7 @@ def _colour(config: Config, key: str, default: Colour) -> Colour:
 
 
 def read_pixels(config: Config, mean: Colour, std: Colour, resample: int) -> Pixels:
-    """The arguments are the defaults of the family's preprocessor."""
+    """Read how pixels are rescaled and normalised. The other arguments are the family's defaults."""
     normalize, resample = config.flag("do_normalize", True), config.integer("resample", resample)
     if resample > 5:
         raise CoremillError(f"{config.describe('resample')} is {resample}, and Pillow's filters are 0 to 5.")
@@ -139,13 +142,13 @@ def read_pixels(config: Config, mean: Colour, std: Colour, resample: int) -> Pix
 
 
 def read_patch_projection(weights: Weights, width: int, *kernel: int) -> Linear:
-    """A convolution whose stride is its kernel, as a product with patches in channel-first order."""
+    """Read the patch embedding's convolution as a linear layer over flattened, channel-first patches."""
     weight = read_conv(weights, width, CHANNELS, *kernel)
     return Linear(weight.with_row_shape(CHANNELS * math.prod(kernel)), weights.take("bias", width))
 
 
 def head_count(config: Config, key: str, multiple: int = 1) -> int:
-    """The number of heads, whose width must be a whole `multiple`."""
+    """Return the number of heads, and check that the head dimension is a multiple of `multiple`."""
     heads, width = config.size(key), config.size("hidden_size")
     if width % (heads * multiple):
         raise CoremillError(f"{config.describe(key)} is {heads}, which does not suit a width of {width}.")

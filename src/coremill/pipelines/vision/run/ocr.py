@@ -17,7 +17,15 @@ from coremill.utils.keywords import check_int
 
 @dataclass(frozen=True)
 class OcrResult:
-    """All the pages of one image. `stop_reason` is that of the first page that was cut short, if any."""
+    """The text read from all the pages of one image.
+
+    Attributes:
+        text: The pages' texts, with a blank line between them.
+        tokens: The token ids generated for all pages.
+        stop_reason: That of the first page that was cut short, or else "eos".
+        engine: The name of the engine that ran the model.
+        pages: Each page's own result.
+    """
 
     text: str
     tokens: list[int]
@@ -27,13 +35,15 @@ class OcrResult:
 
     @staticmethod
     def of(pages: Sequence[Generation]) -> "OcrResult":
+        """Join the results of an image's pages."""
         cut_short = next((page for page in pages if page.stop_reason != "eos"), pages[0])
-        text, tokens = "\n\n".join(page.text for page in pages), [id for page in pages for id in page.tokens]
+        text = "\n\n".join(page.text for page in pages)
+        tokens = [id for page in pages for id in page.tokens]
         return OcrResult(text, tokens, cut_short.stop_reason, cut_short.engine, tuple(pages))
 
 
 class OcrTask:
-    """With neither `prompt` nor `task`, the model gets its recipe's default."""
+    """Reads pages with one instruction: `prompt`, that of `task`, or else the recipe's default."""
 
     def __init__(self, runner: Runner, prompt: str | None, task: str | None, max_tokens: int | None) -> None:
         self._runner = runner
@@ -52,13 +62,12 @@ class OcrTask:
 
     def strips(self, page: Page) -> list[Strip]:
         """Return the parts in which a page is read."""
-        return (
-            list(cut_strips(page.picture, self._recipe))
-            if self._reads_text
-            else [Strip((0, 0, *page.picture.size))]
-        )
+        if self._reads_text:
+            return list(cut_strips(page.picture, self._recipe))
+        return [Strip((0, 0, *page.picture.size))]
 
     def start(self, page: Page) -> TextStream:
+        """Encode a page, and return the stream of its text."""
         context, view = self._runner.manifest.context, view_of(page, self._recipe)
         ids = view.prompt_ids(self._runner.tokenizer, self._instruction)
         if len(ids) > context:
@@ -70,6 +79,7 @@ class OcrTask:
         return TextStream(Session(self._runner), prompt, max_tokens=self._max_tokens)
 
     def finish(self, page: Page, reply: TextStream) -> Generation:
+        """Run a page's stream to its end, and warn if the text was cut short."""
         result, context = reply.result(), self._runner.manifest.context
         cut = f"{page.name} was cut short after {len(result.tokens)} tokens"
         if result.stop_reason == "context":
@@ -84,17 +94,26 @@ class OcrTask:
 
 
 class PageStream:
-    """Page `number`, counted from 1, of `image`. Iterate over it for the text as it comes, or call `result()`."""
+    """The text of one page. Iterate over it for the text as it comes, or call `result()`.
+
+    Attributes:
+        image: The source that the page is from.
+        number: The page's number in it, counted from 1.
+        name: What messages call the page.
+    """
 
     def __init__(self, task: OcrTask, image: ImageSource, number: int, page: Page) -> None:
-        self.image, self.number, self.name = image, number, page.name
+        self.image = image
+        self.number = number
+        self.name = page.name
         self._result: Generation | None = None
         self._pieces = self._read(task, page)
 
     def _read(self, task: OcrTask, page: Page) -> Iterator[str]:
         strips = task.strips(page)
         if len(strips) == 1:
-            yield from (reply := task.start(page))
+            reply = task.start(page)
+            yield from reply
             self._result = task.finish(page, reply)
             return
         replies: list[Generation] = []
@@ -105,8 +124,11 @@ class PageStream:
                 continue  # a model would make something up for a blank strip
             replies.append(task.finish(part, task.start(part)))
             text = place_boxes(replies[-1].text.strip(), strip, page.picture.size)
-            if text := without_overlap(whole, text) if strip.overlaps else text:
-                yield (piece := "\n" * bool(whole) + text)
+            if strip.overlaps:
+                text = without_overlap(whole, text)
+            if text:
+                piece = "\n" * bool(whole) + text
+                yield piece
                 whole += piece
         self._result = replace(
             next((reply for reply in replies if reply.stop_reason != "eos"), replies[0]),
@@ -130,10 +152,11 @@ class PageStream:
 
 
 class OcrPages:
-    """The pages of some images, in order. Making it reads them all, so a bad file is refused before any work."""
+    """A `PageStream` for each page of some images. Creating it decodes them all, so a bad file is refused early."""
 
     def __init__(self, task: OcrTask, images: Sequence[ImageSource]) -> None:
-        self._task, self._images = task, images
+        self._task = task
+        self._images = images
         self._count = sum(1 for image in images for _ in read_pages(image))
 
     def __len__(self) -> int:

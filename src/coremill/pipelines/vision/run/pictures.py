@@ -29,11 +29,15 @@ _KEPT_PICTURES = 64
 
 @dataclass
 class Picture:
+    """A resized picture, with its input embeddings once they have been computed."""
+
     view: View
     vectors: Array | None = None
 
 
 class Pictures:
+    """The `ImageReader` of a vision bundle, with a cache of the pictures that it has seen."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._recipe: VisionRecipe = runner.manifest.recipe
@@ -63,10 +67,12 @@ class Pictures:
         )
 
     def read(self, parts: Sequence[Mapping[str, Any]]) -> list[Picture]:
+        """Return the picture of each image part, unless together they overfill the context."""
         pictures, context = list[Picture](), self._runner.manifest.context
         for part in parts:
             pictures.append(self._picture(page_of(part)))
-            if (needed := sum(picture.view.vector_count for picture in pictures)) > context:
+            needed = sum(picture.view.vector_count for picture in pictures)
+            if needed > context:
                 raise ContextFullError(
                     f"The images take at least {needed} tokens, but this bundle's context is {context}. "
                     "Send fewer, or convert again with a larger `context`."
@@ -85,7 +91,10 @@ class Pictures:
         return first + "".join(markup + text for markup, text in zip(markups, rest, strict=True))
 
     def place(self, tokens: Tokens, pictures: Sequence[Picture]) -> Tokens:
-        places, pieces, start = np.flatnonzero(tokens.ids == self._recipe.image_id), [], 0
+        """Encode the pictures, and put their embeddings and positions at their placeholders."""
+        places = np.flatnonzero(tokens.ids == self._recipe.image_id)
+        pieces = []
+        start = 0
         ends = places[np.cumsum([picture.view.vector_count for picture in pictures]) - 1] + 1
         for picture, end in zip(pictures, ends, strict=True):
             if picture.vectors is None:

@@ -1,4 +1,4 @@
-"""Resize and cut a picture as transformers' preprocessors do, into what a tower is shown."""
+"""Resize and cut a picture into a tower's inputs, as transformers' preprocessors do, and encode it."""
 
 import math
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from coremill.pipelines.vision.patch_grid import Size, fitted_size, natural_size
 from coremill.pipelines.vision.recipe import POSITION_TABLE, GridRecipe, TileRecipe, VisionRecipe
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.runner import Runner
-from coremill.runtime.step import Step, Tokens, fill_placeholders
+from coremill.runtime.step import Step, Tokens, fill_placeholders, require_finite_embeddings
 from coremill.runtime.tables import Tables
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.utils import progress
@@ -25,11 +25,12 @@ _LONGEST_TILED_EDGE = 4096
 
 
 def token_text(tokenizer: Tokenizer, id: int) -> str:
+    """Return the text of one token, even a special one."""
     return tokenizer.decode([id], keep_special=True)
 
 
 def framed(tokenizer: Tokenizer, recipe: GridRecipe, count: int = 1) -> str:
-    """`count` placeholders, between the tokens that start and end a picture."""
+    """Return `count` placeholders between the special tokens that start and end a picture."""
     start, pad, end = (token_text(tokenizer, id) for id in (recipe.start_id, recipe.image_id, recipe.end_id))
     return start + pad * count + end
 
@@ -39,7 +40,7 @@ def _resized(picture: Image.Image, size: Size, recipe: VisionRecipe) -> Image.Im
 
 
 def _patch_rows(picture: Image.Image, recipe: VisionRecipe, frames: int = 1) -> Array:
-    """[patches, channel * frame * y * x]"""
+    """Normalise a picture, and cut it into [patches, channel * frame * y * x]."""
     pixels, patch = recipe.pixels, recipe.patch
     rows, columns = picture.height // patch, picture.width // patch
     levels = ((np.arange(256)[:, None] * pixels.rescale - pixels.mean) / pixels.std).astype(np.float32)
@@ -51,7 +52,7 @@ def _patch_rows(picture: Image.Image, recipe: VisionRecipe, frames: int = 1) -> 
 
 @dataclass(frozen=True)
 class GridView:
-    """The whole picture. Its tokens have a row and a column as their positions."""
+    """A picture as one grid of patches. Its tokens have a row and a column as their M-RoPE positions."""
 
     recipe: GridRecipe
     picture: Image.Image
@@ -59,6 +60,7 @@ class GridView:
 
     @staticmethod
     def of(page: Page, recipe: GridRecipe) -> "GridView":
+        """Resize a page for the bundle, and warn if that is not the model's own size for it."""
         size = page.picture.height, page.picture.width
         (height, width), natural = fitted_size(size, recipe), natural_size(size, recipe)
         if (height, width) != natural:
@@ -79,9 +81,11 @@ class GridView:
 
     @property
     def vector_count(self) -> int:
+        """How many input embeddings the picture gives."""
         return math.prod(self._grid)
 
     def inputs(self, tables: Tables) -> Iterator[dict[str, Array]]:
+        """Yield the inputs of the encoder's one call, padded to its number of patches."""
         recipe = self.recipe
         pixels = _patch_rows(self.picture, recipe, recipe.frames)
         if recipe.fixed_size:  # the package holds the rest
@@ -93,10 +97,11 @@ class GridView:
         yield {"mask": mask, **{name: np.pad(rows, ((0, padding), (0, 0))) for name, rows in real.items()}}
 
     def markup(self, tokenizer: Tokenizer) -> str:
-        """What takes the place of the one placeholder that a template writes."""
+        """Return the text that replaces the one placeholder that a chat template writes."""
         return token_text(tokenizer, self.recipe.image_id) * self.vector_count
 
     def prompt_ids(self, tokenizer: Tokenizer, instruction: str) -> list[int]:
+        """Return the token ids of a user's turn with the picture and an instruction."""
         recipe = self.recipe
         content = Verbatim(framed(tokenizer, recipe, self.vector_count) + tokenizer.guard(instruction))
         if tokenizer.has_chat_template:
@@ -104,7 +109,7 @@ class GridView:
         return tokenizer.encode_rendered(filled(recipe.turn, content=content))
 
     def positioned(self, tokens: Tokens) -> Tokens:
-        """The text after a picture goes on from its longer side, not from its number of tokens."""
+        """Give the picture's tokens M-RoPE positions. The text after it continues from its longer side."""
         places = np.flatnonzero(tokens.ids == self.recipe.image_id)
         first, after = int(places[0]), int(places[-1]) + 1
         if after - first != len(places):
@@ -116,7 +121,7 @@ class GridView:
 
 
 def _shorter_side(size: Size, longest: int) -> int:
-    """The other side of `size` when its longer one is `longest`, rounded down."""
+    """Return the shorter side of `size`, rounded down, once its longer side is scaled to `longest`."""
     ratio = size[1] / size[0]
     return int(longest / ratio if size[1] >= size[0] else longest * ratio)
 
@@ -140,7 +145,7 @@ def _in_whole_tiles(size: Size, tile: int) -> Size:
 
 @dataclass(frozen=True)
 class TileView:
-    """Rows of tiles, then the whole picture as one more. Its tokens are positioned as text is."""
+    """A picture as rows of tiles, and then whole as one more. Its tokens are positioned as text is."""
 
     recipe: TileRecipe
     picture: Image.Image
@@ -149,6 +154,7 @@ class TileView:
 
     @staticmethod
     def of(page: Page, recipe: TileRecipe) -> "TileView":
+        """Resize a page to whole tiles, as Idefics3's preprocessor does."""
         picture, tile = page.picture, recipe.tile
         if recipe.longest_edge:
             picture = _resized(picture, _with_longest_edge(picture.size[::-1], recipe.longest_edge), recipe)
@@ -164,22 +170,22 @@ class TileView:
 
     @property
     def vector_count(self) -> int:
+        """How many input embeddings the picture gives."""
         return (self.rows * self.columns + 1) * self._vectors_per_tile
 
     def inputs(self, tables: Tables) -> Iterator[dict[str, Array]]:
+        """Yield the encoder's inputs for each tile, and then for the whole picture."""
         tile = self.recipe.tile
         for row, column in np.ndindex(self.rows, self.columns):
             left, top = column * tile, row * tile
-            yield {
-                "pixels": _patch_rows(self.picture.crop((left, top, left + tile, top + tile)), self.recipe)
-            }
+            crop = self.picture.crop((left, top, left + tile, top + tile))
+            yield {"pixels": _patch_rows(crop, self.recipe)}
         yield {"pixels": _patch_rows(_resized(self.picture, (tile, tile), self.recipe), self.recipe)}
 
     def markup(self, tokenizer: Tokenizer) -> str:
-        markup, pads = (
-            self.recipe.markup,
-            token_text(tokenizer, self.recipe.image_id) * self._vectors_per_tile,
-        )
+        """Return the text that replaces the one placeholder that a chat template writes."""
+        markup = self.recipe.markup
+        pads = token_text(tokenizer, self.recipe.image_id) * self._vectors_per_tile
         rows = [
             "".join(filled(markup.tile, row=row + 1, column=n + 1, image=pads) for n in range(self.columns))
             + markup.row_end
@@ -188,12 +194,14 @@ class TileView:
         return "".join(rows) + markup.tiles_end * bool(rows) + filled(markup.whole, image=pads)
 
     def prompt_ids(self, tokenizer: Tokenizer, instruction: str) -> list[int]:
+        """Return the token ids of a user's turn with the picture and an instruction."""
         image = token_text(tokenizer, self.recipe.image_id)
         content = [{"type": "image"}, {"type": "text", "text": instruction}]
         text = tokenizer.render([{"role": "user", "content": content}])
         return tokenizer.encode_rendered(text.replace(image, self.markup(tokenizer), 1))
 
     def positioned(self, tokens: Tokens) -> Tokens:
+        """Return the tokens unchanged, as tiles need no positions of their own."""
         return tokens
 
 
@@ -201,11 +209,12 @@ View = GridView | TileView
 
 
 def view_of(page: Page, recipe: VisionRecipe) -> View:
+    """Resize a page in the way that a recipe calls for."""
     return GridView.of(page, recipe) if isinstance(recipe, GridRecipe) else TileView.of(page, recipe)
 
 
 def image_vectors(runner: Runner, view: View) -> Array:
-    """float32 [vectors, the decoder's width]"""
+    """Encode a picture into input embeddings, as float32 [vectors, the decoder's width]."""
     activity, pieces = "Encoding the image", list[Array]()
     for given in view.inputs(runner.tables):
         progress.report(activity, sum(map(len, pieces)), view.vector_count)
@@ -216,9 +225,6 @@ def image_vectors(runner: Runner, view: View) -> Array:
 
 
 def with_image(tokens: Tokens, view: View, vectors: Array) -> Tokens:
-    if not np.isfinite(vectors).all():
-        raise CoremillError(
-            "The image's vectors are not finite, most likely from an fp16 overflow in the vision package. "
-            '`verify(image=...)` names the op; converting with `precision="fp32"` avoids it.'
-        )
+    """Put a picture's embeddings and positions at its placeholders."""
+    require_finite_embeddings(vectors, "image", VISION)
     return view.positioned(fill_placeholders(tokens, view.recipe.image_id, vectors, "image"))
