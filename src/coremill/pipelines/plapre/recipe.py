@@ -26,7 +26,7 @@ VOICES_FILE = "speakers.json"
 
 
 class SpeechPrompt(msgspec.Struct, frozen=True):
-    """The prompt follows the voice, and the reply's tokens name a codec's indices."""
+    """Plapre's prompt, which follows the voice, and the tokens that name codec indices in its reply."""
 
     template: str  # has {text}
     code_token: str  # has {code}, which counts from 0
@@ -37,7 +37,7 @@ class SpeechPrompt(msgspec.Struct, frozen=True):
 
 
 class OverlappingRecipe(WindowedRecipe, frozen=True):
-    """A row of the result depends on `reach` rows on either side, so windows overlap by twice that."""
+    """A recipe whose windows overlap by twice `reach`, as a result's row depends on so many on either side."""
 
     reach: Margin
 
@@ -47,14 +47,17 @@ class OverlappingRecipe(WindowedRecipe, frozen=True):
 
 
 class CodecRecipe(OverlappingRecipe, frozen=True, tag="fsq"):
-    """An index has a digit for each of `levels`, the lowest first. It goes in as digit / (level // 2) - 1."""
+    """The codec's finite scalar quantizer (FSQ) and its frame rate.
+
+    An index has a digit for each of `levels`, the lowest first. It goes in as digit / (level // 2) - 1.
+    """
 
     levels: tuple[Annotated[int, msgspec.Meta(ge=2, le=1024)], ...]
     frames_per_code: Side
 
 
 class PitchRecipe(OverlappingRecipe, frozen=True, tag="harmonics"):
-    """The vocoder's source is tanh(bias + the sum of `harmonics` times their signals).
+    """How the host makes the vocoder's source: tanh(bias + the sum of `harmonics` times their signals).
 
     Harmonic h is amplitude * sin(h * phase) where the pitch is over `voiced_above`, plus its own normal noise.
     """
@@ -68,7 +71,7 @@ class PitchRecipe(OverlappingRecipe, frozen=True, tag="harmonics"):
 
 
 class VocoderRecipe(WindowedRecipe, frozen=True, tag="source_filter"):
-    """It takes `context` more frames on either side of a window, and gives `hop` samples for each frame inside.
+    """The vocoder's framing: `context` more frames on either side of a window, and `hop` samples for each inside.
 
     The source is mirrored for `reflection` samples past each end of the utterance.
     """
@@ -79,7 +82,7 @@ class VocoderRecipe(WindowedRecipe, frozen=True, tag="source_filter"):
 
 
 class VoiceRecipe(WindowedRecipe, frozen=True, tag="recording"):
-    """The encoder resamples to `inner_rate`, at which its frames are `span` samples long and `hop` apart.
+    """The speaker encoder's framing: at `inner_rate`, its frames are `span` samples long and `hop` apart.
 
     The recording is centred among zeros so that it fills whole frames. Each of the input's rows has `row` samples
     of that, and starts `lead` before a frame. A window of N frames has N + 1 rows.
@@ -92,16 +95,18 @@ class VoiceRecipe(WindowedRecipe, frozen=True, tag="recording"):
     row: Side
 
     def framing(self, samples: int, rate: int) -> tuple[int, int]:
-        """The frames, and the zeros on either side. In float64 and in this order, as the model's own code has it:
-        the rounding adds a zero at one length in 25, and that moves the result."""
+        """Return the number of frames for so many samples, and the zeros to add on either side.
+
+        It is computed in float64 and in this order, as in the model's own code: the rounding adds a zero at one
+        length in 25, and that moves the result.
+        """
         frames = math.ceil(samples / rate * self.inner_rate / self.hop)
-        return frames, math.ceil(
-            (((frames - 1) * self.hop + self.span) / self.inner_rate * rate - samples) / 2
-        )
+        needed = ((frames - 1) * self.hop + self.span) / self.inner_rate * rate
+        return frames, math.ceil((needed - samples) / 2)
 
 
 class PlapreRecipe(Recipe, frozen=True, tag="codec_tokens", omit_defaults=True):
-    """A voice's vector of `width` numbers takes the place of the first token.
+    """What a host needs to run Plapre. A speaker vector of `width` numbers takes the place of the first token.
 
     A bundle that makes sound has `codec`, `pitch` and `vocoder`. One that takes voices from recordings has `voice`.
     """
@@ -127,6 +132,7 @@ PROMPT = SpeechPrompt(
 
 
 def decoder_inputs(context: int, rotary_dim: int, speaker_width: int) -> tuple[Port, ...]:
+    """Return the input ports of Plapre's published package, in order."""
     return (
         Port("input_ids", "int32", (1, 1), roles.TokenIds()),
         Port("causal_mask", "fp16", (1, 1, 1, context), roles.Mask("cache")),
@@ -139,7 +145,7 @@ def decoder_inputs(context: int, rotary_dim: int, speaker_width: int) -> tuple[P
 
 
 def speaker_vector(values: Any, width: int, name: object) -> Array:
-    """float32 [width]. Axes of size 1 are dropped."""
+    """Check a speaker vector, and return it as float32 [width]. Axes of size 1 are dropped."""
     try:
         vector = np.asarray(values)
     except ValueError:  # rows of different lengths
@@ -160,14 +166,15 @@ def speaker_vector(values: Any, width: int, name: object) -> Array:
 
 
 def read_voices(path: Path, width: int) -> dict[str, Array]:
-    """By name, in the file's order."""
+    """Read a JSON file of speaker vectors by name, in the file's order."""
     listed = read_json_object(path).items()
     return {name: speaker_vector(values, width, f"Voice {name!r} of {path}") for name, values in listed}
 
 
 def migrate(values: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest of format 1 or 2 up to date. The first release left the prompt to the host."""
-    if (recipe := old_recipe(values, "speaker")) is None:
+    recipe = old_recipe(values, "speaker")
+    if recipe is None:
         return values
     parts = {name: old_recipe(values, name) for name in (CODEC, PITCH, VOCODER, VOICE)}
     implied = {"kind": "codec_tokens", "prompt": msgspec.to_builtins(PROMPT)}

@@ -1,4 +1,4 @@
-"""CosyVoice 2's HiFT vocoder. It has no config: its widths are those of its tensors, and the rest is fixed."""
+"""Read CosyVoice 2's HiFT vocoder. It has no config: its widths are those of its tensors, and the rest is fixed."""
 
 import math
 from collections.abc import Sequence
@@ -43,11 +43,14 @@ def _mel_and_valid(given: DeclareInput, frames: int, first: Conv1d) -> tuple[Ten
 
 @dataclass(frozen=True)
 class PitchPredictor:
+    """HiFT's F0 predictor, which gives each mel frame's pitch in hertz."""
+
     convs: Sequence[Conv1d]
     output: Linear
 
     @property
     def reach(self) -> int:
+        """How many frames on either side can change a frame's pitch."""
         return sum(conv.weight.shape[2] // 2 for conv in self.convs)
 
     def __call__(self, given: DeclareInput, size: int) -> dict[str, Tensor]:
@@ -59,7 +62,7 @@ class PitchPredictor:
 
 @dataclass(frozen=True)
 class Snake:
-    """x + sin²(αx) / α, which keeps zero at zero."""
+    """The Snake activation, x + sin²(αx) / α, which keeps zero at zero."""
 
     alpha: LazyTensor
 
@@ -73,10 +76,12 @@ class Snake:
 
 @dataclass(frozen=True)
 class ResidualStack:
+    """Residual steps, each of two Snake activations and two convolutions."""
+
     steps: Sequence[tuple[Snake, Conv1d, Snake, Conv1d]]
 
     def __call__(self, x: Tensor, valid: Tensor) -> Tensor:
-        """`x` is zero wherever `valid` is, and so is the result."""
+        """Apply the steps. `x` must be zero wherever `valid` is, and so is the result."""
         for first_snake, first, second_snake, second in self.steps:
             x = second(second_snake(first(first_snake(x)) * valid)) * valid + x
         return x
@@ -84,7 +89,7 @@ class ResidualStack:
 
 @dataclass(frozen=True)
 class VocoderStage:
-    """`context` is the frames that it needs on either side of the window. Later stages need fewer."""
+    """One upsampling stage. `context` is the frames that it needs on either side; later stages need fewer."""
 
     upsample: Upsampling
     read_source: Conv1d
@@ -94,7 +99,7 @@ class VocoderStage:
 
 
 def _frames(x: Tensor, first: int, count: int, of: int) -> Tensor:
-    """Some of the `of` frames that `x` spans. N16: they are not cut along the last axis."""
+    """Slice `count` of the `of` frames that `x` spans. N16: they are not cut along the last axis."""
     return x.reshape(1, x.shape[1], of, -1).slice(2, first, first + count).reshape(1, x.shape[1], 1, -1)
 
 
@@ -115,16 +120,15 @@ def _fixed_conv(name: str, weight: Array, padding: tuple[int, int]) -> Conv1d:
 
 
 def _fourier_convs() -> tuple[Conv1d, Conv1d, Conv1d]:
-    """The STFT, its inverse, and the envelope that the inverse is divided by.
+    """Return convolutions for the STFT, its inverse, and the envelope that the inverse is divided by.
 
     The samples of a hop are channels, which keeps every axis short (G6). A spectrum is its real rows and then
     its imaginary ones.
     """
     hann = np.hanning(FFT + 1)[:-1]
     angles = 2 * np.pi * np.outer(np.arange(BINS), np.arange(FFT)) / FFT
-    basis = (
-        (np.concatenate([np.cos(angles), -np.sin(angles)]) * hann).round(12).reshape(2 * BINS, -1, FFT_HOP)
-    )
+    waves = np.concatenate([np.cos(angles), -np.sin(angles)])
+    basis = (waves * hann).round(12).reshape(2 * BINS, -1, FFT_HOP)
     shares = np.tile([1, *[2] * (BINS - 2), 1], 2)[:, None, None] / FFT
     return (
         _fixed_conv("stft", basis.transpose(0, 2, 1), (2, 1)),
@@ -135,7 +139,10 @@ def _fourier_convs() -> tuple[Conv1d, Conv1d, Conv1d]:
 
 @dataclass(frozen=True)
 class Vocoder:
-    """A window with its context gives what the whole utterance would, as all outside the utterance is kept zero."""
+    """HiFT's generator, from a mel spectrogram and a source signal to samples.
+
+    A window with its context gives what the whole utterance would, as all outside the utterance is kept zero.
+    """
 
     first: Conv1d
     stages: Sequence[VocoderStage]
@@ -143,6 +150,7 @@ class Vocoder:
 
     @property
     def hop(self) -> int:
+        """The samples that it gives for each mel frame."""
         return FFT_HOP * math.prod(stage.upsample.stride for stage in self.stages)
 
     def __call__(self, given: DeclareInput, size: int) -> dict[str, Tensor]:
@@ -155,7 +163,7 @@ class Vocoder:
             return stretched(_middle(valid_frames, frames, whole), x.shape[3] // frames)
 
         def one_longer(valid: Tensor) -> Tensor:
-            """A centred STFT has one step more than the samples have hops."""
+            """Extend a mask by one step, as a centred STFT has one step more than the samples have hops."""
             return valid.combine("maximum", _step_later(valid))
 
         spectrum = stft(to_channels(source))
@@ -163,9 +171,11 @@ class Vocoder:
         x = self.first(mel * valid_frames) * valid_frames
         for number, stage in enumerate(self.stages):
             with x.graph.scope(f"stage_{number}"):
-                x, frames = _middle(x, size + 2 * stage.context, frames), size + 2 * stage.context
+                x = _middle(x, size + 2 * stage.context, frames)
+                frames = size + 2 * stage.context
                 x = stage.upsample(x.apply("leaky_relu", alpha=0.1))
-                x = x * (valid := valid_at(x))
+                valid = valid_at(x)
+                x = x * valid
                 if stage is self.stages[-1]:  # the utterance gains a reflected step at its start
                     is_start = (valid - _step_later(valid)).apply("relu")
                     x, valid = _step_later(x) + _step_earlier(x, frames) * is_start, one_longer(valid)
@@ -202,9 +212,8 @@ def _conv(weights: Weights, rows: int, channels: int, kernel: int, part: Part = 
 def _stack(weights: Weights, width: int, kernel: int) -> ResidualStack:
     def half(side: int, number: int, dilation: int) -> tuple[Snake, Conv1d]:
         conv = _conv(weights / f"convs{side}" / number, width, width, kernel)
-        return Snake(weights.take(f"activations{side}.{number}.alpha", width)), replace(
-            conv, dilation=dilation
-        )
+        snake = Snake(weights.take(f"activations{side}.{number}.alpha", width))
+        return snake, replace(conv, dilation=dilation)
 
     return ResidualStack([(*half(1, n, dilation), *half(2, n, 1)) for n, dilation in enumerate(_DILATIONS)])
 
@@ -250,7 +259,7 @@ def _pitch(weights: Weights, bands: int) -> Windowed:
 
 
 def read_hift(location: Location, bands: int) -> tuple[Windowed, Windowed]:
-    """Its pitch predictor, and the vocoder itself."""
+    """Read HiFT's pitch predictor and its vocoder, for `bands` mel bands."""
     weights = _open(location)
     width, stored_bands, *_ = (*stored_shape(weights / "conv_pre"), 0)
     if stored_bands != bands:

@@ -1,4 +1,4 @@
-"""The Kanade codec's decoder and speaker head, with the vocoder and the WavLM that they work with."""
+"""Read the Kanade codec's decoder and speaker head, with the vocoder and the WavLM that they work with."""
 
 import math
 from collections.abc import Mapping
@@ -54,10 +54,10 @@ _FOR_TRAINING = ("ssl_feature_extractor.*", "feature_decoder.*", "conv_upsample.
 
 
 def _read_config(location: Location) -> Config:
-    if not (path := location.folder / CODEC_CONFIG).exists():
+    path = location.folder / CODEC_CONFIG
+    if not path.exists():
         raise CoremillError(
-            f"{location.name} has no {CODEC_CONFIG}. As `codec`, give the Kanade codec's own checkpoint. "
-            "Packages that are converted already go to `speak()`."
+            f"{location.name} has no {CODEC_CONFIG}. As `codec`, give the Kanade codec's own checkpoint."
         )
     return Config(read_yaml_object(path), path).section("model").section("init_args")
 
@@ -67,7 +67,8 @@ def _part(config: Config, name: str) -> Config:
 
 
 def _require(config: Config, key: str, wanted: object, default: object) -> None:
-    if (value := config.values.get(key, default)) != wanted:
+    value = config.values.get(key, default)
+    if value != wanted:
         raise UnsupportedError(f"{config.describe(key)} is {value!r}, and coremill builds only {wanted!r}.")
 
 
@@ -79,12 +80,13 @@ def _whole_numbers(config: Config, key: str, least: int, default: list[int] | No
 
 
 def _frames_per_code(config: Config, sample_rate: int) -> int:
-    """Under these settings, upstream's interpolation of the frames changes nothing."""
+    """Return the mel frames for each code, and refuse settings under which upstream would interpolate them."""
     config.choice("vocoder_name", ["hift"], "vocos")
     _require(config, "sample_rate", sample_rate, 24000)
     _require(config, "hop_length", hift.HOP, 256)
     _require(config, "padding", "same", "center")
-    _require(config, "mel_upsample_factor", frames := config.integer("downsample_factor", 2, least=2), 4)
+    frames = config.integer("downsample_factor", 2, least=2)
+    _require(config, "mel_upsample_factor", frames, 4)
     return frames
 
 
@@ -92,14 +94,18 @@ class _Transformer:
     def __init__(self, config: Config, weights: Weights) -> None:
         config.refuse("causal", "causal attention")
         _require(config, "use_rope", True, True)
-        self.config, self.weights, self.width = config, weights, config.size("dim")
-        self.heads, self.epsilon = config.size("n_heads"), config.number("norm_eps", 1e-5)
+        self.config = config
+        self.weights = weights
+        self.width = config.size("dim")
+        self.heads = config.size("n_heads")
+        self.epsilon = config.number("norm_eps", 1e-5)
         self.layers = [weights / "layers" / number for number in range(config.layer_count("n_layers"))]
         if self.width % (2 * self.heads):
             raise CoremillError(
                 f"{config.describe('n_heads')} must cut {self.width} into heads of even size."
             )
-        if (reach := config.size("window_size") // 2) > LONGEST_REACH:
+        reach = config.size("window_size") // 2
+        if reach > LONGEST_REACH:
             raise UnsupportedError(f"{config.describe('window_size')} is more than {2 * LONGEST_REACH + 1}.")
         self.sees = Neighbourhood(reach, self.width // self.heads, config.number("rope_theta", 500000))
 
@@ -179,16 +185,15 @@ def _voice_encoder(config: Config, weights: Weights, wavlm: Location, voice_widt
     features, head = read_wavlm(wavlm, max(layers)), _part(config, "global_encoder")
     head.refuse("skip_embed", "no first convolution")
     _require(head, "use_attn_pool", True, True)
-    if (given := features.project.weight.shape[0]) != head.size("input_channels"):
+    given = features.project.weight.shape[0]
+    if given != head.size("input_channels"):
         raise CoremillError(
             f"{wavlm.name} gives {given} channels, and the codec takes {head.size('input_channels')}. "
             "Use the WavLM that the codec was trained with."
         )
-    width, inner, scores = (
-        head.size("dim"),
-        head.size("intermediate_dim"),
-        head.size("attention_channels", 128),
-    )
+    width = head.size("dim")
+    inner = head.size("intermediate_dim")
+    scores = head.size("attention_channels", 128)
     backbone, pooling = weights / "backbone", weights / "pooling"
 
     def block(each: Weights) -> ConvNextBlock:
@@ -221,14 +226,15 @@ def _voice_encoder(config: Config, weights: Weights, wavlm: Location, voice_widt
 
 
 def read_sound(sources: Mapping[str, Location], speaker: PlapreRecipe) -> tuple[Windowed, ...]:
-    """The codec, the pitch predictor and the vocoder, and the speaker encoder if it has a source."""
+    """Read the codec, the pitch predictor and the vocoder, and the speaker encoder if it has a source."""
     location = sources[CODEC]
     config = _read_config(location)
     frames = _frames_per_code(config.section("config"), speaker.prompt.sample_rate)
     levels = _whole_numbers(_part(config, "local_quantizer"), "levels", 2)
     if math.prod(levels) > 1 << 31:
         raise CoremillError(f"{config.describe('local_quantizer')} has more levels than an index can hold.")
-    if (width := _part(config, "mel_decoder").size("adanorm_condition_dim")) != speaker.width:
+    width = _part(config, "mel_decoder").size("adanorm_condition_dim")
+    if width != speaker.width:
         raise CoremillError(
             f"The voices of {location.name} have {width} numbers, and the model's have {speaker.width}. "
             "Use the codec that the model was trained with."

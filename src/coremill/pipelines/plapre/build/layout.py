@@ -1,4 +1,4 @@
-"""Plapre's one package: a token a call, two states a layer, and the speaker's vector blended in the graph."""
+"""The `plapre` layout: one package, one token a call, two states a layer, and the speaker blended in the graph."""
 
 import io
 
@@ -50,18 +50,20 @@ def _as_npy(table: Array) -> bytes:
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    speaker, (rotary,) = _speaker(bundle), bundle.decoder.needs(Rotary)
-    decoder, context, ports = bundle.decoder, bundle.context, bundle.function("main", tokens=1)
+    """Add Plapre's package and its RoPE tables, and any sound components beside them."""
+    speaker = _speaker(bundle)
+    (rotary,) = bundle.decoder.needs(Rotary)
+    decoder = bundle.decoder
+    context = bundle.context
+    ports = bundle.function("main", tokens=1)
     ids, *_, voice, is_speaker = ports.declare(decoder_inputs(context, rotary.dim, speaker.recipe.width))
     for name, rows in zip(bundle.rotary_tables(rotary), rotary.tables(context), strict=True):
         bundle.files[f"rope_{name}.npy"] = _as_npy(rows)
     ports.seal("plapre")
 
     embeddings, _ = ports.graph.matrix(decoder.embedding.rows, Part.EMBEDDING)
-    x = (
-        to_channels(embeddings.gather(ids)) * (-is_speaker + 1)
-        + speaker(lambda name, shape: voice)["vectors"] * is_speaker
-    )
+    text = to_channels(embeddings.gather(ids)) * (-is_speaker + 1)
+    x = text + speaker(lambda name, shape: voice)["vectors"] * is_speaker
     x = decoder.run(x, PortContext(bundle, ports, _cache(bundle, ports)), decoder.layers)
     with ports.graph.scope("head"):
         logits = bundle.head(decoder.norm(x), 0, bundle.head.rows)

@@ -1,4 +1,4 @@
-"""A codec's decoder: from its indices and a voice to a mel spectrogram."""
+"""The layers of Kanade's decoder, from codec indices and a voice to a mel spectrogram."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,22 +20,23 @@ LONGEST_REACH = 64  # of one layer's attention. Every window is a multiple of it
 
 
 def _with_neighbours(x: Tensor, block: int) -> Tensor:
-    """(1, heads, T, width) to (heads, T / block, 3 * block, width): each block between the two beside it."""
+    """Put each block between its neighbours: (1, heads, T, width) to (heads, T / block, 3 * block, width)."""
     _, heads, length, width = x.shape
     blocks = x.between_zeros(2, block, block).reshape(heads, -1, block, width)
     return concat([blocks.slice(1, first, first + length // block) for first in range(3)], 2)
 
 
 class LocalAttention(EncoderAttention):
-    """A block of queries meets only the keys near it, so the cost is linear. Rotary turns adjacent pairs."""
+    """Sliding-window attention in blocks, whose cost is linear in the length."""
 
     def rotated(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Apply RoPE to adjacent pairs of channels."""
         cos, sin = rotation
         quarter_turn = np.kron(np.eye(x.shape[3] // 2), [[0, 1], [-1, 0]])
         return x * cos + x.matmul(x.graph.constant(quarter_turn)) * sin
 
     def mixed(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        """`mask` is (1, T / block, block, 3 * block)."""
+        """Attend within neighbouring blocks. `mask` is (1, T / block, block, 3 * block)."""
         assert mask
         k, v = (_with_neighbours(x, mask.shape[2]) for x in (k, v))
         scores = q.reshape(self.heads, -1, mask.shape[2], q.shape[3]).matmul(k, transpose_y=True).unscaled()
@@ -44,13 +45,14 @@ class LocalAttention(EncoderAttention):
 
 @dataclass(frozen=True)
 class ConditionedNorm:
-    """A norm whose shift and scale follow the voice, and so does the gate on its branch, if it has one."""
+    """Adaptive LayerNorm (adaLN): the voice sets its shift and scale, and the gate on its branch if it has one."""
 
     project: Linear
     width: int
     epsilon: float
 
     def given(self, condition: Tensor) -> tuple[Layer, list[Tensor]]:
+        """Return the norm for a condition, and a list that holds its gate, if any."""
         values = self.project(condition)
         shift, scale, *gate = values.split(1, *[self.width] * (values.shape[1] // self.width))
         return lambda x: x.normalize(1, self.epsilon) * (scale + 1) + shift, gate
@@ -58,6 +60,8 @@ class ConditionedNorm:
 
 @dataclass(frozen=True)
 class ConditionedBlock:
+    """A transformer block whose norms and residual gates depend on the voice (adaLN-Zero)."""
+
     attention_norm: ConditionedNorm
     attention: EncoderAttention
     mlp_norm: ConditionedNorm
@@ -72,20 +76,21 @@ class ConditionedBlock:
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    """Each position sees `reach` others on either side."""
+    """A sliding attention window, in which each position sees `reach` others on either side."""
 
     reach: int
     head_dim: int
     rope_theta: float
 
     def mask(self, valid: Tensor) -> Tensor:
+        """Return the additive mask for `LocalAttention`, which also hides padding."""
         block = max(8, 1 << (self.reach - 1).bit_length())
         distances = np.arange(-block, 2 * block) - np.arange(block)[:, None]
         keys = _with_neighbours(valid.reshape(1, 1, -1, 1), block).reshape(1, -1, 1, 3 * block)
         return additive_mask(keys * valid.graph.constant(np.abs(distances) <= self.reach))
 
     def rotation(self, valid: Tensor) -> Rotation:
-        """Only distances count, so every window starts at position 0."""
+        """Return RoPE's cos and sin. Only distances count, so every window starts at position 0."""
         frequencies = self.rope_theta ** -(np.arange(0, self.head_dim, 2) / self.head_dim)
         angles = np.outer(np.arange(valid.shape[3]), frequencies.repeat(2))
         name, shape = f"rotary {self.rope_theta}", (1, 1, *angles.shape)
@@ -95,7 +100,10 @@ class Neighbourhood:
 
 @dataclass(frozen=True)
 class MelDecoder:
-    """Padding changes nothing: its keys are masked, and its frames are zero before each convolution."""
+    """The codec's decoder: a transformer over indices, upsampling, a transformer conditioned on the voice, a postnet.
+
+    Padding changes nothing: its keys are masked, and its frames are zero before each convolution.
+    """
 
     embed: Linear
     prenet: Sequence[EncoderBlock]
@@ -110,6 +118,7 @@ class MelDecoder:
 
     @property
     def voice_width(self) -> int:
+        """The length of a speaker vector."""
         return self.norm.project.weight.shape[1]
 
     @property

@@ -26,9 +26,8 @@ class PlapreSamples(Samples):
 
     def calls(self, component: Component, files: Sequence[Path]) -> tuple[Component, list[CallInputs]] | None:
         """Return the inputs of the projection and the codec. The rest keep 8 bits or more, and are not rescaled."""
-        voices = (
-            np.random.default_rng(0).normal(0, _VOICE_RMS, (4, self.manifest.recipe.width)).astype(np.float32)
-        )
+        random = np.random.default_rng(0)
+        voices = random.normal(0, _VOICE_RMS, (4, self.manifest.recipe.width)).astype(np.float32)
         if component.name == SPEAKER:
             return component, [{SPEAKER: voice} for voice in voices]
         if not (isinstance(component, Windowed) and isinstance(component.recipe, CodecRecipe)):

@@ -31,6 +31,8 @@ from coremill.utils.hub import Location
 
 @dataclass(frozen=True)
 class SpeakerEncoder:
+    """The projection from a speaker vector to the input embedding that starts the prompt."""
+
     project: Linear
     recipe: PlapreRecipe
     name: str = SPEAKER

@@ -1,4 +1,4 @@
-"""The first layers of a WavLM of the Base kind, as transformers saves it."""
+"""The speaker encoder: the first layers of a WavLM Base, as transformers saves it, and Kanade's head on them."""
 
 import math
 from collections.abc import Sequence
@@ -26,17 +26,12 @@ from coremill.utils.hub import Location
 
 KERNELS, STRIDES = (10, 3, 3, 3, 3, 2, 2), (5, 2, 2, 2, 2, 2, 2)  # of the front's convolutions
 RATE, HOP, SPAN = 16000, 320, 400  # of the front's frames
-LEAD, ROW = (
-    10,
-    509,
-)  # at 24 kHz: a row gives the first convolution's steps of one frame, with the resampler's margins
-_STEPS, _SHARED_STEPS = (
-    64,
-    15,
-)  # of the first convolution: a frame's own, and those that it takes from the next
-_GAIN = (
-    8  # N8: lifts a quiet recording, and the norm's epsilon, clear of fp16's subnormals. The norm cancels it
-)
+# At 24 kHz, a row gives the first convolution's steps of one frame, with the resampler's margins.
+LEAD, ROW = 10, 509
+# The first convolution's steps: a frame's own, and those that it takes from the next.
+_STEPS, _SHARED_STEPS = 64, 15
+# N8: lifts a quiet recording, and the norm's epsilon, clear of fp16's subnormals. The norm cancels it.
+_GAIN = 8
 _VARIANCES = 1e-4, 1e4
 
 _NAMES = BlockNames(
@@ -49,7 +44,7 @@ _GATE_ROWS = 8
 
 
 def _resampled(rows: Tensor) -> Tensor:
-    """From 24 to 16 kHz with torchaudio's default filter: a sinc of six zero crossings under a Hann window."""
+    """Resample from 24 to 16 kHz with torchaudio's default filter: a Hann-windowed sinc of six zero crossings."""
     cutoff = 0.99 * 2 / 3
     crossings = np.clip(cutoff * (np.arange(-LEAD, LEAD + 3) - np.array([[0], [1.5]])), -6, 6)
     taps = (cutoff * np.sinc(crossings) * np.cos(crossings * np.pi / 12) ** 2).round(12)
@@ -64,14 +59,16 @@ def _mean(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class WaveFront:
-    """Each frame is a row of its own, which keeps every axis short (G6)."""
+    """WavLM's convolutional feature extractor. Each frame is a row of its own, which keeps every axis short (G6)."""
 
     convs: Sequence[Conv1d]
     over_time: LayerNorm
 
     def _normalized(self, x: Tensor, valid: Tensor) -> Tensor:
-        """Over the recording's own steps. `layer_norm` takes the variance, which would underflow in fp16."""
-        graph, norm, own = x.graph, self.over_time, valid.reshape(1, 1, -1, 1)
+        """Normalise over time, without padding. `layer_norm` takes the variance, which would underflow in fp16."""
+        graph = x.graph
+        norm = self.over_time
+        own = valid.reshape(1, 1, -1, 1)
         shared = own.between_zeros(2, 1, 0) * graph.constant(np.arange(_STEPS) < _SHARED_STEPS)
         counts = shared.combine("maximum", own.between_zeros(2, 0, 1))
         share = _mean(counts)
@@ -83,7 +80,7 @@ class WaveFront:
         return normal * (gain * root) + bias
 
     def __call__(self, rows: Tensor, valid: Tensor) -> Tensor:
-        """(1, 1, frames + 1, ROW) to (1, channels, 1, frames)."""
+        """Turn samples, (1, 1, frames + 1, ROW), into features, (1, channels, 1, frames)."""
         frames = valid.shape[3]
         x = gelu(self._normalized(self.convs[0](_resampled(rows)).unscaled(), valid))
         x = concat([x.slice(2, 0, frames), x.slice(2, 1, frames + 1).slice(3, 0, _SHARED_STEPS)], 3)
@@ -94,7 +91,7 @@ class WaveFront:
 
 @dataclass(frozen=True)
 class RelativeBias:
-    """T5's buckets: exact for near keys, and growing up to `max_distance`."""
+    """A relative position bias in T5's buckets: exact for near keys, and coarser up to `max_distance`."""
 
     table: LazyTensor  # [buckets, heads]
     max_distance: int
@@ -108,8 +105,10 @@ class RelativeBias:
         return np.asarray(self.table.floats()[buckets].T)
 
     def __call__(self, valid: Tensor) -> Tensor:
-        """(1, heads, frames, frames)"""
-        graph, frames, heads = valid.graph, valid.shape[3], self.table.shape[1]
+        """Return the bias as (1, heads, frames, frames)."""
+        graph = valid.graph
+        frames = valid.shape[3]
+        heads = self.table.shape[1]
         shape = (heads, 2 * frames - 1)
         table = LazyTensor(self.table.name, shape, lambda start, stop: self._by_distance(frames)[start:stop])
         keys = graph.constant(np.arange(frames) + frames - 1, DataType.INT32)
@@ -119,7 +118,7 @@ class RelativeBias:
 
 @dataclass(frozen=True)
 class GatedBlock:
-    """Each query scales the relative bias by a gate, which it takes from its head's part of the input."""
+    """A WavLM block, in which each query gates the relative bias by its head's part of the input."""
 
     block: EncoderBlock
     gate: Linear
@@ -135,6 +134,8 @@ class GatedBlock:
 
 @dataclass(frozen=True)
 class WavLm:
+    """WavLM's feature extractor, convolutional positions and first transformer blocks."""
+
     front: WaveFront
     front_norm: LayerNorm
     project: Linear
@@ -144,18 +145,23 @@ class WavLm:
     blocks: Sequence[GatedBlock]
 
     def __call__(self, rows: Tensor, valid: Tensor) -> list[Tensor]:
-        """Each block's output."""
+        """Return each block's output."""
         x = self.project(self.front_norm(self.front(rows, valid))) * valid
-        x, bias, mask = self.norm(gelu(self.positions(x)) + x), self.bias(valid), additive_mask(valid)
+        x = self.norm(gelu(self.positions(x)) + x)
+        bias = self.bias(valid)
+        mask = additive_mask(valid)
         outputs = []
         for number, block in enumerate(self.blocks):
             with x.graph.scope(f"block_{number}"):
-                outputs.append(x := block(x, bias, mask))
+                x = block(x, bias, mask)
+                outputs.append(x)
         return outputs
 
 
 @dataclass(frozen=True)
 class ConvNextBlock:
+    """A ConvNeXt block: a depthwise convolution, a norm and an MLP, with a layer scale."""
+
     conv: Conv1d
     norm: LayerNorm
     mlp: Mlp
@@ -167,6 +173,8 @@ class ConvNextBlock:
 
 @dataclass(frozen=True)
 class VoiceEncoder:
+    """The speaker encoder: WavLM features, ConvNeXt blocks and attentive statistics pooling."""
+
     features: WavLm
     layers: Sequence[int]  # those whose outputs are averaged, from 0
     embed: Conv1d
@@ -187,13 +195,15 @@ class VoiceEncoder:
             x = block(x, valid)
         x = self.final_norm(x)
         weights = (self.score(x).unscaled() + additive_mask(valid)).apply("softmax", axis=-1)
-        centred = x - (mean := (weights * x).sum(3))  # first, as the mean square less the mean's would cancel
+        mean = (weights * x).sum(3)
+        centred = x - mean  # first, as E[x²] - E[x]² would cancel in fp16
         variance = (weights * centred * centred).sum(3).apply("clip", alpha=_VARIANCES[0], beta=_VARIANCES[1])
         return {"vector": self.norm(self.project(concat([mean, variance.apply("sqrt")], 1))).reshape(1, -1)}
 
 
 def _read_config(location: Location, layers: int) -> Config:
-    if not (path := location.folder / "config.json").exists():
+    path = location.folder / "config.json"
+    if not path.exists():
         raise CoremillError(
             f"{location.name} has no config.json. As `speaker_encoder`, give a WavLM as transformers saves it."
         )
@@ -230,6 +240,7 @@ def _front(weights: Weights, widths: list[int]) -> WaveFront:
 
 
 def read_wavlm(location: Location, layers: int) -> WavLm:
+    """Read the first `layers` layers of a WavLM checkpoint."""
     config = _read_config(location, layers)
     tensors = by_plain_name(open_tensors(location), location.name, lambda name: name.removeprefix("wavlm."))
     weights, widths = Weights(tensors, location.name), [int(width) for width in config.numbers("conv_dim")]

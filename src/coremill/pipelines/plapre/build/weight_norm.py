@@ -1,4 +1,4 @@
-"""Convolutions that were saved with torch's weight norm, in either of its spellings, or with it folded in."""
+"""Read convolutions that were saved with torch's weight norm, in either of its spellings, or with it folded in."""
 
 from functools import cache
 
@@ -18,12 +18,15 @@ def _names(weights: Weights) -> tuple[str, str] | None:
 
 
 def stored_shape(weights: Weights) -> tuple[int, ...]:
-    return weights.peek(names[1] if (names := _names(weights)) else "weight").shape
+    """Return the shape of a convolution's weight, however it was saved."""
+    names = _names(weights)
+    return weights.peek(names[1] if names else "weight").shape
 
 
 def read_normed(weights: Weights, *shape: int, axis: int = 0) -> LazyTensor:
-    """Each index of `axis` has a gain, which is the norm of its values."""
-    if not (names := _names(weights)):
+    """Read a weight with its weight norm folded in. Each index of `axis` has a gain, which becomes its norm."""
+    names = _names(weights)
+    if not names:
         return weights.take("weight", *shape)
     direction = weights.take(names[1], *shape)
     gains = weights.take(names[0], *(size if n == axis else 1 for n, size in enumerate(shape)))

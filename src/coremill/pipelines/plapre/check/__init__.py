@@ -1,4 +1,4 @@
-"""Plapre, whose prompt starts with a voice."""
+"""Verify Plapre: the logits of a prompt that starts with a voice, and each stage that makes sound."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -56,15 +56,16 @@ _VOICE_LENGTH = 13.7  # that of Plapre's own
 
 
 def _component(reference: Reference, manifest: Manifest, name: str) -> Any:
-    """It joins the reference's model, so that it is given a compressed bundle's weights along with that."""
+    """Load a sound component's reference. It joins the reference model, and so gets a bundle's compressed weights."""
     if not hasattr(reference.model, name):
-        (load, files), cure = _LOADERS[name], f"Name its checkpoint in `sources`, as {name}=SOURCE."
-        if (source := manifest.source.components.get(name)) is None:
+        load, files = _LOADERS[name]
+        cure = f"Name its checkpoint in `sources`, as {name}=SOURCE."
+        source = manifest.source.components.get(name)
+        if source is None:
             raise CoremillError(f"This bundle does not say what its {name} was made from. {cure}")
         try:
-            reference.model.add_module(
-                name, load(locate(source.model, source.revision, files, ["*/*"]).folder)
-            )
+            folder = locate(source.model, source.revision, files, ["*/*"]).folder
+            reference.model.add_module(name, load(folder))
         except Exception as error:  # torch and transformers raise many kinds
             raise CoremillError(
                 f"The {name}'s source cannot be had: {str(error).rstrip('.')}. {cure}"
@@ -73,7 +74,7 @@ def _component(reference: Reference, manifest: Manifest, name: str) -> Any:
 
 
 def _hum(rate: int) -> Array:
-    """A buzz whose pitch and loudness waver, with some breath in it."""
+    """Return a buzz whose pitch and loudness waver, with some breath in it."""
     time = np.arange(round(_SECONDS * rate)) / rate
     buzz = (140 * time + 2 * np.sin(6 * time)) % 1 - 0.5
     breath = np.random.default_rng(0).standard_normal(len(time))
@@ -82,6 +83,8 @@ def _hum(rate: int) -> Array:
 
 @dataclass(frozen=True)
 class SoundCase:
+    """Random codes and a made-up recording, with what the reference makes of them at each stage."""
+
     codes: Array
     voice: Array
     mel: Array
@@ -92,6 +95,7 @@ class SoundCase:
 
     @staticmethod
     def of(reference: Reference, manifest: Manifest, voice: Array) -> "SoundCase | None":
+        """Run the reference's codec, vocoder and speaker encoder. Returns None if the bundle makes no sound."""
         settings = manifest.recipe
         if not (settings.codec and settings.vocoder):
             return None
@@ -112,17 +116,15 @@ class SoundCase:
         return SoundCase(codes, voice, mel.numpy(), pitch.numpy(), sound.numpy(), recording, heard)
 
     def measure(self, runner: Runner, limit: float | None) -> list[Comparison]:
+        """Compare each of the bundle's stages with the reference's."""
         maker = SoundMaker(runner, seed=0)
         pitch = maker.pitch(self.mel)
+        mel = maker.mel(self.codes, self.voice)
+        sound = maker.samples(self.mel, maker.source(pitch))
         found = [
-            compare("mel", maker.mel(self.codes, self.voice), self.mel, limit),
+            compare("mel", mel, self.mel, limit),
             compare("pitch", pitch, self.pitch, limit),
-            compare(
-                "sound",
-                maker.samples(self.mel, maker.source(pitch)),
-                self.sound.reshape(len(pitch), -1),
-                limit,
-            ),
+            compare("sound", sound, self.sound.reshape(len(pitch), -1), limit),
         ]
         if self.recorded_voice is not None:
             found.append(compare("voice", voice_of(runner, self.recording), self.recorded_voice[None], limit))
@@ -131,7 +133,7 @@ class SoundCase:
 
 @dataclass(frozen=True)
 class _SpokenCase:
-    """Each stage projects the voice itself, in a package or within the decoder."""
+    """A prompt with a voice. Each stage projects the voice itself, in a package or within the decoder."""
 
     voice: Array
     sequence: SequenceCase
@@ -149,9 +151,8 @@ def _expected_speaker_vector(reference: Reference, voice: Array) -> Array:
     reference.location.fetch([PROJECTION_FILE])
     try:
         state = torch.load(path, "cpu", weights_only=True)
-        return np.asarray(
-            (state["weight"].float() @ torch.tensor(voice) + state["bias"].float()).detach().numpy()
-        )
+        projected = state["weight"].float() @ torch.tensor(voice) + state["bias"].float()
+        return np.asarray(projected.detach().numpy())
     except Exception as error:  # torch raises many kinds
         raise CoremillError(
             f"torch cannot use {path}: {error}. Name the Plapre checkpoint with `against`."
@@ -159,7 +160,7 @@ def _expected_speaker_vector(reference: Reference, voice: Array) -> Array:
 
 
 def _voice(runner: Runner) -> Array:
-    """The first of the bundle's, or else a made-up one."""
+    """Return the bundle's first voice, or else a made-up one."""
     width, presets = runner.manifest.recipe.width, runner.folder / VOICES_FILE
     drawn = np.random.default_rng(0).standard_normal(width, np.float32)
     voices = read_voices(presets, width) if presets.exists() else {}
@@ -184,7 +185,10 @@ def _rotary_tables(context: int, reference: Reference) -> dict[str, tuple[str, A
 
 
 class PlapreFamily(Family):
+    """Verifies Plapre, as a bundle or as its lone published package."""
+
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Check the inputs, and return the maker of the case."""
         voice, prompt = _voice(runner), _prompt(runner, inputs.text)
 
         def make(reference: Reference) -> _SpokenCase:
@@ -195,6 +199,7 @@ class PlapreFamily(Family):
         return make
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """Yield a note on where the sound's reference comes from."""
         if manifest.recipe.codec:
             yield (
                 "transformers has no class for the codec or the vocoder, so their reference is coremill's own, in "
@@ -202,16 +207,14 @@ class PlapreFamily(Family):
             )
 
     def lone_contract(self, declared: DeclaredFunction) -> LoneContract | None:
+        """Return how to run a lone package, if it has Plapre's speaker input."""
         if not declared.has_input("speaker_embedding"):
             return None
         context, dim, width = (
             declared.shape(name)[-1] for name in ("causal_mask", "cos", "speaker_embedding")
         )
-        inputs, settings = (
-            declared.inputs(decoder_inputs(context, dim, width)),
-            PlapreRecipe(width, PROMPT),
-        )
-        return LoneContract("plapre", inputs, partial(_rotary_tables, context), settings)
+        inputs = declared.inputs(decoder_inputs(context, dim, width))
+        return LoneContract("plapre", inputs, partial(_rotary_tables, context), PlapreRecipe(width, PROMPT))
 
 
 FAMILIES = (PlapreFamily(),)

@@ -24,7 +24,9 @@ _RATE, _HOP, _STRIDES = 24000, 480, (8, 5, 3)
 
 
 class Tensors(torch.nn.Module):  # type: ignore[misc]
-    """Each matrix is some module's `weight`, so that a bundle's stored values can take its place.
+    """A checkpoint's tensors, with functional layers that look them up by name.
+
+    Each matrix is some module's `weight`, so that a bundle's stored values can take its place.
 
     Those that are `always_exact` are out of that reach. Weight norms are folded in.
     """
@@ -36,34 +38,39 @@ class Tensors(torch.nn.Module):  # type: ignore[misc]
         self.by_name = {name: tensor.float() for name, tensor in state.items()}
         for name in state:
             for direction, gain in _NORMED.items():
-                if (stem := name.removesuffix(direction)) != name:
+                stem = name.removesuffix(direction)
+                if stem != name:
                     values, gains = self.by_name.pop(name), self.by_name.pop(stem + gain)
                     self.by_name[f"{stem}weight"] = gains * values / values.norm(dim=(1, 2), keepdim=True)
         self.holders = torch.nn.ModuleList()
         for name, tensor in self.by_name.items():
             if tensor.ndim > 1 and not always_exact(name):
-                self.holders.append(holder := torch.nn.Module())
+                holder = torch.nn.Module()
+                self.holders.append(holder)
                 holder.weight = self.by_name[name] = torch.nn.Parameter(tensor.clone(), requires_grad=False)
 
     def pair(self, module: str) -> tuple[torch.Tensor, Any]:
-        """The weight, and the bias or None."""
+        """Return a module's weight, and its bias or None."""
         return self.by_name[f"{module}.weight"], self.by_name.get(f"{module}.bias")
 
     def linear(self, module: str, x: torch.Tensor) -> torch.Tensor:
+        """Apply the named linear layer."""
         weight, bias = self.pair(module)
         return torch.nn.functional.linear(x, weight.flatten(1), bias)
 
     def norm(self, module: str, x: torch.Tensor, epsilon: float = 1e-5) -> torch.Tensor:
+        """Apply the named LayerNorm over the last axis."""
         return torch.nn.functional.layer_norm(x, x.shape[-1:], *self.pair(module), epsilon)
 
     def conv(self, module: str, x: torch.Tensor, dilation: int = 1, groups: int = 1) -> torch.Tensor:
-        """[channels, time], keeping the length."""
+        """Apply the named convolution to [channels, time], keeping the length."""
         weight, bias = self.pair(module)
         padding = weight.shape[2] // 2 * dilation
         return torch.nn.functional.conv1d(x[None], weight, bias, 1, padding, dilation, groups)[0]
 
 
 def load_wavlm(folder: Path) -> Any:
+    """Load a WavLM with transformers, with its weight norm folded in."""
     with quiet():
         model, loading = transformers.WavLMModel.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
@@ -75,7 +82,7 @@ def load_wavlm(folder: Path) -> Any:
 
 
 def _at_16_khz(samples: torch.Tensor) -> torch.Tensor:
-    """From 24 kHz. Each result is a sum of its neighbours under torchaudio's default kernel."""
+    """Resample from 24 kHz to 16 kHz, with torchaudio's default kernel."""
     places = torch.arange(math.ceil(len(samples) / 1.5), dtype=torch.float64)[:, None] * 1.5
     neighbours = places.long() + torch.arange(-10, 12)
     distances = ((neighbours - places) * 0.66).clamp(-6, 6)
@@ -84,6 +91,8 @@ def _at_16_khz(samples: torch.Tensor) -> torch.Tensor:
 
 
 class Kanade(Tensors):
+    """The Kanade codec's decoder and speaker head."""
+
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
         state = {name: tensor for file in files for name, tensor in load_file(file).items()}
@@ -110,12 +119,10 @@ class Kanade(Tensors):
         def normed(module: str, x: torch.Tensor) -> tuple[torch.Tensor, Any]:
             if voice is None:
                 return self.norm(module, x, epsilon), 1
-            shift, scale, *gate = self.linear(f"{module}.condition_proj.1", functional.silu(voice)).split(
-                x.shape[1]
-            )
-            return functional.layer_norm(x, x.shape[1:], eps=epsilon) * (1 + scale) + shift, next(
-                iter(gate), 1
-            )
+            condition = self.linear(f"{module}.condition_proj.1", functional.silu(voice))
+            shift, scale, *gate = condition.split(x.shape[1])
+            normalized = functional.layer_norm(x, x.shape[1:], eps=epsilon)
+            return normalized * (1 + scale) + shift, gate[0] if gate else 1
 
         for layer in (f"{name}.layers.{number}" for number in range(config["n_layers"])):
             y, gate = normed(f"{layer}.attention_norm", x)
@@ -126,14 +133,13 @@ class Kanade(Tensors):
         return normed(f"{name}.norm", x)[0]
 
     def mel(self, codes: torch.Tensor, voice: torch.Tensor) -> torch.Tensor:
-        """[frames, bands]"""
+        """Decode indices and a voice into a mel spectrogram, [frames, bands]."""
         columns = []
         for level in self.config["local_quantizer"]["levels"]:
             columns.append((codes % level - level // 2) / (level // 2))
             codes = codes // level
-        x = self._transformer(
-            "mel_prenet", self.linear("local_quantizer.proj_out", torch.stack(columns, 1)), None
-        )
+        x = self.linear("local_quantizer.proj_out", torch.stack(columns, 1))
+        x = self._transformer("mel_prenet", x, None)
         stride = self.config["config"]["mel_upsample_factor"]
         x = functional.conv_transpose1d(x.T, *self.pair("mel_conv_upsample"), stride).T
         x = mel = self.linear("mel_decoder.output_proj", self._transformer("mel_decoder", x, voice))
@@ -143,6 +149,7 @@ class Kanade(Tensors):
         return mel + x
 
     def voice(self, wavlm: Any, samples: torch.Tensor) -> torch.Tensor:
+        """Return the speaker vector of 24 kHz samples."""
         frames = math.ceil(len(samples) / 24000 * 16000 / 320)
         margin = math.ceil(((320 * frames + 80) / 16000 * 24000 - len(samples)) / 2)
         states = wavlm(_at_16_khz(functional.pad(samples, (margin, margin)))[None], output_hidden_states=True)
@@ -162,7 +169,7 @@ class Kanade(Tensors):
 
 
 class Hift(Tensors):
-    """A mel spectrogram is [frames, bands]."""
+    """The HiFT vocoder. A mel spectrogram is [frames, bands]."""
 
     def __init__(self, folder: Path) -> None:
         if (path := folder / VOCODER_FILE).exists():
@@ -175,21 +182,23 @@ class Hift(Tensors):
         )
 
     def pitch(self, mel: torch.Tensor) -> torch.Tensor:
+        """Return each frame's pitch in hertz."""
         x = mel.T
         for number in range(0, 10, 2):
             x = functional.elu(self.conv(f"f0_predictor.condnet.{number}", x))
         return self.linear("f0_predictor.classifier", x.T)[:, 0].abs()
 
     def source(self, pitch: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
-        """`noise` is standard normal, one for each sample. It is shared out so that the harmonics' mix gets it all."""
+        """Return the harmonic source signal for a pitch.
+
+        `noise` is standard normal, one for each sample. It is shared out so that the harmonics' mix gets it all.
+        """
         mix = self.by_name["m_source.l_linear.weight"][0]
         cycles = (pitch.double() * _HOP / _RATE).cumsum(0)[None, None]
         cycles = functional.interpolate(cycles, scale_factor=_HOP, mode="linear")[0].T
         tones = torch.sin(2 * math.pi * cycles * torch.arange(1, len(mix) + 1)).float()
-        noises, is_voiced = (
-            noise[:, None] * functional.normalize(mix, dim=0),
-            pitch.repeat_interleave(_HOP) > 10,
-        )
+        noises = noise[:, None] * functional.normalize(mix, dim=0)
+        is_voiced = pitch.repeat_interleave(_HOP) > 10
         signals = torch.where(is_voiced[:, None], 0.1 * tones + 0.003 * noises, 0.1 / 3 * noises)
         return self.linear("m_source.l_linear", signals)[:, 0].tanh()
 
@@ -204,6 +213,7 @@ class Hift(Tensors):
         return x
 
     def sound(self, mel: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+        """Return the samples for a mel spectrogram and its source signal."""
         window = torch.hann_window(16)
         spectrum = torch.stft(source, 16, 4, window=window, return_complex=True)
         x, rows = self.conv("conv_pre", mel.T), torch.cat([spectrum.real, spectrum.imag])

@@ -1,4 +1,4 @@
-"""Have a model say a text."""
+"""Generate the codec indices for a text, one utterance at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,17 +25,37 @@ Decode = Callable[[Sequence[int], Array], Array]  # from indices and a voice to 
 
 @dataclass(frozen=True)
 class Utterance:
-    text: str  # as it was prepared
+    """One sentence of speech.
+
+    Attributes:
+        text: The text as the model read it, with numbers spelled out.
+        codes: The codec's indices.
+        tokens: All the token ids that the model wrote.
+        stop_reason: "eos", unless it was cut short.
+        audio: Float32 samples that start with the pause after the sentence before, or None with no codec.
+        prompt_tokens: The length of its prompt.
+    """
+
+    text: str
     codes: list[int]
-    tokens: list[int]  # all that the model wrote
+    tokens: list[int]
     stop_reason: StopReason
-    audio: Array | None = field(default=None, compare=False)  # it starts with the pause after the one before
+    audio: Array | None = field(default=None, compare=False)
     prompt_tokens: int = 0
 
 
 @dataclass(frozen=True)
 class Speech:
-    """`codes` are the codec's indices, 25 for a second. `audio` is there when there is a codec."""
+    """A spoken text.
+
+    Attributes:
+        codes: The codec's indices, 25 for a second.
+        stop_reason: That of the first utterance that was cut short, or else "eos".
+        engine: The name of the engine that ran the model.
+        utterances: Each sentence's own result.
+        audio: Float32 samples, or None if no sound was made.
+        sample_rate: In hertz.
+    """
 
     codes: list[int]
     stop_reason: StopReason
@@ -46,11 +66,12 @@ class Speech:
 
     @property
     def tokens(self) -> list[int]:
+        """The token ids of all utterances."""
         return [id for utterance in self.utterances for id in utterance.tokens]
 
 
 def prompt_ids(prompt: SpeechPrompt, tokenizer: Tokenizer, text: str) -> list[int]:
-    """The first id only holds the speaker's place."""
+    """Return the prompt's token ids for a text. The first is a placeholder for the speaker."""
     return [0, *tokenizer.encode_template(prompt.template, text=text)]
 
 
@@ -64,8 +85,13 @@ def _codes_by_id(prompt: SpeechPrompt, tokenizer: Tokenizer) -> dict[int, int]:
 
 
 class UtteranceMaker:
+    """Says texts in one voice, with one sampler."""
+
     def __init__(self, runner: Runner, voice: Array, sampler: Sampler, max_tokens: int) -> None:
-        self._runner, self._voice, self._sampler, self._max_tokens = runner, voice, sampler, max_tokens
+        self._runner = runner
+        self._voice = voice
+        self._sampler = sampler
+        self._max_tokens = max_tokens
         self._recipe = runner.manifest.recipe.prompt
         self._codes = _codes_by_id(self._recipe, runner.tokenizer)
         ends = [runner.tokenizer.find(token) for token in self._recipe.end_tokens]
@@ -74,7 +100,8 @@ class UtteranceMaker:
             self._end_ids |= set(runner.manifest.text.end_ids)
 
     def _prompt(self, text: str) -> Tokens:
-        ids, context = prompt_ids(self._recipe, self._runner.tokenizer, text), self._runner.manifest.context
+        ids = prompt_ids(self._recipe, self._runner.tokenizer, text)
+        context = self._runner.manifest.context
         if len(ids) >= context:
             raise ContextFullError(
                 f'"{text[:40]}..." makes a prompt of {len(ids)} tokens, which fills this bundle\'s context of '
@@ -89,16 +116,13 @@ class UtteranceMaker:
         if not codes:
             warn(f'The model made no sound for "{text[:40]}".')
         elif reply.stop_reason != "eos":
-            cure = (
-                "raise `max_tokens`"
-                if reply.stop_reason == "max_tokens"
-                else "convert with a larger `context`"
-            )
+            is_limited = reply.stop_reason == "max_tokens"
+            cure = "raise `max_tokens`" if is_limited else "convert with a larger `context`"
             warn(f'"{text[:40]}" was cut short after {len(codes)} codes. Use shorter sentences, or {cure}.')
         return Utterance(text, codes, reply.tokens, reply.stop_reason, prompt_tokens=len(prompt))
 
     def stream(self, text: str, split_sentences: bool, decode: Decode | None) -> Iterator[Utterance]:
-        """Bad text is refused now. Each utterance is made when it is asked for."""
+        """Check a text now, and return an iterator that generates each utterance when it is asked for."""
         prompts = [(each, self._prompt(each)) for each in utterances(self._recipe, text, split_sentences)]
 
         def said() -> Iterator[Utterance]:
@@ -119,6 +143,7 @@ class UtteranceMaker:
         return said()
 
     def speak(self, text: str, split_sentences: bool, decode: Decode | None) -> Speech:
+        """Say a whole text, and join its utterances."""
         said = tuple(self.stream(text, split_sentences, decode))
         codes = [code for utterance in said for code in utterance.codes]
         clips = [utterance.audio for utterance in said if utterance.audio is not None]

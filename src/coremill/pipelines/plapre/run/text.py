@@ -71,6 +71,7 @@ def utterances(prompt: SpeechPrompt, text: str, split_sentences: bool) -> list[s
         sentence = re.sub(r" ?-{2,} ?", ", ", sentence)  # the model never saw these, so they become a pause
         sentence = " ".join(_NUMBER.sub(partial(_spelled, prompt), sentence).split())
         pieces += _short_pieces(_DIALOGUE_DASH.sub("", sentence)) if split_sentences else [sentence]
-    if not (pieces := [piece for piece in pieces if piece.strip(", ")]):
+    pieces = [piece for piece in pieces if piece.strip(", ")]
+    if not pieces:
         raise CoremillError("The text is empty. Give something to say.")
     return pieces

@@ -1,4 +1,4 @@
-"""Choose a voice, and put it at the start of a prompt."""
+"""Choose a voice or take one from a recording, and put it at the start of a prompt."""
 
 import io
 import os
@@ -22,7 +22,7 @@ from coremill.utils.files import PathLike, open_input, read_json, user_path
 _LARGEST_VECTOR_FILE = 1 << 20
 SpeakerSource = PathLike | Sequence[float] | Array
 
-# Also those that the reader refuses by name. An MP3 frame's start is not UTF-16's mark, which is FF FE.
+# The first bytes of sound files. An MP3 frame's are not UTF-16's byte order mark, which is FF FE.
 _RECORDING = re.compile(
     rb"RIF[FX]|RF64|riff|fLaC|OggS|ID3|FORM|caff|\.snd|\xff[\xe2-\xfd]|....ftyp|\x1aE\xdf\xa3|0&\xb2u|#!AMR",
     re.DOTALL,
@@ -66,7 +66,7 @@ def _from_file(runner: Runner, path: Path, name: str | None, width: int) -> Arra
 
 
 def choose_voice(runner: Runner, name: str | None, speaker: SpeakerSource | None) -> Array:
-    """`speaker` is a vector, its file or a recording, and wins over `name`. With neither, the first voice."""
+    """Return a speaker vector: from `speaker` (a vector, its file or a recording), by `name`, or the first."""
     width, presets = runner.manifest.recipe.width, runner.folder / VOICES_FILE
     if speaker is None:
         with runner.reading():
@@ -80,7 +80,7 @@ def choose_voice(runner: Runner, name: str | None, speaker: SpeakerSource | None
 
 
 def with_speaker(runner: Runner, tokens: Tokens, voice: Array) -> Tokens:
-    """The voice takes the place of the first token."""
+    """Put a voice in the place of the first token."""
     given = {SPEAKER: voice}
     if SPEAKER not in runner.manifest.plans:  # the decoder projects it itself
         return replace(tokens, given={**tokens.given, **given})
@@ -88,7 +88,7 @@ def with_speaker(runner: Runner, tokens: Tokens, voice: Array) -> Tokens:
 
 
 def _start_of(recording: AudioSource, rate: int, wanted: int) -> Array:
-    """At `rate`. A file is read only until it has given more than `wanted` samples."""
+    """Return a recording's samples at `rate`. A file is read only until it has given more than `wanted`."""
     if not isinstance(recording, str | bytes | os.PathLike):
         if np.ndim(recording) != 1 or np.asarray(recording).dtype.kind != "f":
             raise CoremillError(f"A recording is a file, or a flat array of floats at {rate} Hz.")
@@ -103,7 +103,8 @@ def _start_of(recording: AudioSource, rate: int, wanted: int) -> Array:
 
 
 def _encode(runner: Runner, recipe: VoiceRecipe, samples: Array, rate: int) -> Array:
-    (frames, margin), hop = recipe.framing(len(samples), rate), recipe.hop * rate // recipe.inner_rate
+    frames, margin = recipe.framing(len(samples), rate)
+    hop = recipe.hop * rate // recipe.inner_rate
     size = recipe.window_for(frames)
     padded = window_of(samples, -margin - recipe.lead, size * hop + recipe.row)
     rows = np.lib.stride_tricks.sliding_window_view(padded, recipe.row)[::hop]
@@ -111,6 +112,7 @@ def _encode(runner: Runner, recipe: VoiceRecipe, samples: Array, rate: int) -> A
 
 
 def voice_of(runner: Runner, recording: AudioSource) -> Array:
+    """Return the speaker vector of a recording, from the bundle's speaker encoder."""
     speaker, recipe = runner.manifest.recipe, runner.manifest.recipe.voice
     name = os.fspath(recording) if isinstance(recording, str | os.PathLike) else "The audio"
     if recipe is None:
