@@ -6,10 +6,7 @@ PIPELINE = Pipeline(
     name="embed",
     task="embeds texts",
     bundle="run:Embedder",
-    methods={
-        "embed": "embed texts",
-        "stream_embeddings": "embed texts",
-    },
+    methods={"embed": "embed texts", "stream_embeddings": "embed texts"},
     recipe="recipe:EmbedRecipe",
     migrate="recipe:migrate",
     architectures={

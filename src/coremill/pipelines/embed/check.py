@@ -1,4 +1,4 @@
-"""Embedding models: the bundle pads each text, and the reference runs it alone and follows `modules.json`."""
+"""Verify embedding models: the bundle pads each text, and the reference runs it alone and follows `modules.json`."""
 
 import json
 from collections.abc import Callable
@@ -36,22 +36,22 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 
 
 def _texts(embedder: TextEncoder, given: str | None) -> list[EncodedText]:
-    """The caller's lines. Or else some scripts, a text that fills each length, and one that is mostly padding."""
+    """Tokenize the caller's lines, or else samples: several scripts, each length filled, and mostly padding."""
     prompt = embedder.choose_prompt(None, None)
     if given is not None:
-        if len(lines := given.split("\n")) > _MOST_TEXTS:
+        lines = given.split("\n")
+        if len(lines) > _MOST_TEXTS:
             raise CoremillError(f"The text has {len(lines)} lines, and verify takes up to {_MOST_TEXTS}.")
         texts = [window for line in lines for window, _ in embedder.windows(line, prompt)]
     else:
-        longest, trailing = (
-            embedder.windows(SAMPLE * (1 + embedder.limit // 100), prompt, truncate=True)[0][0],
-            embedder.recipe.trailing_ids,
-        )
+        longest = embedder.windows(SAMPLE * (1 + embedder.limit // 100), prompt, truncate=True)[0][0]
+        trailing = embedder.recipe.trailing_ids
         lengths = sorted(embedder.lengths.values())
         counts = [count - len(trailing) for count in (*lengths, *(length + 1 for length in lengths[-2:-1]))]
         texts = [embedder.windows(text, prompt, truncate=True)[0][0] for text in _SHORT_TEXTS]
         texts += [EncodedText([*longest.ids[:count], *trailing], longest.first_pooled) for count in counts]
-    if not (texts := [text for text in texts if len(text.ids) > text.first_pooled]):
+    texts = [text for text in texts if len(text.ids) > text.first_pooled]
+    if not texts:
         raise CoremillError("The text has no tokens to compare. Give a longer one.")
     return texts
 
@@ -67,18 +67,18 @@ def _dense(folder: Any, config: dict[str, Any]) -> Step:
 
 
 def _modules(reference: Reference, pooling: str) -> tuple[str, list[Step]]:
-    """The pooling and the steps after it. A bare model has the `pooling` that it was converted with."""
+    """Return the source's pooling and the steps after it. A bare model has the `pooling` that is given."""
     location, steps = reference.location, list[Step]()
     listed = location.folder / "modules.json"
     for module in read_json(listed) if listed.exists() else ():
         kind, path = module["type"].rpartition(".")[2], module["path"]
         if kind in ("Pooling", "Dense"):
             location.fetch([f"{path}/*"])
-            config = read_json_object((folder := inside(location.folder, path, listed)) / "config.json")
+            folder = inside(location.folder, path, listed)
+            config = read_json_object(folder / "config.json")
         if kind == "Pooling":
-            named = json.dumps(
-                config.get("pooling_mode") or [key for key, value in config.items() if value is True]
-            )
+            flags = [key for key, value in config.items() if value is True]
+            named = json.dumps(config.get("pooling_mode") or flags)
             pooling = "first" if "cls" in named else "last" if "lasttoken" in named else "mean"
         elif kind == "Dense":
             steps.append(_dense(folder, config))
@@ -115,9 +115,8 @@ def _case(reference: Reference, embedder: TextEncoder, texts: list[EncodedText])
         for step in steps:
             vector = step(vector)
         vectors.append(vector.numpy())
-        sequences.append(
-            SequenceCase(Tokens.of(text.ids), [], Expected(vectors[-1], [out for (out,) in layers]))
-        )
+        expected = Expected(vectors[-1], [out for (out,) in layers])
+        sequences.append(SequenceCase(Tokens.of(text.ids), [], expected))
     if len(vectors[0]) != embedder.recipe.width:
         raise CoremillError(
             f"{reference.location.name} makes vectors of {len(vectors[0])} numbers and the bundle of "
@@ -127,22 +126,25 @@ def _case(reference: Reference, embedder: TextEncoder, texts: list[EncodedText])
 
 
 class EmbeddingFamily(Family):
+    """Verifies an embedding model's vectors and its tokenization."""
+
     has_logits = False
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
-        texts = _texts(embedder := TextEncoder(runner), inputs.text)
+        """Check the inputs, and return the maker of the case."""
+        embedder = TextEncoder(runner)
+        texts = _texts(embedder, inputs.text)
         return lambda reference: _case(reference, embedder, texts)
 
     def check_prompt(self, runner: Runner, reference: Reference, adapter: PathLike | None) -> PromptCheck:
+        """Compare the bundle's token ids for some texts with those that transformers makes."""
         embedder = TextEncoder(runner)
         texts = [*_SHORT_TEXTS, SAMPLE * (1 + embedder.limit // 100)]
         try:
             with quiet():
                 tokenizer = load_source_tokenizer(transformers.AutoTokenizer, reference, adapter)
-                if any(
-                    read_json_object(f).get("do_lower_case")
-                    for f in reference.folder.glob("sentence_*_config.json")
-                ):
+                settings = map(read_json_object, reference.folder.glob("sentence_*_config.json"))
+                if any(each.get("do_lower_case") for each in settings):
                     backend = tokenizer.backend_tokenizer
                     own = [] if backend.normalizer is None else [backend.normalizer]
                     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
@@ -150,7 +152,8 @@ class EmbeddingFamily(Family):
         except Exception as error:  # transformers raises many kinds
             return PromptCheck(None, f"The texts' ids were not compared, as transformers made none: {error}")
         for text, theirs in zip(texts, expected, strict=True):
-            if (ours := embedder.encode(text, truncate=True)) != theirs:
+            ours = embedder.encode(text, truncate=True)
+            if ours != theirs:
                 first = common_prefix(ours, theirs)
                 return PromptCheck(
                     False,

@@ -11,7 +11,9 @@ Pooling = Literal["mean", "first", "last"]
 
 
 class EmbedRecipe(Recipe, frozen=True, tag="pooled"):
-    """A prompt and a text, between the leading and trailing ids, go through the shortest plan that holds them.
+    """What a host needs to embed a text.
+
+    A prompt and a text, between the leading and trailing ids, go through the shortest plan that holds them.
 
     The longest plan sets where a text is cut. `pooling` says which tokens share the input `pool_weights`.
     """

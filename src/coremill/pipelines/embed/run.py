@@ -25,12 +25,14 @@ _SMALLEST_NORM = 1e-12
 
 @dataclass(frozen=True)
 class EncodedText:
+    """The token ids of one window, and the index of the first that is pooled."""
+
     ids: list[int]
     first_pooled: int = 0
 
 
 def as_texts(texts: Any) -> list[Text]:
-    """One text counts as a list of one."""
+    """Check `texts`, and return them as a list. One text counts as a list of one."""
     if isinstance(texts, str):
         return [texts]
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | Mapping | set | frozenset):
@@ -58,6 +60,7 @@ class TextEncoder:
         self._room = self.limit - len(self.recipe.leading_ids) - len(self.recipe.trailing_ids)
 
     def choose_prompt(self, prompt: str | None, name: str | None) -> str:
+        """Return the text to put before each input: `prompt`, the one called `name`, or the model's default."""
         recipe = self.recipe
         for keyword, value in (("prompt", prompt), ("prompt_name", name)):
             if not isinstance(value, str | None):
@@ -88,9 +91,8 @@ class TextEncoder:
             return ids[len(leading) : len(ids) - len(trailing)][: self._room if truncate else None]
         is_too_long = len(prompt) + len(text) > MAX_CHARACTERS
         if truncate:
-            ids = self._tokenizer.encode_start(
-                (prompt + text[:MAX_CHARACTERS])[:MAX_CHARACTERS], self._room + 1
-            )
+            start = (prompt + text[:MAX_CHARACTERS])[:MAX_CHARACTERS]
+            ids = self._tokenizer.encode_start(start, self._room + 1)
             if len(ids) > self._room or not is_too_long:
                 return ids[: self._room]
         if is_too_long:
@@ -112,7 +114,8 @@ class TextEncoder:
         if len(ids) <= self._room:
             return [(EncodedText([*leading, *ids, *trailing], first_pooled), 1)]
         shared = common_prefix(prompt_ids, ids)  # the prompt's last token may have joined the text's first
-        if (step := self._room - shared) < self._room // 4:
+        step = self._room - shared
+        if step < self._room // 4:
             raise ContextFullError(
                 f"The prompt leaves too little of this bundle's {self.limit} tokens for the text."
             )
@@ -123,11 +126,10 @@ class TextEncoder:
         ]
 
     def pooled(self, text: EncodedText) -> Array:
-        """The package's result, which an overflow leaves not finite. With no token to pool, it pools zeros."""
+        """Return one window's vector, which an overflow leaves not finite. With no token to pool, it pools zeros."""
         count = len(text.ids)
-        plan = min(
-            (name for name, length in self.lengths.items() if length >= count), key=self.lengths.__getitem__
-        )
+        fitting = (name for name, length in self.lengths.items() if length >= count)
+        plan = min(fitting, key=self.lengths.__getitem__)
         weights = np.zeros(self.lengths[plan], np.float32)
         places = np.arange(text.first_pooled, count)
         places = {"mean": places, "first": places[:1], "last": places[-1:]}[self.recipe.pooling]
@@ -137,11 +139,13 @@ class TextEncoder:
         return result.reshape(-1).astype(np.float32)
 
     def width(self, dimensions: int | None) -> int:
+        """Check `dimensions`, and return the length of the vectors to give."""
         return check_int("dimensions", dimensions, 1, self.recipe.width) or self.recipe.width
 
     def vectors(
         self, texts: Sequence[Text], prompt: str, width: int, normalize: bool | None, truncate: bool
     ) -> Iterator[Array]:
+        """Yield each text's vector. That of a long text is the mean over its windows, weighted by their tokens."""
         scales = self.recipe.normalize if normalize is None else check_bool("normalize", normalize)
         for number, text in enumerate(progress.track("Embedding", texts), 1):
             try:
@@ -184,7 +188,7 @@ class Embedder(Bundle):
         normalize: bool | None = None,
         truncate: bool = False,
     ) -> Iterator[Array]:
-        """Yield the rows of `embed`, one at a time."""
+        """Yield each text's vector in turn. The arguments are those of `embed`."""
         embedder = self._embedder
         start, width = embedder.choose_prompt(prompt, prompt_name), embedder.width(dimensions)
         return embedder.vectors(as_texts(texts), start, width, normalize, check_bool("truncate", truncate))
@@ -209,15 +213,11 @@ class Embedder(Bundle):
             normalize: Whether to scale each vector to length 1. By default, as the model says.
             truncate: Whether to read only a long text's start. By default all of it is read, in windows.
         """
-        vectors = np.empty((len(listed := as_texts(texts)), self._embedder.width(dimensions)), np.float32)
-        rows = self.stream_embeddings(
-            listed,
-            prompt=prompt,
-            prompt_name=prompt_name,
-            dimensions=dimensions,
-            normalize=normalize,
-            truncate=truncate,
-        )
+        listed = as_texts(texts)
+        width = self._embedder.width(dimensions)
+        start = self._embedder.choose_prompt(prompt, prompt_name)
+        rows = self._embedder.vectors(listed, start, width, normalize, check_bool("truncate", truncate))
+        vectors = np.empty((len(listed), width), np.float32)
         for index, row in enumerate(rows):
             vectors[index] = row
         return vectors

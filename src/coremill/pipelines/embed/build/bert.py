@@ -1,4 +1,4 @@
-"""BERT: learned positions, attention in both directions, and a norm after each residual add."""
+"""Read BERT and RoBERTa: learned positions, bidirectional attention, and post-norm blocks."""
 
 import re
 from dataclasses import dataclass
@@ -23,10 +23,13 @@ _NAMES = BlockNames(
 
 @dataclass(frozen=True)
 class TextEncoderLayer:
+    """An encoder block in the place of a decoder's layer."""
+
     block: EncoderBlock
 
     @property
     def needs(self) -> tuple[Need, ...]:
+        """Nothing, as it has no KV cache."""
         return ()
 
     def __call__(self, x: Tensor, ctx: LayerContext) -> Tensor:
@@ -35,7 +38,7 @@ class TextEncoderLayer:
 
 @dataclass(frozen=True)
 class FirstTextEncoderLayer(TextEncoderLayer):
-    """Its input first gets each position's row, and a norm. A pass starts at 0, so the rows are constants."""
+    """The first layer, which adds position embeddings and a norm. A pass starts at 0, so they are constants."""
 
     positions: LazyTensor  # [positions, width]
     norm: Layer
@@ -50,12 +53,13 @@ class FirstTextEncoderLayer(TextEncoderLayer):
 
 
 def own_name(name: str) -> str:
-    """Checkpoints with a head wrap the encoder, and the oldest have TensorFlow's names for a norm."""
+    """Return a tensor's name without a task model's prefix, and without TensorFlow's names for a norm."""
     name = re.sub(r"^(ro)?berta?\.", "", name)
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
 def read_encoder(config: Config, weights: Weights, first_position: int = 0) -> Network:
+    """Read a BERT-style encoder whose positions start at row `first_position` of their table."""
     config.choice("position_embedding_type", ["absolute"], "absolute")
     config.refuse("is_decoder", "a causal mask")
     hidden, inner, heads = map(config.size, ("hidden_size", "intermediate_size", "num_attention_heads"))
@@ -75,7 +79,8 @@ def read_encoder(config: Config, weights: Weights, first_position: int = 0) -> N
         epsilon=epsilon,
         kind=PostNormBlock,
     )
-    tables, count = weights / "embeddings", config.integer("max_position_embeddings", 512, first_position + 1)
+    tables = weights / "embeddings"
+    count = config.integer("max_position_embeddings", 512, first_position + 1)
     words = tables.take("word_embeddings.weight", tables.peek("word_embeddings.weight").shape[0], hidden)
     types = tables.take("token_type_embeddings.weight", config.size("type_vocab_size", 2), hidden)
     positions = tables.take("position_embeddings.weight", count, hidden).rows(first_position, count)
@@ -83,18 +88,12 @@ def read_encoder(config: Config, weights: Weights, first_position: int = 0) -> N
     norm = read_layer_norm(tables / "LayerNorm", hidden, epsilon)
     blocks = FirstTextEncoderLayer(first, positions, norm), *map(TextEncoderLayer, rest)
     weights.ignore("pooler.*", "cls.*", "lm_head.*", "embeddings.position_ids", "embeddings.token_type_ids")
-    return Network(
-        Decoder(
-            Table("embeddings", words),
-            blocks,
-            lambda x: x,
-            bidirectional=True,
-            positions=count - first_position,
-        )
-    )
+    table = Table("embeddings", words)
+    return Network(Decoder(table, blocks, lambda x: x, bidirectional=True, positions=count - first_position))
 
 
 def read(checkpoint: Checkpoint) -> Network:
+    """Read a BERT checkpoint."""
     return read_encoder(checkpoint.config, checkpoint.weights)
 
 

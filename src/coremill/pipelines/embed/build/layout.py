@@ -1,4 +1,4 @@
-"""A text's vector in one pass, with a function for each of a few lengths. The functions share their weights."""
+"""The `embedding` layout: a text's vector in one pass, with functions of a few lengths that share weights."""
 
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _MOST_LENGTHS = 6  # Q10: each function that a device loads may hold its own cop
 
 
 def _lengths(context: int) -> list[int]:
-    """Each is about twice the one before."""
+    """Return the sequence lengths to build, each about twice the one before."""
     doubled = (_SHORTEST << step for step in range(context.bit_length()))
     return [*(length for length in doubled if length * 5 <= context * 4), context][-_MOST_LENGTHS:]
 
@@ -49,7 +49,7 @@ def _pooling(bundle: BundleBuilder, head: PoolingHead, named: Pooling | None) ->
 
 
 def _frame(bundle: BundleBuilder, folder: Path, lowercase: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The ids that the tokenizer puts before and after a text. Lowercasing goes into the bundle's tokenizer."""
+    """Return the ids that the tokenizer puts before and after a text, and add any lowercasing to the bundle's."""
     if not has_tokenizer(folder):
         raise CoremillError(f"{bundle.source.model} has no {TOKENIZER_NAME}. {NO_TOKENIZER_CURE}")
     tokenizer = load_tokenizer(folder / TOKENIZER_NAME)
@@ -90,18 +90,21 @@ def _build_chunk(bundle: BundleBuilder, head: PoolingHead, layers: range, tokens
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    """Add the encoder's packages, a plan for each length, and the recipe."""
     assert bundle.folder
     head = bundle.network.find(PoolingHead) or PoolingHead()
     pooling = _pooling(bundle, head, options.pooling)
     leading, trailing = _frame(bundle, bundle.folder, head.lowercase)
     _check_context(bundle, head, len(leading + trailing))
-    lengths, runs, calls = _lengths(bundle.context), choose_chunks(bundle, options.chunks), []
+    lengths = _lengths(bundle.context)
+    runs = choose_chunks(bundle, options.chunks)
+    calls = []
     for number, layers in enumerate(runs, 1):
         functions = [_build_chunk(bundle, head, layers, tokens) for tokens in lengths]
         calls.append(bundle.add_package(core_package(number, len(runs)), *functions))
     for tokens, own in zip(lengths, zip(*calls, strict=True), strict=True):
         bundle.plans[own[0].function] = Plan(tokens, own)
-    recipe = EmbedRecipe(
+    bundle.recipe = EmbedRecipe(
         plans=tuple(call.function for call in calls[0]),
         width=functions[0].outputs[roles.Result(VECTOR)].shape[-1],
         leading_ids=leading,
@@ -112,7 +115,6 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         prompts=dict(head.prompts),
         default_prompt=head.default_prompt,
     )
-    bundle.recipe = recipe
 
 
 LAYOUT = Layout(lay_out, takes=("chunks", "pooling"), is_foreign=False)

@@ -1,4 +1,4 @@
-"""What sentence-transformers adds to any model: `modules.json`, its prompts and its length limit."""
+"""Read what sentence-transformers adds to any model: `modules.json`, its prompts and its length limit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -36,13 +36,15 @@ _LONGEST_DEFAULT = 2048  # a pass holds a score for each pair of tokens
 
 @dataclass(frozen=True)
 class Projection:
+    """A Dense module: a linear layer and its activation."""
+
     linear: Linear
     activation: Layer
 
 
 @dataclass(frozen=True)
 class PoolingHead:
-    """Makes one vector of a text. The fields after `projections` are for the host."""
+    """Pools a text's token vectors into one, and projects it. The fields after `projections` are for the host."""
 
     pooling: Pooling | None = None  # None if the checkpoint does not say
     projections: tuple[Projection, ...] = ()
@@ -54,7 +56,7 @@ class PoolingHead:
     limit: int | None = None  # the tokens of a text that the source reads
 
     def __call__(self, x: Tensor, weights: Tensor) -> Tensor:
-        """[1, 1, width]. `weights` (1, 1, 1, T) add up to 1, so that no sum can overflow fp16."""
+        """Return the pooled vector, [1, 1, width]. `weights` (1, 1, 1, T) add up to 1, so no sum overflows fp16."""
         _, width, _, tokens = x.shape
         x = x.reshape(1, 1, width, tokens).matmul(weights, transpose_y=True).reshape(1, width, 1, 1)
         for projection in self.projections:
@@ -67,10 +69,12 @@ def _optional(file: Path) -> Config:
 
 
 def _modules(location: Location) -> list[tuple[str, str]]:
-    """Each one's kind and folder, from the pooling on. There are none in a bare checkpoint."""
-    if not (file := location.folder / _LIST).exists():
+    """Return each module's kind and folder, from the pooling on. A bare checkpoint has none."""
+    file = location.folder / _LIST
+    if not file.exists():
         return []
-    if not (isinstance(listed := read_json(file), list) and all(isinstance(each, dict) for each in listed)):
+    listed = read_json(file)
+    if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
         raise CoremillError(f"{file} is not a list of modules. Download it again.")
     modules = []
     for entry in (Config(values, file) for values in listed):
@@ -122,10 +126,10 @@ def _read_dense(location: Location, path: str, columns: int) -> Projection:
     config = _module_config(location, path)
     config.refuse("use_residual", "a residual around a dense layer")
     name = config.text("activation_function", "torch.nn.Tanh")
-    config = config.with_values(
-        activation_function=name.rpartition(".")[2] if name.startswith("torch.") else name
-    )
-    activation, folder = _ACTIVATIONS[config.choice("activation_function", _ACTIVATIONS)], config.file.parent
+    name = name.rpartition(".")[2] if name.startswith("torch.") else name
+    config = config.with_values(activation_function=name)
+    activation = _ACTIVATIONS[config.choice("activation_function", _ACTIVATIONS)]
+    folder = config.file.parent
     location.fetch([f"{path}/model.safetensors"])
     if not (folder / "model.safetensors").exists():
         location.fetch([f"{path}/pytorch_model.bin"])
@@ -138,10 +142,9 @@ def _read_dense(location: Location, path: str, columns: int) -> Projection:
 
 
 def _transformer_settings(checkpoint: Checkpoint) -> Config:
-    """Refuses whatever would make the token vectors other than those of the stock model on plain text."""
-    settings = _optional(
-        min(checkpoint.folder.glob("sentence_*_config.json"), default=checkpoint.folder / "-")
-    )
+    """Read the Transformer module's settings, and refuse any that would change the stock model's output."""
+    file = min(checkpoint.folder.glob("sentence_*_config.json"), default=checkpoint.folder / "-")
+    settings = _optional(file)
     settings.choice("transformer_task", ["feature-extraction"], "feature-extraction")
     for key in _LOADING_KEYS:
         settings.refuse(key, "a change to how the model is loaded or fed")
@@ -187,14 +190,14 @@ def _read_head(checkpoint: Checkpoint, modules: list[tuple[str, str]], width: in
 
 
 def _needs_no_head(checkpoint: Checkpoint) -> Checkpoint:
-    """A decoder that is published for embedding often has no vocabulary head, tied or not."""
+    """Tie the embeddings of a decoder that was published without an LM head, as embedding models often are."""
     if not _modules(checkpoint.location) or checkpoint.weights.has("lm_head.weight"):
         return checkpoint
     return replace(checkpoint, config=checkpoint.config.with_values(tie_word_embeddings=True))
 
 
 def _with_pooling_head(network: Network, checkpoint: Checkpoint) -> Network:
-    """A bare encoder gets one too, whose pooling is left to be named."""
+    """Add a pooling head to an embedding model. A bare encoder gets one too, with its pooling left to be named."""
     decoder, modules = network.decoder, _modules(checkpoint.location)
     if decoder is None or not (modules or decoder.bidirectional):
         return network
