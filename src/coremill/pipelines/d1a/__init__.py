@@ -6,9 +6,7 @@ PIPELINE = Pipeline(
     name="d1a",
     task="answers closed questions",
     bundle="run:Decider",
-    methods={
-        "decide": "answer closed questions",
-    },
+    methods={"decide": "answer closed questions"},
     recipe="recipe:DecideRecipe",
     migrate="recipe:migrate",
     variant="build:VARIANT",

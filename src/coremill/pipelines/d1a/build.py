@@ -50,7 +50,7 @@ class PointerHead:
     recipe: DecideRecipe
 
     def __call__(self, x: Tensor, decide: Tensor, options: Tensor, valid: Tensor) -> Tensor:
-        """Logits [Q, K]. `decide` [Q] and `options` [Q, K] are indices of tokens."""
+        """Return logits as [Q, K]. `decide` [Q] and `options` [Q, K] are indices of tokens."""
         width, tokens = self.query.weight.shape[0], x.shape[3]
         # N13: a gather leaves the Neural Engine, so every token is projected first.
         queries = to_rows(self.query(x) * width**-0.5).reshape(tokens, width)
@@ -60,7 +60,7 @@ class PointerHead:
 
 
 def _read_export(location: Location) -> Config | None:
-    """None for a checkpoint that is not D1A's."""
+    """Read and check d1a_config.json. Returns None for a checkpoint that is not D1A's."""
     folder = location.folder
     if not (folder / "d1a_config.json").exists():
         return None
@@ -71,7 +71,8 @@ def _read_export(location: Location) -> Config | None:
             f"Use the model's {_FORMAT} export."
         )
     export.choice("format", [_FORMAT])
-    if (version := export.integer("format_version")) != _VERSION:
+    version = export.integer("format_version")
+    if version != _VERSION:
         raise UnsupportedError(
             f"{export.describe('format_version')} is {version}, and coremill reads version {_VERSION}. "
             "Use an export of that version, or upgrade coremill."
@@ -89,7 +90,7 @@ def _read_export(location: Location) -> Config | None:
 
 
 def _read_ids(folder: Path, export: Config) -> dict[str, Any]:
-    """The tokenizer's ids, which must be those that the head was trained with."""
+    """Return the tokenizer's special ids, and check that the head was trained with the same."""
     tokenizer, named = load_tokenizer(folder / TOKENIZER_NAME), named_tokens(folder)
     start = tokenizer.token_to_id(named.get("bos_token", ""))
     ids = {
@@ -98,7 +99,8 @@ def _read_ids(folder: Path, export: Config) -> dict[str, Any]:
         "pad_id": tokenizer.token_to_id(named.get("pad_token", "")) or 0,
     }
     for key, found in ids.items():
-        if (recorded := export.numbers(key) if isinstance(found, list) else export.integer(key)) != found:
+        recorded = export.numbers(key) if isinstance(found, list) else export.integer(key)
+        if recorded != found:
             raise CoremillError(
                 f"{export.describe(key)} is {recorded}, but the tokenizer gives {found}. "
                 "Restore the export's own tokenizer files."
@@ -117,7 +119,8 @@ def _open_head(location: Location, export: Config) -> Weights:
 
 
 def _with_pointer_head(network: Network, checkpoint: Checkpoint) -> Network:
-    if (export := _read_export(checkpoint.location)) is None:
+    export = _read_export(checkpoint.location)
+    if export is None:
         return network
     assert network.decoder
     weights, hidden = _open_head(checkpoint.location, export), network.decoder.hidden_size
@@ -144,7 +147,7 @@ VARIANT = Variant(("gemma4", "gemma4_text"), _with_pointer_head, side_config=_re
 
 
 class _PackedContext(IndexedContext):
-    """Gives the blocks the contract's ports."""
+    """A layer context that feeds the blocks from the ports of D1A's published packages."""
 
     def __init__(self, bundle: BundleBuilder, ports: Ports, wanted_later: list[KVSpec]) -> None:
         super().__init__(bundle, ports, NoCache(), wanted_later)
@@ -190,7 +193,7 @@ def _build_chunk(bundle: BundleBuilder, layers: range, head: PointerHead, ports:
 
 
 def _in_contract_order(bundle: BundleBuilder, build: Callable[[Ports], Ports]) -> Ports:
-    """A first build shows which of the ports these layers use. Those between chunks come last."""
+    """Build a chunk with its ports in the published order, after a trial build that shows which it uses."""
     used = build(bundle.function("main", bundle.context)).inputs.values()
     ports = bundle.function("main", bundle.context)
     ports.declare(sorted(used, key=lambda port: [*_CONTRACT, port.name].index(port.name)))
@@ -198,7 +201,9 @@ def _in_contract_order(bundle: BundleBuilder, build: Callable[[Ports], Ports]) -
 
 
 def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    if (head := bundle.network.find(PointerHead)) is None:
+    """Add the model's chunks, the last with the pointer head, and the `decide` plan."""
+    head = bundle.network.find(PointerHead)
+    if head is None:
         raise UnsupportedError(
             f"The pointer layout is for a model with a pointer head, "
             f'and {bundle.source.model} is not one. Use `layout="native"`.'

@@ -1,4 +1,4 @@
-"""D1A: the bundle answers them packed, and the reference answers each alone."""
+"""Verify D1A: the bundle answers questions packed into one row, and the reference answers each alone."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +35,7 @@ _QUESTIONS = [
 
 
 def _sample(decider: Decider, context: int, text: str | None) -> Packed:
-    """The questions that this bundle can take. The built-in document fills half of what they leave."""
+    """Pack the sample questions that fit this bundle. The built-in document fills half of the context."""
 
     def takes_half_at_most(question: object) -> bool:
         try:
@@ -45,21 +45,22 @@ def _sample(decider: Decider, context: int, text: str | None) -> Packed:
         return len(alone.ids) <= context // 2
 
     questions = dict(enumerate(filter(takes_half_at_most, _QUESTIONS))) or {0: _QUESTIONS[0]}
-    request = read_request(
-        {"state": SAMPLE * (1 + context // 200) if text is None else text, "questions": questions}
-    )
+    state = SAMPLE * (1 + context // 200) if text is None else text
+    request = read_request({"state": state, "questions": questions})
     packed = decider.packer.encode(request, truncate=text is None)
     return packed if text is not None else replace(packed, state=packed.state[: max(context // 2, 2)])
 
 
 def _expected(reference: Reference, packed: Packed) -> list[Array]:
     location = reference.location
-    if not (path := location.folder / _EXPORT_FILE).exists():
+    path = location.folder / _EXPORT_FILE
+    if not path.exists():
         raise CoremillError(f"{location.name} has no {path.name}. Name the D1A export with `against`.")
     export = read_json_object(path)
     name = export.get("head") or "head.safetensors"
     location.fetch([name])
-    if not (head_file := inside(location.folder, name, path)).exists() or "temperature" not in export:
+    head_file = inside(location.folder, name, path)
+    if not head_file.exists() or "temperature" not in export:
         raise CoremillError(f"{location.name} lacks {name} or its temperature. Download it again.")
     head = {key: tensor.floats() for key, tensor in open_safetensors(head_file).items()}
     results = []
@@ -81,7 +82,7 @@ class _QuestionsCase:
     expected: list[Array]
 
     def measure(self, runner: Runner, limit: float | None) -> Measured:
-        """A question's error is the largest change in one of its probabilities, held to half the limit."""
+        """Compare the answers. A question's error is the largest change in a probability, held to half the limit."""
         pairs = list(zip(Decider(runner).probabilities(self.packed), self.expected, strict=True))
         errors = [float(np.nan_to_num(np.abs(ours - truth).max(), nan=np.inf)) for ours, truth in pairs]
         same = [bool(ours.argmax() == truth.argmax()) for ours, truth in pairs]
@@ -97,12 +98,16 @@ class _QuestionsCase:
 
 
 class D1AFamily(GemmaFamily):
+    """Verifies D1A's answers to sample questions."""
+
     side_config = _EXPORT_FILE
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a D1A export."""
         return (folder / _EXPORT_FILE).exists()
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Check the inputs, and return the maker of the case."""
         packed = _sample(Decider(runner), runner.manifest.context, inputs.text)
         return lambda reference: _QuestionsCase(packed, _expected(reference, packed))
 

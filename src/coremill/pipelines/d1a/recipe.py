@@ -6,7 +6,7 @@ from coremill.formats.manifest.recipes import Count, Positive, Recipe, old_recip
 
 
 class DecideRecipe(Recipe, frozen=True, tag="pointer"):
-    """A document and its questions share one row. A token sees the document and its own question."""
+    """What a host needs to pack a request into one row. A token sees the document and its own question."""
 
     pipeline: ClassVar[str] = "d1a"
 
@@ -26,9 +26,8 @@ DEFAULT_MODEL = "d1a-latest"
 
 def migrate(values: dict[str, Any]) -> dict[str, Any]:
     """Bring a manifest of format 1 or 2 up to date."""
-    if (recipe := old_recipe(values, "decide")) is None:
+    recipe = old_recipe(values, "decide")
+    if recipe is None:
         return values
-    return values | {
-        "pipeline": "d1a",
-        "recipe": {"kind": "pointer", "default_model": DEFAULT_MODEL} | recipe,
-    }
+    implied = {"kind": "pointer", "default_model": DEFAULT_MODEL}
+    return values | {"pipeline": "d1a", "recipe": implied | recipe}

@@ -25,19 +25,20 @@ def _by_key(keys: Iterable[str], probabilities: Array) -> dict[str, float]:
 
 
 def _choice_confidence(probabilities: Array) -> float:
-    """0 when all options are alike, and 1 when one has everything."""
+    """Return 0 when all options are equally likely, and 1 when one is certain."""
     count = len(probabilities)
     return float((probabilities.max() * count - 1) / (count - 1)) if count > 1 else 1.0
 
 
 def _score_confidence(probabilities: Array) -> float:
-    """1 when one level has everything, and 0 for a spread as wide as an even one."""
+    """Return 1 when one level is certain, and 0 for a spread as wide as a uniform one."""
     levels = np.arange(len(probabilities))
     spread = probabilities @ np.abs(levels - probabilities.argmax())
     return float(1 - spread / np.abs(levels - levels.mean()).mean()) if len(levels) > 1 else 1.0
 
 
 def answer(question: Question, probabilities: Array) -> dict[str, Any]:
+    """Return a question's entry in the response, given its options' probabilities."""
     if isinstance(question, YesNo):
         return {"type": "noul", "noul": _rounded(probabilities[1])}
     if isinstance(question, Choice):
@@ -68,7 +69,7 @@ class Decider(Bundle):
         self.packer = RequestPacker(self._tokenizer, self.recipe, manifest.context)
 
     def probabilities(self, packed: Packed, use_case: str | None = None) -> list[Array]:
-        """For each question, over its own options. An overflow leaves them NaN."""
+        """Return each question's probabilities over its own options. An overflow leaves them NaN."""
         recipe, context = self.recipe, self._runner.manifest.context
         temperature = recipe.use_case_temperatures.get(use_case or "", recipe.temperature)
         results = []

@@ -21,7 +21,7 @@ _MOST_TOKEN_CHARACTERS = 64
 
 @dataclass(frozen=True)
 class Branch:
-    """One question's tokens. The last is its decide mark."""
+    """One question's token ids, which end with the decide token, and the index at which each option ends."""
 
     ids: list[int]
     option_ends: list[int]
@@ -29,7 +29,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Packed:
-    """Every branch follows the state as if it were the only one."""
+    """A tokenized document (`state`) and its questions. Each follows the document as if it were the only one."""
 
     state: list[int]
     branches: Sequence[Branch]
@@ -38,10 +38,11 @@ class Packed:
 
     @property
     def ids(self) -> list[int]:
+        """The token ids of the whole row."""
         return [*self.state, *(id for branch in self.branches for id in branch.ids)]
 
     def passes(self, length: int, most_questions: int) -> Iterator["Packed"]:
-        """The questions in order, in as few rows as hold them."""
+        """Split the questions, in order, over as few rows as hold them."""
         row: list[Branch] = []
         for branch in self.branches:
             if len(row) == most_questions or len(Packed(self.state, [*row, branch]).ids) > length:
@@ -51,11 +52,14 @@ class Packed:
         yield replace(self, branches=row)
 
     def step(self, length: int, recipe: DecideRecipe) -> Step:
+        """Return the model's input for this row, padded to `length`."""
         ids, start = self.ids, len(self.state)
         segments, positions = np.full(length, -1), np.zeros(length, np.int64)
         segments[:start], positions[:start] = 0, np.arange(start)
         grid = (recipe.max_questions, recipe.max_options)
-        decide, options, valid = np.zeros(grid[0], np.int32), np.zeros(grid, np.int32), np.zeros(grid, bool)
+        decide = np.zeros(grid[0], np.int32)
+        options = np.zeros(grid, np.int32)
+        valid = np.zeros(grid, bool)
         for number, branch in enumerate(self.branches):
             stop, count = start + len(branch.ids), len(branch.option_ends)
             segments[start:stop] = number + 1
@@ -72,14 +76,18 @@ class Packed:
 
 
 class RequestPacker:
+    """Tokenizes requests for one bundle."""
+
     def __init__(self, tokenizer: Tokenizer, recipe: DecideRecipe, context: int) -> None:
-        self._tokenizer, self._recipe, self._context = tokenizer, recipe, context
+        self._tokenizer = tokenizer
+        self._recipe = recipe
+        self._context = context
         self._counted = max(_COUNTED_TOKENS, 2 * context)
         others = [token for token in recipe.escaped_tokens if not _BARRED.fullmatch(token)]
         self._special = re.compile("|".join(map(re.escape, sorted(others, key=len, reverse=True))) or "(?!)")
 
     def _text(self, text: str) -> list[int]:
-        """A look-alike of a special token is broken up with `¦`, as it was in training."""
+        """Tokenize a user's text. A special token's spelling is broken up with `¦`, as it was in training."""
         escaped = self._special.sub(lambda match: f"{match[0][0]}¦{match[0][1:]}", text)
         escaped = _BARRED.sub(r"<¦\1¦>", escaped)
         # Of a long text, which cannot fit, only the start is tokenized.
@@ -110,13 +118,14 @@ class RequestPacker:
         return Branch([*ids, decide], ends)
 
     def encode(self, request: Request, truncate: bool = False) -> Packed:
-        """The document must fit beside the longest question."""
+        """Tokenize a request. The document must fit beside the longest question, or with `truncate` is cut."""
         marks = [*self._recipe.leading_ids, self._recipe.delimiter_ids[0]]
         document = self._text(request.document)
         branches = {name: self._branch(name, question) for name, question in request.questions.items()}
         longest = max(branches, key=lambda name: len(branches[name].ids))
         asking = len(marks) + len(branches[longest].ids)
-        room, cure = self._context - asking, f"convert again with `context={asking + len(document)}` or more"
+        room = self._context - asking
+        cure = f"convert again with `context={asking + len(document)}` or more"
         at_least = "at least " * (len(document) == self._counted)
         if room < min(len(document), 1):
             raise ContextFullError(
@@ -128,6 +137,5 @@ class RequestPacker:
                 f"The document has {at_least}{len(document)} tokens, and this bundle's context of {self._context} has "
                 f"room for {room} beside question {longest!r}. Shorten it, cut it with `truncate=True`, or {cure}."
             )
-        return Packed(
-            [*marks, *document[:room]], list(branches.values()), max(len(document) - room, 0), at_least
-        )
+        dropped = max(len(document) - room, 0)
+        return Packed([*marks, *document[:room]], list(branches.values()), dropped, at_least)

@@ -1,4 +1,4 @@
-"""A request, checked and turned into the texts that the model reads. Their form is the one it was trained on."""
+"""Check a request, and render it into texts in the form that the model was trained on."""
 
 import json
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _OneOrMore = msgspec.Meta(min_length=1, max_length=MOST_OPTIONS)
 
 
 def render(value: Any, depth: int = 0) -> str:
-    """Any JSON value as text."""
+    """Render any JSON value as indented text."""
     if depth > _MOST_LEVELS:
         raise CoremillError(f"The request nests JSON more than {_MOST_LEVELS} levels deep. Flatten it.")
     indent = "  " * depth
@@ -40,27 +40,36 @@ class _Question(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, kw
 
 
 class YesNo(_Question, tag="noul"):
+    """A question that is answered with the probability of yes."""
+
     criteria: dict[Literal["false", "true"], Any] | None = None
 
     @property
     def options(self) -> list[str]:
+        """The texts of no and of yes."""
         criteria = self.criteria or {}
         return [_option("no", criteria.get("false")), _option("yes", criteria.get("true"))]
 
 
 class Choice(_Question, tag="choice"):
+    """A question that is answered with one of some named options."""
+
     criteria: Annotated[dict[str, Any], _OneOrMore]
 
     @property
     def options(self) -> list[str]:
+        """The text of each option."""
         return [_option(key, description) for key, description in self.criteria.items()]
 
 
 class Score(_Question, tag="score"):
+    """A question that is answered with a level on an ordered scale."""
+
     criteria: Annotated[list[Any], _OneOrMore]
 
     @property
     def options(self) -> list[str]:
+        """The text of each level."""
         return [render(level) for level in self.criteria]
 
 
@@ -76,6 +85,8 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class Request:
+    """A checked request, with its document rendered as text."""
+
     document: str
     questions: dict[str, Question]
     model: str | None
@@ -90,7 +101,7 @@ def _checked(value: Any, schema: Any, subject: str, form: str) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """A Python caller's tuples and number keys become what they would be in a file."""
+    """Round-trip a value through JSON, so that tuples and number keys become what they would be in a file."""
     try:
         text = json.dumps(value, ensure_ascii=False)
         if len(text) > MAX_CHARACTERS:
@@ -106,6 +117,7 @@ def _as_json(value: Any) -> Any:
 
 
 def read_request(value: Any) -> Request:
+    """Check a request's shape, and return it as a `Request`."""
     form = "A request is an object with state and questions, and may have model and use_case."
     envelope: _Envelope = _checked(_as_json(value), _Envelope, "The request", form)
     form = (
