@@ -1,4 +1,4 @@
-"""What the pipelines that transcribe speech share: options, results and subtitles."""
+"""What the pipelines that transcribe speech share: `Transcriber`, and its loop over a recording."""
 
 import math
 from collections import Counter
@@ -29,7 +29,7 @@ def _warn_of_cuts(name: str, cut: Sequence[Segment], count: int) -> None:
 
 
 class Segmenter(Protocol):
-    """One model's way through one recording."""
+    """Turns one recording into segments. Each transcription model has its own."""
 
     def segments(self, blocks: Iterator[Array], reached: Callable[[int], None]) -> Iterator[Segment]:
         """Transcribe blocks of 16 kHz samples. `reached` is told the sample at which each window starts."""
@@ -101,7 +101,8 @@ def transcribe_with(segmenter: Segmenter, audio: AudioSource, track: int | None,
             segments = tuple(segmenter.segments(counted(), reached))
         finally:
             progress.report(activity, total, total)
-    if cut := [segment for segment in segments if segment.stop_reason != "eos"]:
+    cut = [segment for segment in segments if segment.stop_reason != "eos"]
+    if cut:
         _warn_of_cuts(recording.name, cut, len(segments))
     spoken = Counter[str | None]({None: 0})
     for segment in filter(lambda each: each.language, segments):

@@ -1,4 +1,4 @@
-"""SRT and WebVTT, in cues of up to two lines."""
+"""Write SRT and WebVTT subtitles, in cues of up to two lines."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 
 _COLUMNS = 42  # of a line. A Chinese or Japanese character takes two
 _SHORTEST, _LONGEST = 1000, 7000  # milliseconds
-_PAUSES = dict.fromkeys(".?!。？！", 0.3) | dict.fromkeys(
-    ",;:、，；：", 0.2
-)  # what each is worth against balance
+# The bonus for breaking a line after each punctuation mark, weighed against the lines' imbalance.
+_PAUSES = dict.fromkeys(".?!。？！", 0.3) | dict.fromkeys(",;:、，；：", 0.2)
 UNSPACED = re.compile("[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")  # Chinese and Japanese
 
 
@@ -40,15 +39,17 @@ def _width(character: str) -> int:
 
 
 class _Breaker:
-    """Breaks one segment's text. Places are indices of its characters."""
+    """Breaks one segment's text into cues and lines. A place is the index of a character."""
 
     def __init__(self, segment: Segment) -> None:
         self._text = text = " ".join(re.sub(r"[\x00-\x1f\x7f]", " ", segment.text).split())
         self._columns = list(accumulate(map(_width, text), initial=0))
         anchors, place = [], 0
         for word in segment.words or ():
-            if (found := text.find(word.text, place)) >= 0:
-                anchors += [(found, word.start), (place := found + len(word.text), word.end)]
+            found = text.find(word.text, place)
+            if found >= 0:
+                place = found + len(word.text)
+                anchors += [(found, word.start), (place, word.end)]
         self._places, self._times = np.array(anchors or [(0, segment.start), (len(text), segment.end)]).T
 
     def _time(self, place: int) -> int:
@@ -61,7 +62,7 @@ class _Breaker:
         return self._columns[self._end(stop)] - self._columns[start]
 
     def _breaks(self, start: int, stop: int) -> list[int]:
-        """Between words. Only what would not fit a line is broken elsewhere, and never before a mark."""
+        """Return the places to break: between words, or inside one too long for a line, but not before an accent."""
         text, inner = self._text, range(start + 1, self._end(stop))
         between = [
             at for at in inner if text[at - 1] == " " or (UNSPACED.match(text[at]) and text[at].isalnum())
@@ -78,13 +79,17 @@ class _Breaker:
         return min(breaks, key=cost)
 
     def cues(self, start: int = 0, stop: int | None = None) -> Iterator[_Cue]:
-        if (stop := len(self._text) if stop is None else stop) == start:
+        stop = len(self._text) if stop is None else stop
+        if stop == start:
             return
-        breaks, first, last = self._breaks(start, stop), self._time(start), self._time(self._end(stop))
+        breaks = self._breaks(start, stop)
+        first = self._time(start)
+        last = self._time(self._end(stop))
         fitting = [at for at in breaks if max(self._span(start, at), self._span(at, stop)) <= _COLUMNS]
         is_one_line = self._span(start, stop) <= _COLUMNS
         if breaks and (last - first > _LONGEST or not (is_one_line or fitting)):
-            yield from self.cues(start, middle := self._best(breaks, start, stop))
+            middle = self._best(breaks, start, stop)
+            yield from self.cues(start, middle)
             yield from self.cues(middle, stop)
             return
         cuts = (
@@ -94,7 +99,7 @@ class _Breaker:
 
 
 def _cues(segments: Sequence[Segment]) -> Iterator[_Cue]:
-    """In order, with no overlap. A brief one stays longer where there is room."""
+    """Yield the cues in order, with no overlap. A brief one stays longer where there is room."""
     cues, reached = [cue for segment in segments for cue in _Breaker(segment).cues()], 0
     for cue, following in zip(cues, [*cues[1:], None], strict=False):
         start = max(cue.start, reached)
@@ -109,7 +114,7 @@ def _clock(milliseconds: int, mark: str) -> str:
 
 
 def _as_srt_text(line: str) -> str:
-    """SRT has no escapes. An invisible word joiner breaks up what players would take for a tag or an arrow."""
+    """Put a word joiner in what players would take for a tag or an arrow, as SRT has no escapes."""
     return re.sub(r"<(?=\s*[/\w])|\{|\\|--(?=>)", "\\g<0>\u2060", line)
 
 
@@ -120,17 +125,12 @@ _FORMATS: dict[str, tuple[str, str, Callable[[str], str]]] = {
 
 
 def write_subtitles(segments: Sequence[Segment], format: str) -> str:
+    """Return segments as the text of an "srt" or a "vtt" file."""
     if format not in tuple(_FORMATS):
         raise option_error("format", '"srt" or "vtt"', format)
     heading, mark, as_text = _FORMATS[format]
-    return heading + "".join(
-        "\n".join(
-            [
-                str(number),
-                f"{_clock(cue.start, mark)} --> {_clock(cue.end, mark)}",
-                *map(as_text, cue.lines),
-                "\n",
-            ]
-        )
-        for number, cue in enumerate(_cues(segments), 1)
-    )
+    blocks = []
+    for number, cue in enumerate(_cues(segments), 1):
+        times = f"{_clock(cue.start, mark)} --> {_clock(cue.end, mark)}"
+        blocks.append("\n".join([str(number), times, *map(as_text, cue.lines), "\n"]))
+    return heading + "".join(blocks)

@@ -1,12 +1,9 @@
-"""What a caller asks of a transcript, and what they get."""
+"""The options and the results of a transcription."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-import numpy as np
-
-from coremill.errors import CoremillError, OptionError
-from coremill.formats.tensors import Array
+from coremill.errors import OptionError
 from coremill.runtime.session import StopReason
 from coremill.transcription.subtitles import UNSPACED, write_subtitles
 from coremill.utils.keywords import check_bool, check_float, check_int, option_error
@@ -14,7 +11,7 @@ from coremill.utils.keywords import check_bool, check_float, check_int, option_e
 
 @dataclass(frozen=True)
 class TranscribeOptions:
-    """Checked when it is made."""
+    """The keywords of `Transcriber.transcribe`, checked on creation."""
 
     language: str | None = None
     context_text: str | None = None
@@ -41,7 +38,7 @@ class TranscribeOptions:
 
 @dataclass(frozen=True)
 class Word:
-    """With the punctuation that is written against it."""
+    """A word with its attached punctuation, and its start and end in seconds."""
 
     start: float  # seconds
     end: float
@@ -50,7 +47,17 @@ class Word:
 
 @dataclass(frozen=True)
 class Segment:
-    """The last four fields are those of the window that it was heard in. Only Whisper gives them."""
+    """A stretch of a transcript, with its start and end in seconds.
+
+    Attributes:
+        tokens: The token ids that the model wrote for it.
+        stop_reason: "eos", unless its text was cut short.
+        words: Each word's timestamps, if `word_times` was asked for.
+        temperature: That at which its window was decoded. Only Whisper gives this and the next three.
+        mean_logprob: The mean log-probability of its window's tokens.
+        compression_ratio: The zlib ratio of its window's text, which is high if the model loops.
+        no_speech_probability: The model's estimate that nobody speaks in its window.
+    """
 
     start: float  # seconds
     end: float
@@ -67,7 +74,15 @@ class Segment:
 
 @dataclass(frozen=True)
 class Transcript:
-    """`language` is the one spoken longest. `stop_reason` is that of the first segment cut short, if any."""
+    """The transcript of a recording.
+
+    Attributes:
+        text: The segments' texts, joined.
+        language: The one that is spoken longest, or None.
+        stop_reason: That of the first segment that was cut short, or else "eos".
+        engine: The name of the engine that ran the model.
+        segments: The timed parts, in order.
+    """
 
     text: str
     language: str | None
@@ -80,15 +95,16 @@ class Transcript:
 
     @property
     def tokens(self) -> list[int]:
+        """The token ids of all segments."""
         return [id for segment in self.segments for id in segment.tokens]
 
     def subtitles(self, format: str) -> str:
-        """The text of an "srt" or a "vtt" file."""
+        """Return the text of a subtitle file. `format` is "srt" or "vtt"."""
         return write_subtitles(self.segments, format)
 
 
 def language_code(names: Mapping[str, str], language: str) -> str:
-    """From an English name or a code, in any case."""
+    """Return a language's code, given its English name or its code in any case."""
     for code, name in names.items():
         if language.strip().lower() in (code, name.lower()):
             return code
@@ -97,15 +113,8 @@ def language_code(names: Mapping[str, str], language: str) -> str:
 
 
 def joined(texts: Iterable[str]) -> str:
+    """Join texts with spaces, except between Chinese or Japanese characters."""
     whole = ""
     for text in filter(None, texts):
         whole += text if not whole or (UNSPACED.match(whole[-1]) and UNSPACED.match(text)) else f" {text}"
     return whole
-
-
-def require_finite_audio(values: Array) -> None:
-    if not np.isfinite(values).all():
-        raise CoremillError(
-            "The audio's vectors are not finite, most likely from an fp16 overflow in the audio package. "
-            '`verify(audio=...)` names the op; converting with `precision="fp32"` avoids it.'
-        )
