@@ -1,4 +1,4 @@
-"""Sound as 16 kHz mono samples, read a block at a time from a file of any rate and channel count."""
+"""Read sound of any rate and channel count as blocks of 16 kHz mono samples, and cut it at pauses."""
 
 import os
 import re
@@ -70,12 +70,14 @@ SUFFIXES = (
 
 class _Stream(soundfile.SoundFile):  # type: ignore[misc]
     def seekable(self) -> bool:
-        """Otherwise soundfile seeks after each read, and a seek in an MP3 garbles the next frames."""
+        """Return False. Otherwise soundfile seeks after each read, and a seek in an MP3 garbles the next frames."""
         return False
 
 
 @dataclass(frozen=True)
 class AudioStream:
+    """An open recording, which yields blocks of 16 kHz mono samples."""
+
     name: str
     seconds: float  # as the file states it
     blocks: Iterator[Array]
@@ -96,7 +98,10 @@ def checked_samples(samples: Array, name: str = "The audio") -> Array:
 
 
 def _why_it_stopped_early(stream: _Stream) -> str | None:
-    """libsndfile reads only the first of joined streams, guesses some MP3s' lengths, and trusts a WAV's header."""
+    """Return why much of a file was left unread, or None if it was not.
+
+    libsndfile reads only the first of joined streams, guesses some MP3s' lengths, and trusts a WAV's header.
+    """
     rest = os.pread(stream.name, _MOST_UNREAD + 1, os.lseek(stream.name, 0, os.SEEK_CUR))
     if len(rest) <= _MOST_UNREAD or rest.startswith(_TRAILING_TAGS):
         return None
@@ -104,11 +109,8 @@ def _why_it_stopped_early(stream: _Stream) -> str | None:
         return "its decoder stops: it is several files joined, or does not state its length. Save it again as WAV"
     chunk = _CHUNK.match(rest)
     is_chunk = chunk and int.from_bytes(chunk[1], "little") < os.fstat(stream.name).st_size
-    if (
-        stream.format in ("WAV", "WAVEX")
-        and (not is_chunk or rest.startswith(b"RIFF"))
-        and (any(rest) or not stream.frames)
-    ):
+    has_stray_data = (not is_chunk or rest.startswith(b"RIFF")) and (any(rest) or not stream.frames)
+    if stream.format in ("WAV", "WAVEX") and has_stray_data:
         return (
             "its header says that it ends, as a recorder may leave it. Mend it with ffmpeg's -ignore_length 1"
         )
@@ -131,12 +133,10 @@ def _open_stream(path: Path) -> _Stream:
 def _decode(name: str, path: Path) -> Blocks:
     with _open_stream(path) as stream:
         rate, done, damage = stream.samplerate, 0, None
-        size = min(
-            rate // 4 + 1, _MOST_BLOCK_VALUES // stream.channels
-        )  # short, as a block with damage is lost
-        last = (
-            stream.frames if stream.format.startswith("WAV") else sys.maxsize
-        )  # or it reads on into the tags
+        # Blocks are short, as one with damage is lost.
+        size = min(rate // 4 + 1, _MOST_BLOCK_VALUES // stream.channels)
+        # A WAV is read only to its stated length, or libsndfile goes on into the tags.
+        last = stream.frames if stream.format.startswith("WAV") else sys.maxsize
         try:
             while len(block := stream.read(min(size, last - done), "float32", always_2d=True)):
                 done += len(block)
@@ -153,7 +153,7 @@ def _decode(name: str, path: Path) -> Blocks:
 
 
 def _gathered(decoded: Blocks) -> Blocks:
-    """In blocks of a second or so. A codec's frames are too short to tell whether channels cancel."""
+    """Join blocks into a second or so each. A codec's frames are too short to tell whether channels cancel."""
     for (rate, _), run in groupby(decoded, lambda each: (each[0], each[1].shape[1])):
         waiting: list[Array] = []
         for _, block in run:
@@ -166,7 +166,7 @@ def _gathered(decoded: Blocks) -> Blocks:
 
 
 def _mixed(name: str, decoded: Blocks) -> Blocks:
-    """The channels' mean, or where that cancels, one of them."""
+    """Mix down to mono: the channels' mean, or the loudest channel where they cancel."""
     chosen = None
     for rate, block in _gathered(decoded):
         mono = block.mean(axis=1)
@@ -200,7 +200,8 @@ def _mix_tracks(tracks: Sequence[Iterator[Array]]) -> Iterator[Array]:
         for index, track in enumerate(tracks):
             while not len(waiting[index]) and (block := next(track, None)) is not None:
                 waiting[index] = block
-        if not (count := min((len(each) for each in waiting if len(each)), default=0)):
+        count = min((len(each) for each in waiting if len(each)), default=0)
+        if not count:
             return
         yield np.sum([each[:count] for each in waiting if len(each)], axis=0) / np.float32(len(tracks))
         waiting = [each[count:] for each in waiting]
@@ -264,19 +265,20 @@ def open_recording(source: AudioSource, track: int | None = None) -> Iterator[Au
 
 
 def read_samples(source: AudioSource) -> Array:
+    """Read a whole recording as 16 kHz mono samples."""
     with open_recording(source) as recording:
         return np.concatenate(list(recording.blocks))
 
 
 def _quietest(samples: Array) -> int:
-    """The middle of the quietest tenth of a second; of equals, the last."""
+    """Return the middle of the quietest tenth of a second, or of the last such if there is a tie."""
     totals = np.cumsum(np.square(samples, dtype=np.float64))
     energies = totals[_PAUSE:] - totals[:-_PAUSE]
     return len(energies) - int(energies[::-1].argmin()) + _PAUSE // 2
 
 
 def split_at_pauses(blocks: Iterable[Array], longest: int) -> Iterator[Array]:
-    """Pieces of at most `longest` samples, which is a second or more. They join to the whole."""
+    """Yield the sound in pieces of at most `longest` samples, cut at pauses. `longest` is a second or more."""
     waiting = np.empty(0, np.float32)
     for block in blocks:
         waiting = np.concatenate([waiting, block]) if len(waiting) else block
@@ -290,7 +292,7 @@ def split_at_pauses(blocks: Iterable[Array], longest: int) -> Iterator[Array]:
 
 
 def cut_at_pause(samples: Array, latest: int) -> tuple[Array, Array]:
-    """In the last seconds before `latest`."""
+    """Cut samples in two at the quietest point in the last seconds before `latest`."""
     earliest = max(latest - _SEARCHED, latest // 2)
     cut = earliest + _quietest(samples[earliest:latest])
     return samples[:cut], samples[cut:]

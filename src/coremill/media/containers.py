@@ -61,9 +61,8 @@ def _frames(name: str, container: Any, track: Any) -> Iterator[Any]:
     try:
         for packet in container.demux():  # all tracks, as the stated length is the longest one's
             if packet.pts is not None:
-                reached = max(
-                    reached, float((packet.pts + (packet.duration or 0)) * packet.time_base) - origin
-                )
+                end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
+                reached = max(reached, end - origin)
             try:
                 yield from packet.decode() if packet.stream is track else ()
             except av.FFmpegError as error:
@@ -85,15 +84,19 @@ def decode_track(name: str, path: Path, index: int) -> Iterator[tuple[int, Array
         converters: dict[tuple[object, ...], Any] = {}  # a track may change its form on the way
         for frame in _frames(name, container, container.streams[index]):
             rate = frame.rate
-            if frame.time is not None and (gap := frame.time - origin - done) > _LEAST_GAP:
-                if (filled := filled + gap) > _MOST_GAPS:
+            gap = 0 if frame.time is None else frame.time - origin - done
+            if gap > _LEAST_GAP:
+                filled += gap
+                if filled > _MOST_GAPS:
                     raise CoremillError(
                         f"{name} is damaged after {done:.1f} s (its times jump). Save it again."
                     )
-                for start in range(0, count := round(gap * rate), rate):
+                count = round(gap * rate)
+                for start in range(0, count, rate):
                     yield rate, np.zeros((min(rate, count - start), 1), np.float32)
                 done += gap
-            if (form := (frame.format.name, frame.layout.name, rate)) not in converters:
+            form = (frame.format.name, frame.layout.name, rate)
+            if form not in converters:
                 converters = {form: av.AudioResampler("flt")}
             for converted in converters[form].resample(frame):
                 yield rate, converted.to_ndarray().reshape(converted.samples, -1)

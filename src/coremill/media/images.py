@@ -1,4 +1,4 @@
-"""Read pictures however people saved them, as upright RGB."""
+"""Read image files and PDFs as upright RGB pages."""
 
 import base64
 import io
@@ -29,6 +29,8 @@ _TIFF_SUBFILE_TYPE, _TIFF_BITS, _TIFF_PHOTOMETRIC = 254, 258, 262
 
 @dataclass(frozen=True)
 class Page:
+    """One page or frame, as an upright RGB picture."""
+
     name: str  # for messages
     picture: Image.Image
 
@@ -56,7 +58,7 @@ def _decoding(name: str) -> Iterator[None]:
 
 
 def _deep_grey(image: Image.Image, tags: dict[int, object], name: str) -> Image.Image:
-    """Pillow's own conversion would cut everything above 255 to white."""
+    """Scale deep greyscale to 8 bits. Pillow's own conversion would clip everything above 255 to white."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 4095 if tags.get(_TIFF_BITS) == (12,) else 65535
     if image.mode in ("I", "F") and tags.get(_TIFF_BITS, (32,)) == (32,):
@@ -88,9 +90,8 @@ def _on_backdrop(image: Image.Image) -> Image.Image:
     alpha = rgba.getchannel("A")
     # A pixel counts as far as it is opaque and its neighbours are not. Faint ink has no other pixels.
     clearest = ImageChops.invert(alpha.filter(ImageFilter.BoxBlur(1))).point(lambda value: 255 * (value > 0))
-    levels = rgba.convert("L").histogram(
-        ImageChops.darker(alpha, clearest).point(lambda value: 255 * (value > 31))
-    )
+    edges = ImageChops.darker(alpha, clearest).point(lambda value: 255 * (value > 31))
+    levels = rgba.convert("L").histogram(edges)
     dark, light = sum(levels[:64]), sum(levels[192:])
     backdrop = "white" if light <= sum(levels) / 10 else "black" if dark <= sum(levels) / 10 else "grey"
     return Image.alpha_composite(Image.new("RGBA", image.size, backdrop), rgba)
@@ -110,7 +111,7 @@ def _page(image: Image.Image, name: str) -> Page:
 
 
 def _page_frames(image: Image.Image) -> list[int]:
-    """A camera's JPEG and a scanner's TIFF may hold previews, which are not pages."""
+    """Return the frames that are pages. A camera's JPEG and a scanner's TIFF may also hold previews."""
     if image.format == "MPO":
         return [0]
     frames = []
@@ -128,7 +129,8 @@ def _read_file(file: BinaryIO, label: str) -> Iterator[Page]:
     start = file.read(1024)
     file.seek(0)
     refuse_lfs_pointer(start, label)
-    if is_heif := bool(_HEIF.match(start)):
+    is_heif = bool(_HEIF.match(start))
+    if is_heif:
         with needing_extra("media", f"{label} is HEIC, and reading that"):
             import pi_heif
         pi_heif.register_heif_opener()
@@ -164,13 +166,15 @@ def read_pages(source: ImageSource) -> Iterator[Page]:
     elif isinstance(source, bytes):
         yield from _read_file(io.BytesIO(source), "The image")
     elif isinstance(source, str | os.PathLike):
-        with open_input(path := user_path(source)) as file:
+        path = user_path(source)
+        with open_input(path) as file:
             yield from _read_file(file if file.seekable() else io.BytesIO(file.read()), str(path))
     else:
         raise CoremillError(f"An image is a Pillow image or a file's path, not a {type(source).__name__}.")
 
 
 def read_page(source: ImageSource) -> Page:
+    """Read an image that must have exactly one page."""
     pages = read_pages(source)
     first = next(pages)
     if next(pages, None):
@@ -180,6 +184,7 @@ def read_page(source: ImageSource) -> Page:
 
 
 def page_of(part: Mapping[str, Any]) -> Page:
+    """Read the image in a message's part. An error names the part's field."""
     try:
         if "base64" in part:
             return read_page(base64.b64decode("".join(part["base64"].split()), validate=True))

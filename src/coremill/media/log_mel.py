@@ -17,7 +17,7 @@ _FRAMES_AT_ONCE = 1000
 
 @cache
 def mel_filters(bands: int, window: int, rate: int) -> Array:
-    """[bands, frequencies]: triangles of equal area."""
+    """Return the mel filter bank as [bands, frequencies], with triangles of equal area."""
     mels = np.linspace(0, _KNEE_MELS + _MELS_PER_LOG * np.log(rate / 2 / _KNEE_HERTZ), bands + 2)
     edges = _KNEE_HERTZ * np.where(
         mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) / _MELS_PER_LOG)
@@ -27,14 +27,12 @@ def mel_filters(bands: int, window: int, rate: int) -> Array:
 
 
 def log_mel(samples: Array, bands: int, mel: LogMel) -> Array:
-    """float32 [bands, frames]"""
+    """Return the log-mel spectrogram of samples, as float32 [bands, frames]."""
     padded = np.pad(np.pad(samples, (0, max(0, mel.min_samples - len(samples)))), mel.window // 2, "reflect")
     frames = sliding_window_view(padded, mel.window)[:: mel.hop][: mel.frame_count(len(samples))]
     hann = np.hanning(mel.window + 1)[:-1]
-    filters, levels = (
-        mel_filters(bands, mel.window, mel.sample_rate),
-        np.empty((bands, len(frames)), np.float32),
-    )
+    filters = mel_filters(bands, mel.window, mel.sample_rate)
+    levels = np.empty((bands, len(frames)), np.float32)
     for start in range(0, len(frames), _FRAMES_AT_ONCE):
         some = slice(start, start + _FRAMES_AT_ONCE)
         power = np.abs(np.fft.rfft(frames[some] * hann)) ** 2

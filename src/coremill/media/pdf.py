@@ -15,7 +15,7 @@ _LOCK = threading.Lock()  # PDFium serves one thread at a time
 
 
 def draw_pages(name: str, file: BinaryIO, most_pixels: int) -> Iterator[tuple[str, Image.Image]]:
-    """Each with its name, as a viewer shows it: turned, and with its forms filled in."""
+    """Yield each page's name and picture, as a viewer shows it: rotated, and with its forms filled in."""
     document = None
     try:
         with _LOCK:
@@ -25,9 +25,8 @@ def draw_pages(name: str, file: BinaryIO, most_pixels: int) -> Iterator[tuple[st
         for index in range(count):
             with _LOCK:
                 page = document[index]
-                width, height = (
-                    side + _POINTS for side in page.get_size()
-                )  # so that rounding up stays within
+                # An inch is added, so that rounding up stays within the limit.
+                width, height = (side + _POINTS for side in page.get_size())
                 bitmap = page.render(min(_DPI / _POINTS, math.sqrt(most_pixels / (width * height))))
                 picture = bitmap.to_pil().copy()
                 bitmap.close()
