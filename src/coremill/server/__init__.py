@@ -1,1 +1,1 @@
-"""HTTP in OpenAI's shapes, on the public interface alone."""
+"""An OpenAI-compatible HTTP server, built on the public interface alone."""

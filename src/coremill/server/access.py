@@ -1,4 +1,4 @@
-"""Who may use the server. A web page must not, unless it is named."""
+"""Access control: the Host and Origin checks that keep web pages out, and the API key."""
 
 import hmac
 import ipaddress
@@ -26,6 +26,8 @@ def _is_loopback(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Access:
+    """The rules on who may call the server. Any address but loopback needs an API key."""
+
     host: str
     api_key: str | None = None
     allowed_hosts: Collection[str] = ()
@@ -38,12 +40,13 @@ class Access:
             raise OptionError(f"Other machines could reach {self.host!r}, so give `api_key` too.", "api_key")
 
     def _knows(self, name: str) -> bool:
-        """A page can point its own name at this machine, but an address is always what it says."""
+        """Whether a Host header may name this server. DNS rebinding can forge a name, but not an address."""
         if _is_loopback(name) or name in map(str.lower, (self.host, *self.allowed_hosts)):
             return True
         return _address(name) is not None and not _is_loopback(self.host)
 
     def refusal(self, path: str, headers: Headers) -> ApiError | None:
+        """Return the error for a request that is not allowed, or else None."""
         host, origin = headers.get("host", ""), headers.get("origin")
         if not self._knows(re.sub(r":\d+$", "", host).strip("[]").lower()):
             return ApiError(403, f"The Host {host!r} is not allowed.", code="host_not_allowed")
@@ -59,6 +62,8 @@ class Access:
 
 @dataclass(frozen=True)
 class AccessMiddleware:
+    """ASGI middleware that refuses the requests that `access` does not allow."""
+
     app: ASGIApp
     access: Access
 

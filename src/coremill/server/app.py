@@ -1,4 +1,4 @@
-"""Put the routes behind the guards, and listen."""
+"""Build the ASGI app, and serve it with uvicorn."""
 
 import importlib
 import pkgutil
@@ -26,6 +26,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def make_app(service: Service, access: Access) -> Starlette:
+    """Build the app, with every route behind the access rules."""
     names = (module.name for module in pkgutil.iter_modules(routes.__path__, f"{routes.__name__}."))
     origins = list(access.allowed_origins)
     cors = Middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
@@ -39,10 +40,10 @@ def make_app(service: Service, access: Access) -> Starlette:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open a listening TCP socket."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise CoremillError(

@@ -13,13 +13,13 @@ from coremill.server.responses import ApiError
 
 
 class ModelRequest(msgspec.Struct, kw_only=True):
-    """What every queued request has."""
+    """The base of every queued request, which names a model."""
 
     model: str
 
 
 Body = TypeVar("Body", bound=ModelRequest)
-# It gives a parser, as a body that waits is kept as bytes: parsed, it can take over twenty times as much.
+# A reader returns a parser, so that a waiting body stays bytes. Parsed, it can take over twenty times as much.
 Reader = Callable[[Request], Awaitable[Callable[[], Body]]]
 
 MOST_BRACKETS = 1_000_000
@@ -52,7 +52,7 @@ def json_body(shape: type[Body]) -> Reader[Body]:
 
 
 def form_body(shape: type[Body]) -> Reader[Body]:
-    """A multipart form. A file's field holds its bytes, and the fields called `name[]` make a list."""
+    """Return the reader of a multipart form. A file's field holds its bytes, and `name[]` fields make a list."""
 
     async def read(request: Request) -> Callable[[], Body]:
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):

@@ -29,10 +29,14 @@ _PASSED_ON = ("stop", "repetition_penalty", "presence_penalty", "frequency_penal
 
 
 class StreamOptions(msgspec.Struct):
+    """OpenAI's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class TextRequest(ModelRequest, kw_only=True):
+    """The fields that chat and completion requests share."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
@@ -50,11 +54,13 @@ class TextRequest(ModelRequest, kw_only=True):
     model_defaults: bool = False
 
     def refuse(self, *fields: str) -> None:
+        """Refuse the request if it sets any of these unsupported fields."""
         for field in fields:
             if getattr(self, field):
                 raise ApiError(400, f"`{field}` is not supported.", field, "unsupported_parameter")
 
     def sampling(self, choice: int) -> dict[str, Any]:
+        """Return the sampling options for one of the `n` choices, each of which gets its own seed."""
         options = {name: getattr(self, name) for name in (*_PASSED_ON, "temperature", "model_defaults")}
         if self.temperature or self.model_defaults:  # clients send these even where they do nothing
             top_k = None if self.top_k is None else self.top_k if self.top_k > 0 else 1 << 31
@@ -62,13 +68,14 @@ class TextRequest(ModelRequest, kw_only=True):
         return options | {"seed": None if self.seed is None else (self.seed + choice) % (1 << 64)}
 
     def head(self, prefix: str, kind: str) -> dict[str, Any]:
-        """The keys that every answer and chunk starts with."""
+        """Return the keys that every answer and chunk starts with."""
         id = f"{prefix}-{uuid.uuid4().hex}"
         head = {"id": id, "object": kind, "created": int(time.time()), "model": self.model}
         return head | ({"usage": None} if self.streams_usage else {})
 
     @property
     def streams_usage(self) -> bool:
+        """Whether the client asked for a last chunk with the token counts."""
         return bool(self.stream_options and self.stream_options.include_usage)
 
 
@@ -76,6 +83,7 @@ class TextRequest(ModelRequest, kw_only=True):
 def started(
     bundle: Bundle, prompt: Any, options: Mapping[str, Any], fields: Mapping[str, str]
 ) -> Iterator[TextStream]:
+    """Start a reply, and cancel it on leaving. `fields` has the request's names for options."""
     try:
         reply = bundle.stream(prompt, **options)
     except OptionError as error:
@@ -108,20 +116,24 @@ def check_answer_size(tokens: int, alternatives: int | None, field: str) -> None
 
 
 class Usage:
+    """The token counts of one request."""
+
     def __init__(self) -> None:
         self._prompt = self._cached = self._completion = 0
 
     def add_prompt(self, tokens: int, cached: int = 0) -> None:
-        self._prompt, self._cached = self._prompt + tokens, self._cached + cached
+        """Count a prompt's tokens, of which `cached` were in the KV cache."""
+        self._prompt += tokens
+        self._cached += cached
 
     def add(self, reply: Generation, choice: int) -> None:
-        """A prompt counts once, however many choices it has."""
+        """Count a reply's tokens. Its prompt counts only with the first choice."""
         self._completion += len(reply.tokens)
         if not choice:
             self.add_prompt(reply.prompt_tokens, reply.cached_tokens)
 
     def closing(self, head: Mapping[str, Any], choices: Sequence[Any] = ()) -> dict[str, Any]:
-        """A whole answer, or with no choices the last chunk."""
+        """Return the whole answer with its usage, or with no choices the last chunk of a stream."""
         usage = {
             "prompt_tokens": self._prompt,
             "completion_tokens": self._completion,

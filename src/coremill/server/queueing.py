@@ -57,13 +57,8 @@ async def _send_outbox(client: Client, send: Send) -> None:
             await send({"type": "http.response.start", "status": head.status, "headers": head.headers})
         elif isinstance(item, bytes):
             for start in range(0, len(item), _CHUNK_BYTES):  # so that a reader who stalls is noticed
-                await send(
-                    {
-                        "type": "http.response.body",
-                        "body": item[start : start + _CHUNK_BYTES],
-                        "more_body": True,
-                    }
-                )
+                body = item[start : start + _CHUNK_BYTES]
+                await send({"type": "http.response.body", "body": body, "more_body": True})
             client.unsent_bytes -= len(item)
         elif head in (None, _EVENTS):
             following = [event(item.body()), None] if head else _whole(item.response())

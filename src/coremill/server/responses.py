@@ -18,6 +18,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a value as a JSON response."""
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
@@ -27,19 +28,22 @@ def encoded(value: Any) -> msgspec.Raw:
 
 
 def event(value: Any) -> bytes:
+    """Encode a value as one server-sent event."""
     return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
 class ApiError(Exception):
-    """`param` is the request's field that is at fault."""
+    """An error with its HTTP status. `param` is the request's field that is at fault."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @staticmethod
     def of(error: Exception, field: str | None = None) -> "ApiError":
-        """`field` is blamed for bad input that names no option."""
+        """Return the API error for any exception. `field` is blamed for bad input that names no option."""
         match error:
             case ApiError():
                 return error
@@ -62,18 +66,20 @@ class ApiError(Exception):
 
     @staticmethod
     def renamed(error: OptionError, fields: Mapping[str, str]) -> "ApiError":
-        """`fields` gives the request's name for each option that it names otherwise."""
+        """Return a 400 error in which the option has the name that `fields` gives it in the request."""
         field = fields.get(error.option or "", error.option)
         return ApiError(400, str(error).replace(f"`{error.option}`", f"`{field}`"), field)
 
     def without(self, path: Path, name: str) -> "ApiError":
-        """Return the error with `name` in the place of a path that is the server's own business."""
+        """Return the error with `name` in the place of a path that clients should not see."""
         return ApiError(self.status, str(self).replace(str(path), name), self.param, self.code)
 
     def body(self) -> dict[str, Any]:
+        """Return the error as JSON in OpenAI's shape."""
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         message = str(self).encode(errors="backslashreplace").decode()
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     def response(self) -> Response:
+        """Return the error as an HTTP response."""
         return json_response(self.body(), self.status, _HEADERS.get(self.status))

@@ -129,9 +129,8 @@ class Service:
             raise ApiError(429, message, code="queue_full")
         self.requests += 1
         try:
-            async with (
-                self._turn
-            ):  # waiting here, and not in the executor, lets a cancelled request go at once
+            # Waiting here, and not in the executor, lets a cancelled request go at once.
+            async with self._turn:
                 if sum(client.unsent_bytes for client in self._clients) > UNSENT_BYTES:
                     self._drop_stalled()
                 return await asyncio.get_running_loop().run_in_executor(self._worker, work)

@@ -18,6 +18,8 @@ _FRAMES_PER_SECOND = 100
 
 
 class AudioRequest(ModelRequest, kw_only=True):
+    """The form of a transcription or translation request."""
+
     file: bytes
     language: str | None = None
     prompt: str | None = None
@@ -30,13 +32,11 @@ class AudioRequest(ModelRequest, kw_only=True):
 
 
 def _segment(id: int, segment: Segment) -> dict[str, Any]:
+    same = ("start", "end", "text", "tokens", "temperature", "compression_ratio")
     return {
         "id": id,
         "seek": int(segment.start * _FRAMES_PER_SECOND),
-        **{
-            key: getattr(segment, key)
-            for key in ("start", "end", "text", "tokens", "temperature", "compression_ratio")
-        },
+        **{key: getattr(segment, key) for key in same},
         "avg_logprob": segment.mean_logprob,
         "no_speech_prob": segment.no_speech_probability,
     }
@@ -82,9 +82,8 @@ def _answer(translate: bool, body: AudioRequest, bundle: Bundle, client: Client)
         case "text":
             return Response(f"{transcript.text}\n", media_type="text/plain")
         case format:
-            return Response(
-                transcript.subtitles(format), media_type="text/vtt" if format == "vtt" else "text/plain"
-            )
+            media_type = "text/vtt" if format == "vtt" else "text/plain"
+            return Response(transcript.subtitles(format), media_type=media_type)
 
 
 ROUTES = [

@@ -35,6 +35,8 @@ class _ResponseFormat(msgspec.Struct):
 
 
 class ChatRequest(TextRequest, kw_only=True):
+    """The body of a chat completion request."""
+
     messages: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
     max_tokens: _Limit | None = None
     max_completion_tokens: _Limit | None = None
@@ -52,9 +54,10 @@ class ChatRequest(TextRequest, kw_only=True):
 
 
 def _refuse_paths(messages: list[dict[str, Any]]) -> None:
-    """In Python a part of the type "image" may name a file."""
+    """Refuse parts of the type "image", which in Python may name a file on the server."""
     for number, message in enumerate(messages):
-        for index, part in enumerate(content if isinstance(content := message.get("content"), list) else ()):
+        content = message.get("content")
+        for index, part in enumerate(content if isinstance(content, list) else ()):
             if isinstance(part, dict) and part.get("type") not in ("text", "image_url"):
                 field = f"messages[{number}].content[{index}].type"
                 raise ApiError(400, f'`{field}` must be "text" or "image_url".', field)
@@ -129,7 +132,8 @@ def _chunks(body: ChatRequest, bundle: Bundle, client: Client) -> Iterator[dict[
         yield head | {"choices": [_choice(body, index, [], delta={"role": "assistant", "content": ""})]}
         calls = 0
         for delta in _deltas(body, reply, client):
-            if (said := _said([delta])) or delta.logprob or delta.stop_reason:
+            said = _said([delta])
+            if said or delta.logprob or delta.stop_reason:
                 if delta.tool_calls:
                     said["tool_calls"] = [{"index": n, **c} for n, c in enumerate(delta.tool_calls, calls)]
                     calls += len(delta.tool_calls)
@@ -147,7 +151,8 @@ def _answer(body: ChatRequest, bundle: Bundle, client: Client) -> Result:
         return _chunks(body, bundle, client)
     choices, usage = [], Usage()
     for index, reply in _replies(body, bundle, usage):
-        said = _said(deltas := list(_deltas(body, reply, client)))
+        deltas = list(_deltas(body, reply, client))
+        said = _said(deltas)
         message = {"role": "assistant", "content": None if "tool_calls" in said else "", "refusal": None}
         choices.append(encoded(_choice(body, index, deltas, message=message | said)))
     return usage.closing(body.head("chatcmpl", "chat.completion"), choices)

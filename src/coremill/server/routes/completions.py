@@ -29,6 +29,8 @@ _Id = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 
 
 class CompletionRequest(TextRequest, kw_only=True):
+    """The body of a completion request."""
+
     prompt: str | Annotated[list[str | _Id | list[_Id]], msgspec.Meta(min_length=1)]
     max_tokens: _Id | None = 16
     echo: bool | None = None
@@ -62,9 +64,8 @@ def _prompts(body: CompletionRequest, bundle: Bundle) -> list[tuple[Any, list[in
         if len(ids) > bundle.context:
             raise ContextFullError(f"The prompt has {len(ids)} tokens, but the context is {bundle.context}.")
         room = bundle.context - len(ids) + 1
-        tokens += len(ids) * bool(body.echo) + (
-            room if body.max_tokens is None else min(body.max_tokens, room)
-        )
+        tokens += len(ids) if body.echo else 0
+        tokens += room if body.max_tokens is None else min(body.max_tokens, room)
         checked.append((prompt, ids))
     check_answer_size(count * tokens, body.logprobs, "logprobs")
     return checked
@@ -88,7 +89,8 @@ def _stretches(
         for choice in range(count):
             options = {"max_tokens": body.max_tokens, "logprobs": body.logprobs, **body.sampling(choice)}
             with started(bundle, ids, options, {}) as reply:
-                yield (index := number * count + choice), echo
+                index = number * count + choice
+                yield index, echo
                 for delta in follow(reply, client, {}):
                     tokens: list[Logprob | str] = [delta.logprob] if delta.logprob else []
                     yield index, _Stretch(delta.text, tokens, FINISH_REASONS[delta.stop_reason])
@@ -96,7 +98,7 @@ def _stretches(
 
 
 def _name(token: Logprob | str) -> str:
-    """Parts of characters would all read the same, so they are spelled as OpenAI spells them."""
+    """Return a token's text. Part of a character is spelled in bytes, as OpenAI does, to tell such tokens apart."""
     if isinstance(token, str):
         return token
     is_whole = token.text.encode() == bytes(token.bytes)
@@ -111,10 +113,11 @@ def _rivals(token: Logprob) -> dict[str, float]:
 
 
 class _Choices:
-    """Writes choices, and keeps count of where each one's tokens have got to."""
+    """Formats choices, and tracks each one's text offset across chunks."""
 
     def __init__(self, body: CompletionRequest) -> None:
-        self._has_logprobs, self._offsets = body.logprobs is not None, defaultdict[int, int](int)
+        self._has_logprobs = body.logprobs is not None
+        self._offsets: dict[int, int] = defaultdict(int)
 
     def of(self, index: int, stretches: list[_Stretch]) -> dict[str, Any]:
         tokens = [token for stretch in stretches for token in stretch.tokens]

@@ -17,6 +17,8 @@ _Id = Annotated[int, msgspec.Meta(ge=0, le=1 << 31)]
 
 
 class EmbeddingRequest(ModelRequest, kw_only=True):
+    """The body of an embedding request."""
+
     input: str | Annotated[list[str | _Id | list[_Id]], msgspec.Meta(min_length=1)]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: int | None = None

@@ -25,10 +25,14 @@ _MEDIA_TYPES = {
 
 
 class NamedVoice(msgspec.Struct):
+    """A voice that is given as an object with an id."""
+
     id: str
 
 
 class SpeechRequest(ModelRequest, kw_only=True):
+    """The body of a speech request."""
+
     input: Annotated[str, Meta(max_length=4096)]
     voice: str | NamedVoice | list[float] | None = None  # never a path: the server's files are not a client's
     response_format: str | None = None
@@ -43,12 +47,12 @@ class SpeechRequest(ModelRequest, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
 
     def options(self) -> dict[str, Any]:
+        """Return the keywords for `stream_speech`, and refuse unsupported fields."""
         for field, is_asked in (("speed", self.speed not in (None, 1)), ("instructions", self.instructions)):
             if is_asked:
                 raise ApiError(400, f"`{field}` is not supported.", field, "unsupported_parameter")
-        given = {
-            name: getattr(self, name) for name in ("seed", "temperature", "top_k", "top_p", "max_tokens")
-        }
+        passed_on = ("seed", "temperature", "top_k", "top_p", "max_tokens")
+        given = {name: getattr(self, name) for name in passed_on}
         voice = self.voice.id if isinstance(self.voice, NamedVoice) else self.voice
         given["speaker" if isinstance(voice, list) else "voice"] = voice
         return {name: value for name, value in given.items() if value is not None}
@@ -63,11 +67,13 @@ def _events(pieces: Iterator[bytes], said: list[Utterance]) -> Iterator[dict[str
 
 
 def _answer(body: SpeechRequest, bundle: Bundle, client: Client) -> Result:
-    if (kind := body.response_format or "mp3") not in _MEDIA_TYPES:
+    kind = body.response_format or "mp3"
+    if kind not in _MEDIA_TYPES:
         message = f"`response_format` is {kind[:40]!r}. Choose from: {', '.join(_MEDIA_TYPES)}."
         raise ApiError(400, message, "response_format", "unsupported_value")
+    said: list[Utterance] = []
     try:
-        utterances, said = bundle.stream_speech(body.input, **body.options()), list[Utterance]()
+        utterances = bundle.stream_speech(body.input, **body.options())
     except OptionError as error:
         raise ApiError(400, str(error), "voice" if error.option == "speaker" else error.option) from None
 
