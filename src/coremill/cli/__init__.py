@@ -34,7 +34,7 @@ def coremill() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    """The exit status: 0 done or passed, 1 a check failed, 2 bad input or use."""
+    """Run a command, and return its exit status: 0 done or passed, 1 a check failed, 2 bad input or use."""
     try:
         with warnings.catch_warnings(), ProgressBars() as bars, on_progress(bars.update):
             warnings.simplefilter("always", CoremillWarning)
@@ -50,7 +50,8 @@ def run(arguments: list[str]) -> int:
     except CoremillError as error:
         note_error(error)
     except click.ClickException as error:
-        error.show(usage := io.StringIO())
+        usage = io.StringIO()
+        error.show(usage)
         note(usage.getvalue().rstrip("\n"))
     except (click.Abort, KeyboardInterrupt):
         note("\nInterrupted.")
@@ -67,6 +68,7 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def main() -> None:
+    """Set up signals and the standard streams, run the command line, and exit."""
     signal.signal(signal.SIGTERM, _terminate)
     for name in ("stdin", "stdout", "stderr"):
         if (stream := getattr(sys, name)) is None:  # closed by the shell

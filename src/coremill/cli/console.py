@@ -1,4 +1,4 @@
-"""Results go to standard output. Progress and warnings go to standard error."""
+"""Print results to standard output, and progress and warnings to standard error."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _harmless(text: str) -> str:
-    """Names come from files and requests, and a terminal would obey the control codes in them."""
+    """Escape control codes. Names come from files and requests, and a terminal would obey the codes in them."""
     return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
@@ -34,23 +34,28 @@ def note_thinking(text: str) -> None:
 
 
 def note(text: str) -> None:
+    """Print a message on standard error."""
     click.echo(_harmless(text), err=True)
 
 
 def say_json(value: Any, indent: int | None = None) -> None:
+    """Print a value as JSON, in ASCII if standard output is not Unicode."""
     is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")
     say(json.dumps(value, indent=indent, ensure_ascii=not is_unicode, allow_nan=False))
 
 
 def note_error(error: Exception) -> None:
+    """Print an error, with its options spelled as flags."""
     note(f"Error: {as_flags(str(error))}")
 
 
 def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    """Print a warning, with its options spelled as flags. It replaces `warnings.showwarning`."""
     note(f"Warning: {as_flags(str(message))}")
 
 
 def table(rows: Iterable[Sequence[object]], indent: int = 2) -> str:
+    """Format rows as left-aligned columns."""
     cells = [[_harmless(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
@@ -70,9 +75,11 @@ class ProgressBars:
     def __exit__(self, *error: object) -> None:
         if self._display:
             self._display.stop()
-        self._display, self._tasks = None, {}
+        self._display = None
+        self._tasks = {}
 
     def update(self, activity: str, done: int, total: int) -> None:
+        """Move an activity's bar, and remove it once it is full."""
         if not sys.stderr.isatty() or (done >= total and activity not in self._tasks):
             return
         if self._display is None:

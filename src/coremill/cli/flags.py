@@ -1,4 +1,4 @@
-"""The library names options as Python does. On the command line they are flags."""
+"""Respell the Python keywords in the library's messages as command-line flags."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _KEYWORD = r"""(\w+)(?:=("[^"`]*"|[\w.]+))?"""
 
 @cache
 def _names() -> tuple[set[str], set[str]]:
-    """Of the commands, and of their options."""
+    """Return the names of all commands, and of all their options."""
     group = DiscoveredGroup(package="coremill.cli.commands")
     context = click.Context(group)
     commands = {name: group.get_command(context, name) for name in group.list_commands(context)}
@@ -22,6 +22,7 @@ def _names() -> tuple[set[str], set[str]]:
 
 
 def flag(keyword: str) -> str:
+    """Return the flag for a Python keyword, such as --max-tokens for `max_tokens`."""
     return "--" + keyword.replace("_", "-")
 
 
@@ -33,7 +34,7 @@ def _words(keywords: str) -> Iterator[str]:
 
 
 def as_flags(message: str) -> str:
-    """`layout="native"` becomes --layout native, and `verify(engine="fp16")` the command with that flag."""
+    """Respell a message: `layout="native"` becomes --layout native, and `verify()` becomes its command."""
 
     def spelled(quoted: re.Match[str]) -> str:
         commands, options = _names()

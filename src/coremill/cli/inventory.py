@@ -1,4 +1,4 @@
-"""A model's description as text."""
+"""Print a model's description, for `inspect` and `convert`."""
 
 import re
 import textwrap
@@ -15,7 +15,7 @@ _MOST_GROUPS = 12
 
 
 def _port_rows(kind: str, ports: list[PortInfo]) -> Iterator[tuple[str, ...]]:
-    """Ports that differ only in their numbers, such as each layer's keys, share a row."""
+    """Yield a row for each port. Many that differ only in their numbers, such as each layer's keys, share one."""
     families: dict[tuple[str, str], list[PortInfo]] = {}
     for port in ports:
         form = (
@@ -24,12 +24,8 @@ def _port_rows(kind: str, ports: list[PortInfo]) -> Iterator[tuple[str, ...]]:
         families.setdefault((re.sub(r"\d+", "", port.name), form), []).append(port)
     for (_, form), alike in families.items():
         if len(alike) > _MOST_ALIKE:
-            yield (
-                kind,
-                f"{alike[0].name} to {alike[-1].name} ({len(alike)})",
-                form,
-                (alike[0].role or "").partition("(")[0],
-            )
+            names = f"{alike[0].name} to {alike[-1].name} ({len(alike)})"
+            yield kind, names, form, (alike[0].role or "").partition("(")[0]
         else:
             yield from ((kind, port.name, form, port.role or "") for port in alike)
 
@@ -54,20 +50,19 @@ def _say_function(function: FunctionInfo, is_default: bool) -> None:
 
 def _say_weights(description: Description) -> None:
     groups = description.weights
-    say(
-        f"\nMatrices: {sum(g.values for g in groups):,} weights at {description.bits_per_weight:.2f} bits each"
+    count = sum(group.values for group in groups)
+    say(f"\nMatrices: {count:,} weights at {description.bits_per_weight:.2f} bits each")
+    rows = (
+        (f"{g.count} of {list(g.shape)}", g.form, f"{g.bits_per_weight:.2f} bits", format_bytes(g.bytes))
+        for g in groups[:_MOST_GROUPS]
     )
-    say(
-        table(
-            (f"{g.count} of {list(g.shape)}", g.form, f"{g.bits_per_weight:.2f} bits", format_bytes(g.bytes))
-            for g in groups[:_MOST_GROUPS]
-        )
-    )
+    say(table(rows))
     if rest := groups[_MOST_GROUPS:]:
         say(f"  and {sum(g.count for g in rest)} more, {format_bytes(sum(g.bytes for g in rest))}")
 
 
 def steps_table(steps: Sequence[LadderStep]) -> str:
+    """Format the cache size and the cost of each length of a context ladder."""
     rows = [
         (step.context, format_bytes(step.cache_bytes), f"{step.multiply_adds / 1e6:,.1f} million")
         for step in steps
@@ -76,6 +71,7 @@ def steps_table(steps: Sequence[LadderStep]) -> str:
 
 
 def say_description(description: Description) -> None:
+    """Print a model's packages, functions, weights and memory."""
     if bundle := description.bundle:
         say(f"{description.path}: {bundle.model or 'source not stated'}")
         say(

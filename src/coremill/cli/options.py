@@ -18,6 +18,8 @@ PATH = click.Path(path_type=Path)
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Combine decorators into one, which applies them as if they were stacked in this order."""
+
     def apply(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -35,9 +37,15 @@ def read_input(name: str, limit: float = MAX_TEXT, errors: str = "strict") -> st
 
 
 def text_or_file(option: str, text: str | None, file: Path | None) -> str | None:
+    """Return the text of an option or of its `-file` twin, or None if neither was given."""
     if text is not None and file is not None:
         raise CoremillError(f"Give {option} or {option}-file, not both.")
     return text if file is None else read_text(file).rstrip("\n")  # editors differ on the last newline
+
+
+def json_file(context: click.Context, option: click.Parameter, path: Path | None) -> Any:
+    """Read the JSON file that an option names, as a click callback."""
+    return None if path is None else read_json(path)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value and nothing else.")
@@ -61,11 +69,12 @@ prompt_options = together(
     click.option("--prompt-file", type=PATH, help="Read the prompt from a file."),
     click.option("--raw", is_flag=True, help="Use no chat template."),
     click.option("--system", help="A system message."),
+    click.option("--messages", type=PATH, callback=json_file, help="A JSON file of the conversation so far."),
 )
 
 
 def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any] | None:
-    """NAME=VALUE, where the value is JSON or else plain text."""
+    """Parse NAME=VALUE arguments, where each value is JSON or else plain text."""
     pairs = {}
     for name, equals, text in (each.partition("=") for each in given):
         if not (name and equals):
@@ -75,10 +84,6 @@ def _pairs(context: click.Context, option: click.Parameter, given: tuple[str, ..
         except (ValueError, RecursionError):
             pairs[name] = text
     return pairs or None
-
-
-def json_file(context: click.Context, option: click.Parameter, path: Path | None) -> Any:
-    return None if path is None else read_json(path)
 
 
 reply_options = together(
@@ -120,12 +125,15 @@ reply_options = together(
 
 
 def user_message(text: str, images: Sequence[Path]) -> dict[str, Any]:
+    """Return a user's message, with any images before its text."""
     parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
     return {"role": "user", "content": parts if images else text}
 
 
 def required_prompt(prompt: str | None, prompt_file: Path | None) -> str:
-    if (text := text_or_file("--prompt", prompt, prompt_file)) is None:
+    """Return the text of --prompt or --prompt-file, one of which must be given."""
+    text = text_or_file("--prompt", prompt, prompt_file)
+    if text is None:
         raise click.UsageError("Give --prompt TEXT or --prompt-file FILE.")
     return text
 
@@ -133,12 +141,11 @@ def required_prompt(prompt: str | None, prompt_file: Path | None) -> str:
 def conversation(
     prompt: str | None, file: Path | None, messages: Any, images: Sequence[Path], raw: bool
 ) -> Any:
-    """A raw text, or the messages of --messages with the user's own after them."""
+    """Return a raw text, or the messages of --messages with the user's own after them."""
     if raw and (images or messages is not None):
         raise click.UsageError("--image and --messages need the chat template, which --raw leaves out.")
-    if messages is not None and not (
-        isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
-    ):
+    is_list = isinstance(messages, list) and all(isinstance(message, dict) for message in messages)
+    if messages is not None and not is_list:
         raise click.UsageError(
             "The file of --messages must hold a list of objects, each with a role and content."
         )

@@ -1,4 +1,4 @@
-"""Show generated text, and how it went."""
+"""Print generated text, and its speed."""
 
 from __future__ import annotations
 
@@ -21,13 +21,14 @@ _STOPS = {
 
 
 def say_streaming(pieces: Iterable[str]) -> None:
+    """Print pieces of text as they come, and then a newline."""
     for piece in pieces:
         say_text(piece)
     say()
 
 
 def say_reply(reply: TextStream) -> None:
-    """Thinking goes to standard error. Each tool call is a line of JSON after the text."""
+    """Print a reply as it comes. Thinking goes to standard error, and each tool call is a line of JSON."""
     is_thinking = False
     for delta in reply.deltas():
         if delta.reasoning:
@@ -45,6 +46,7 @@ def say_reply(reply: TextStream) -> None:
 
 
 def note_speed(result: Generation) -> None:
+    """Print a reply's token counts, speed and stop reason on standard error."""
     count = len(result.tokens)
     speed = f" at {(count - 1) / result.decode_seconds:.1f}/s" if result.decode_seconds else ""
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""

@@ -1,4 +1,4 @@
-"""A verification report as text."""
+"""Print a verification report."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -29,7 +29,7 @@ def _figures(comparison: Comparison) -> tuple[object, ...]:
 
 
 def _by_position(comparisons: list[Comparison]) -> Iterator[tuple[str, ...]]:
-    """The worst error in each stretch of a long sequence, so that drift is seen."""
+    """Yield table rows with the worst error in each stretch of a long sequence, so that drift is seen."""
     for comparison in comparisons:
         errors = comparison.relative_errors
         if len(errors) >= _STRETCHES * _STRETCHES // 2 and any(errors):
@@ -39,6 +39,7 @@ def _by_position(comparisons: list[Comparison]) -> Iterator[tuple[str, ...]]:
 
 
 def say_report(report: Report) -> None:
+    """Print each stage's figures, the notes, and the verdict."""
     say(f"{report.bundle} against {report.reference}, as transformers runs it in fp32")
     for stage in report.stages:
         result = "FAILED" if not stage.passed else "measured" if stage.measures_loss else "passed"

@@ -46,7 +46,8 @@ def converse(chat: "Chat", images: list[Path]) -> None:
         elif message:
             said, images = user_message(message, images), []
             try:
-                say_reply(reply := chat.stream(said))
+                reply = chat.stream(said)
+                say_reply(reply)
             except ContextFullError as error:
                 note(f"{as_flags(str(error))} Type /reset to start again.")
             except OptionError as error:

@@ -22,7 +22,7 @@ _BUILT_IN = "\0"  # the value of a bare --calibrate, which no path can be
 
 
 def _flag_for(option: "Option[Any]") -> Decorator:
-    """The library checks each value, and fills in the defaults."""
+    """Return the flag for a conversion option. The library checks its value, and fills in the default."""
     name, settings = flag(option.name), dict[str, Any](default=None, metavar=option.metavar)
     shown = option.shown_default or (option.kind is not bool and option.default)
     help = option.help + f"  [default: {shown}]" * bool(shown)
@@ -75,24 +75,15 @@ def command(
         f"context {summary.context}, {format_bytes(sum(summary.sizes.values()))} of weights "
         f"({time.perf_counter() - started:.1f} s)"
     )
-    say(
-        table(
-            (name, format_bytes(size), format_layers(summary.layers.get(name, ())))
-            for name, size in summary.sizes.items()
-        )
-    )
+    layers = {name: format_layers(summary.layers.get(name, ())) for name in summary.sizes}
+    say(table((name, format_bytes(size), layers[name]) for name, size in summary.sizes.items()))
     if len(summary.steps) > 1 or (summary.steps and options["dry_run"]):
         say(steps_table(summary.steps))
     if summary.bits_per_weight:
-        say(
-            "Bits per weight: "
-            + ", ".join(f"{part} {bits:.2f}" for part, bits in summary.bits_per_weight.items())
-        )
+        bits = ", ".join(f"{part} {bits:.2f}" for part, bits in summary.bits_per_weight.items())
+        say(f"Bits per weight: {bits}")
     for line in summary.remarks:
         say(line)
-    more = (
-        f" See `coremill lint {shlex.quote(str(output))}`."
-        if summary.lint_rules and not options["dry_run"]
-        else ""
-    )
+    has_more = summary.lint_rules and not options["dry_run"]
+    more = f" See `coremill lint {shlex.quote(str(output))}`." if has_more else ""
     say(f"Lint: {summary.lint}{more}")

@@ -19,7 +19,7 @@ _LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
 def parse_request(text: str, name: str) -> Any:
-    """A repeated key is refused, as JSON readers would drop a question or an option without a word."""
+    """Parse a request. A repeated key is refused, as it would silently drop a question or an option."""
 
     def refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
         for key, count in Counter(key for key, _ in pairs).items():
@@ -41,7 +41,7 @@ def _is_object(text: str) -> bool:
 
 
 def request_lines(data: str, name: str) -> dict[int, Callable[[], Any]] | None:
-    """A parser for each line of JSON Lines, by number, or None for a file that is one request."""
+    """Return a parser for each line of JSON Lines, by number, or None for a file that is one request."""
     if not data.strip():
         raise CoremillError(f"{name} is empty. Give a request as JSON, or one on each line.")
     lines = {number: line for number, line in enumerate(data.split("\n"), 1) if line.strip()}
@@ -88,7 +88,8 @@ def command(
     opened = load(bundle, engine, compute_units)
     name = "Standard input" if request == "-" else request
     data = read_input(request, errors="surrogateescape")  # so that a bad byte spoils only its own line
-    if (lines := request_lines(data, name)) is None:
+    lines = request_lines(data, name)
+    if lines is None:
         value = parse_request(data, name)
         try:
             say_json(opened.decide(value, truncate=truncate))

@@ -18,7 +18,7 @@ from coremill.utils.outputs import check_output, write_output
 
 
 def _lines(file: str) -> list[str]:
-    """A blank line is an empty text, so that rows and lines keep the same numbers."""
+    """Read a text from each line. A blank line is an empty text, so that rows and lines keep the same numbers."""
     text = read_input(file, math.inf)
     if not text:
         raise CoremillError(
@@ -43,7 +43,8 @@ def _npy(vectors: Iterable[Any], count: int) -> Iterator[bytes]:
     for index, vector in enumerate(vectors):
         if index == 0:
             header = {"descr": vector.dtype.str, "fortran_order": False, "shape": (count, len(vector))}
-            write_array_header_1_0(start := io.BytesIO(), header)
+            start = io.BytesIO()
+            write_array_header_1_0(start, header)
             yield start.getvalue()
         yield vector.tobytes()
 

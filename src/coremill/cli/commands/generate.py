@@ -23,7 +23,6 @@ from coremill.cli.replies import note_speed, say_reply
 @click.command()
 @click.argument("bundle_path", metavar="BUNDLE")
 @prompt_options
-@click.option("--messages", type=PATH, callback=json_file, help="A JSON file of the conversation so far.")
 @click.option("--tools", type=PATH, callback=json_file, help="A JSON file of tools that the model may call.")
 @click.option("--tool-choice", type=click.Choice(["auto", "none", "required"]), help="[default: auto]")
 @reply_options

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 def _say_finding(finding: "Finding") -> None:
     first, others = finding.places[0], len(finding.places) - 1
     more = f" ({others} more like it)" if others else ""
+    wrapper = textwrap.TextWrapper(100, "", " " * 12, break_on_hyphens=False, break_long_words=False)
     say(f"{finding.level} {finding.rule}: {finding.title}")
     for label, text in (
         ("Where", f"{first.package}, function {first.function}: {first.message}{more}"),
@@ -24,16 +25,8 @@ def _say_finding(finding: "Finding") -> None:
         ("Cure", finding.cure),
         ("Evidence", finding.evidence),
     ):
-        say(
-            textwrap.fill(
-                text,
-                100,
-                initial_indent=f"  {label:<10}",
-                subsequent_indent=" " * 12,
-                break_on_hyphens=False,
-                break_long_words=False,
-            )
-        )
+        wrapper.initial_indent = f"  {label:<10}"
+        say(wrapper.fill(text))
     say()
 
 

@@ -47,8 +47,7 @@ def command(
             say_streaming(page)
         result = page.result()
         note_speed(result)
-        results.append(
-            {"image": click.format_filename(str(page.image)), "page": page.number, **asdict(result)}
-        )
+        name = click.format_filename(str(page.image))
+        results.append({"image": name, "page": page.number, **asdict(result)})
     if as_json:
         say_json(results)

@@ -11,7 +11,6 @@ from coremill.cli.options import (
     PATH,
     conversation,
     engine_options,
-    json_file,
     json_option,
     prompt_options,
     required_prompt,
@@ -22,7 +21,6 @@ from coremill.utils.files import user_path
 @click.command()
 @click.argument("bundle")
 @prompt_options
-@click.option("--messages", type=PATH, callback=json_file, help="A JSON file of the conversation so far.")
 @click.option("--image", "images", type=PATH, multiple=True, help="Show it with the prompt. Repeatable.")
 @click.option("--audio", metavar="FILE", help="A short clip to transcribe, in place of a prompt.")
 @click.option("--language", help="That of --audio.")

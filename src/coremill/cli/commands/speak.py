@@ -37,7 +37,8 @@ def _encoded(speech: "Speech", suffix: str) -> bytes:
     if suffix == ".json":
         return f"{json.dumps(speech.codes)}\n".encode()
     if suffix == ".npy":
-        np.save(file := io.BytesIO(), np.array(speech.codes, np.int32))
+        file = io.BytesIO()
+        np.save(file, np.array(speech.codes, np.int32))
         return file.getvalue()
     assert speech.audio is not None
     return encode_sound(speech.audio, speech.sample_rate, suffix[1:])

@@ -26,7 +26,7 @@ def _width(flag: str, part: str, default: str) -> Decorator:
 
 
 def _trial_chat(output: Path) -> None:
-    from coremill.bundle import Bundle, open_runner
+    from coremill.bundle import bundle_on, open_runner
     from coremill.cli.replies import note_speed, say_streaming
 
     runner = open_runner(output)
@@ -36,7 +36,9 @@ def _trial_chat(output: Path) -> None:
     context, templated = runner.manifest.context, runner.manifest.text.chat_template is not None
     say(f"Step 8: {_TRIAL_PROMPT}")
     # A template's own text can fill a very small context.
-    reply = Bundle(runner).stream(_TRIAL_PROMPT, raw=not templated or context < 128, max_tokens=_TRIAL_TOKENS)
+    reply = bundle_on(runner).stream(
+        _TRIAL_PROMPT, raw=not templated or context < 128, max_tokens=_TRIAL_TOKENS
+    )
     say_streaming(reply)
     note_speed(reply.result())
 
@@ -87,7 +89,8 @@ def command(
         note("Step 6 is skipped, as compiling needs macOS. There, run this again with --only 6.")
     if not calibrate and min(steps) < COMPILE:
         warn_if_narrow(lut2, "Add --calibrate, or use --lut2 6.")
-    if building := steps - {CHAT}:
+    building = steps - {CHAT}
+    if building:
         options |= {"embedding_bits": lut1, "lut": lut2, "head_lut": lut3 or PLAIN}
         for name in run_steps(model, output, building, options, calibrate):
             say(f"Wrote {output / name}")

@@ -61,9 +61,10 @@ def command(
     Example:
       coremill compat anemll-chat --meta smollm2/meta.yaml --prompt "Hello" --max-tokens 20
     """
-    from coremill.bundle import Bundle
+    from coremill.bundle import bundle_on
     from coremill.compat.anemll import check_sizes, open_models
     from coremill.engines.select import select_engine
+    from coremill.formats.manifest.storage import described
     from coremill.runtime.runner import Runner
 
     if save and not save.parent.is_dir():
@@ -74,7 +75,7 @@ def command(
     check_sizes(manifest, context_length, batch_size, pieces)
     if not no_template and manifest.text.tokenizer and manifest.text.chat_template is None:
         raise CoremillError(f"The tokenizer of {folder} has no chat template. Add --no-template.")
-    bundle = Bundle(Runner(folder, manifest, select_engine(engine, compute_units)))
+    bundle = bundle_on(Runner(folder, described(folder, manifest), select_engine(engine, compute_units)))
     for text in _typed_prompts() if prompt is None else [prompt]:
         reply = bundle.stream(text, raw=no_template, max_tokens=max_tokens)
         say_streaming(reply)

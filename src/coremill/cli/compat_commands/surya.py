@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shared:
+    """The options of the group, which all its commands share."""
+
     model_id: str
     dtype: str
     engine: str
@@ -71,7 +73,7 @@ def _add_export(name: str, plan: str, summary: str) -> None:
 def _check(
     name: str, packages: Mapping[str, str], *options: Decorator, steps: int = 0
 ) -> Callable[[Callable[..., Findings]], None]:
-    """Makes a command of a function from `Checks` and its own options.
+    """Return a decorator that makes a command of a function, which takes `Checks` and the command's own options.
 
     `packages` has an example for each flag that names one. `--steps` overrides `steps`.
     """
@@ -94,9 +96,8 @@ def _check(
             from coremill.engines.select import select_engine
 
             engine = select_engine(shared.engine, "cpu-only" if shared.engine in ("auto", "coreml") else None)
-            found = check(
-                Checks(Project(shared.model_id, max_cache_length), shared.dtype, engine, steps), **own
-            )
+            checks = Checks(Project(shared.model_id, max_cache_length), shared.dtype, engine, steps)
+            found = check(checks, **own)
             say_json(found.report, indent=2)
             save_json(output, found.report)
             if own and engine.name != "coreml":
