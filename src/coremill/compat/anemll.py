@@ -29,9 +29,8 @@ _EMBEDDINGS, _HEAD, _CHUNKS = {1}, {2}, {3, 4, 5}  # a chunk's two functions are
 def _described(meta: Path | None, folder: Path, embed: str | None, ffn: str | None, head: str | None) -> Meta:
     def within(name: str) -> str:
         path = Path(name)
-        return stem_of(
-            str(path.relative_to(folder)) if path.is_absolute() and path.is_relative_to(folder) else name
-        )
+        is_inside = path.is_absolute() and path.is_relative_to(folder)
+        return stem_of(str(path.relative_to(folder)) if is_inside else name)
 
     if meta is None and embed and ffn and head:
         described = Meta((), (), ())
@@ -57,6 +56,7 @@ def open_models(
     head: str | None,
     tokenizer: Path | None,
 ) -> tuple[Path, Manifest]:
+    """Open the models that `chat.py`'s flags name, and return their folder and a manifest for them."""
     folder = (folder or (meta.parent if meta else Path())).absolute()
     folder, manifest = open_anemll(Location(folder), _described(meta, folder, embed, ffn, head))
     if tokenizer is None:
@@ -70,7 +70,7 @@ def open_models(
 
 
 def check_sizes(manifest: Manifest, context: int | None, batch: int | None, pieces: int | None) -> None:
-    """`chat.py` has to be told these. Here they come from the packages, so a flag can only disagree."""
+    """Refuse a size flag that disagrees with the packages. `chat.py` needs these flags, and coremill does not."""
     prefill, head = manifest.plans.get("prefill"), manifest.function(manifest.plans["decode"].calls[-1])
     for flag, given, declared in (
         ("--context-length", context, manifest.context),
@@ -96,14 +96,15 @@ def _check_output(output: Path) -> None:
 def run_steps(
     model: str, output: Path, steps: Collection[int], options: Mapping[str, Any], calibrate: bool
 ) -> list[str]:
-    """Steps 1 to 7. `options` are `convert`'s. Gives the names of the models and descriptions written."""
+    """Run some of steps 1 to 7 with `convert`'s `options`. Returns the names of the models and meta.yaml written."""
     given = ConvertOptions(layout="anemll", calibrate=calibrate, **options)
     _check_output(output)
     job = Job(*locate_checkpoint(model, None), given)
     names = [package.path for package in job.outline().manifest.packages]
     makers = [_EMBEDDINGS, *[_CHUNKS] * (len(names) - 2), _HEAD]
     kept = [name for name, maker in zip(names, makers, strict=True) if maker.isdisjoint(steps)]
-    if max(steps) >= COMPILE and (missing := [name for name in kept if not (output / name).exists()]):
+    missing = [name for name in kept if not (output / name).exists()]
+    if max(steps) >= COMPILE and missing:
         raise CoremillError(
             f"{output} has no {missing[0]} from an earlier step. Run from step 1, with the same options."
         )
@@ -120,7 +121,6 @@ def run_steps(
             (output / MANIFEST_NAME).unlink(missing_ok=True)
         for name in fresh:  # hosts would prefer a compiled copy of the old one
             remove((output / name).with_suffix(".mlmodelc"))
-        move_into(
-            output, sorted(made, key=lambda path: path.name in (META_NAME, MANIFEST_NAME))
-        )  # these last
+        # The descriptions go last.
+        move_into(output, sorted(made, key=lambda path: path.name in (META_NAME, MANIFEST_NAME)))
     return written

@@ -14,7 +14,7 @@ from coremill.pipelines.text.build.embeds import DECODER_PACKAGE
 def export_decoder(
     model: str, output: Path, lut: int, per_channel: int, context_length: int, adapter: str | None
 ) -> None:
-    """An earlier package at `output` is replaced, as the script does."""
+    """Write the decoder package. An earlier one at `output` is replaced, as the script does."""
     if output.suffix != ".mlpackage":
         raise CoremillError(f"--output is {output}. Core ML needs a name that ends in .mlpackage.")
     palettes = {"lut": lut, "head_lut": lut, "group": per_channel} if 0 < lut < PLAIN else {}

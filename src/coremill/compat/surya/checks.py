@@ -1,4 +1,4 @@
-"""The seven checks. `custom_*` and `torch_*` figures come from our own graph at fp32."""
+"""The Surya script's seven checks. Its `custom_*` and `torch_*` figures come from our own graph at fp32."""
 
 import math
 from collections.abc import Mapping
@@ -40,11 +40,13 @@ def _scores(outcome: Outcome) -> Array:
 
 @dataclass
 class Findings:
+    """A check's JSON report, and the mismatches that make it fail."""
+
     report: dict[str, Any] = field(default_factory=dict)
     mismatches: list[str] = field(default_factory=list)
 
     def compare(self, name: str, ours: Array, expected: Array, *keys: str) -> None:
-        """The largest and then the mean difference go into the report under `keys`."""
+        """Compare two arrays, and report the largest and then the mean difference under `keys`."""
         comparison = compare(name, ours, expected, FP16_LIMIT)
         for key, figure in zip(keys, (comparison.largest_error, comparison.mean_error), strict=False):
             self.report[key] = figure if math.isfinite(figure) else None
@@ -54,6 +56,7 @@ class Findings:
             )
 
     def compare_logits(self, ours: Array, expected: Array, our_key: str, expected_key: str) -> None:
+        """Compare logits, and report each side's best token under its key."""
         ours_best, expected_best = int(ours.argmax()), int(expected.argmax())
         self.report.update({expected_key: expected_best, our_key: ours_best})
         self.compare("logits", ours, expected, "logits_max_abs_diff", "logits_mean_abs_diff")
@@ -62,11 +65,13 @@ class Findings:
 
 
 class Checks:
-    """transformers reads the sample and takes `steps` greedy steps; each method then compares with that."""
+    """Runs transformers on the sample for `steps` greedy steps. Each method then compares something with that."""
 
     def __init__(self, project: Project, dtype: str, engine: Engine, steps: int) -> None:
         project.require_room(steps)
-        self._project, self._engine, self._length = project, engine, len(project.ids)
+        self._project = project
+        self._engine = engine
+        self._length = len(project.ids)
         reference = load_reference(project.location)
         if dtype == "float16":
             reference.model.half()
@@ -78,12 +83,11 @@ class Checks:
 
     def _native_memory(self, slots: int) -> HostState:
         padding = ((0, 0), (0, 0), (0, slots - self._length), (0, 0))
-        return HostState(
-            {
-                key: np.pad(values, padding) if key.startswith(("keys", "values")) else values.copy()
-                for key, values in self._native.expected.memory.items()
-            }
-        )
+        memory = HostState()
+        for key, values in self._native.expected.memory.items():
+            is_kv = key.startswith(("keys", "values"))
+            memory.arrays[key] = np.pad(values, padding) if is_kv else values.copy()
+        return memory
 
     def _first_call(self, runner: Runner, plan: str) -> Outcome:
         if plan == "prefill":
@@ -96,6 +100,7 @@ class Checks:
         return next(key for key in self._native.expected.memory if key.startswith(kind))
 
     def decode_parity(self) -> Findings:
+        """Compare one decode step of the fp32 graph with transformers, with a full cache and a padded one."""
         project, native = self._project, self._native_logits(1)
         with project.own_graph("decode", self._length) as runner:  # a cache with no empty slot
             growing = self._first_call(runner, "decode")
@@ -119,6 +124,7 @@ class Checks:
         return found
 
     def prefill_parity(self) -> Findings:
+        """Compare the fp32 graph's prefill with transformers: its logits, and its first cache of each kind."""
         slots = self._project.cache_length
         with self._project.own_graph("prefill") as runner:
             ours = self._first_call(runner, "prefill")
@@ -133,6 +139,7 @@ class Checks:
         return found
 
     def smoke(self, plan: str, package: Path) -> Findings:
+        """Compare one call of a prefill or decode package with the fp32 graph."""
         seen: list[str] = []
         with self._project.packages({plan: package}, self._engine) as runner:
             hooks = Hooks(on_call=lambda call, inputs, outputs: seen.extend(outputs))
@@ -166,15 +173,18 @@ class Checks:
         found.compare("logits", ours, self._native.expected.logits[self._length - 1 :][: len(ours)])
 
     def iterative(self, package: Path) -> Findings:
+        """Decode greedily with a package after transformers' prefill, and compare the tokens."""
         found = Findings({"package": str(package)})
         with self._project.packages({"decode": package}, self._engine) as runner:
             self._loop(found, runner, self._native_memory(self._project.cache_length), self._native_logits(0))
         return found
 
     def combined(self, by_plan: Mapping[str, Path]) -> Findings:
-        """Prefill and decode, after the vision package if there is one and transformers' tower if not."""
+        """Run prefill and decode packages, after the vision package if there is one and transformers' tower if not."""
         found = Findings({f"{plan}_package": str(package) for plan, package in by_plan.items()})
-        prompt, memory, view = self._prompt, HostState(), self._project.view
+        prompt = self._prompt
+        memory = HostState()
+        view = self._project.view
         with self._project.packages(by_plan, self._engine) as runner:
             if VISION in by_plan:
                 vectors = image_vectors(runner, view)

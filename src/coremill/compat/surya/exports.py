@@ -15,11 +15,12 @@ _SHORT_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def save_json(path: Path, values: dict[str, Any]) -> None:
+    """Write values to a file as indented JSON."""
     write_output(path, (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode())
 
 
 def layer_counts(manifest: Manifest) -> tuple[int, int]:
-    """Full and linear attention layers."""
+    """Return the numbers of full and of linear attention layers."""
     names = [port.name for port in manifest.inputs("decode")]
     return sum(n.startswith("full_key") for n in names), sum(n.startswith("conv_state") for n in names)
 
@@ -45,7 +46,7 @@ def _own_keys(project: Project, plan: str, manifest: Manifest) -> dict[str, Any]
 
 
 def export(project: Project, plan: str, folder: Path) -> dict[str, Any]:
-    """An earlier package of the same name is replaced, as the script does."""
+    """Write one plan's package and its description, which it returns. An earlier package is replaced."""
     project.require_room(0)
     job = project.job()
     manifest = job.outline().manifest

@@ -21,6 +21,7 @@ from coremill.runtime.tokenizer import Tokenizer
 
 
 def sample_page() -> Page:
+    """Draw the script's sample invoice."""
     picture = Image.new("RGB", SAMPLE_SIZE, "white")
     ImageDraw.Draw(picture).text((40, 80), SAMPLE_LINES, fill="black")
     return Page("The sample", picture)
@@ -41,16 +42,21 @@ def _check_ports(runner: Runner, plan: str, package: Path) -> None:
 
 
 class Project:
+    """A Surya checkpoint, with the sample page and its prompt's token ids."""
+
     def __init__(self, model_id: str, cache_length: int) -> None:
-        self.model_id, self.cache_length = model_id, cache_length
+        self.model_id = model_id
+        self.cache_length = cache_length
         self.location, self._config = locate_checkpoint(model_id, None)
         shortest = ConvertOptions(layout="surya", prompt_length=1)
         manifest = Job(self.location, self._config, shortest).outline().manifest
-        self.tokenizer, self.page = Tokenizer(self.location.folder, manifest), sample_page()
+        self.tokenizer = Tokenizer(self.location.folder, manifest)
+        self.page = sample_page()
         self.view = view_of(self.page, manifest.recipe)
         self.ids = self.view.prompt_ids(self.tokenizer, SAMPLE_INSTRUCTION)
 
     def require_room(self, steps: int) -> None:
+        """Raise unless the cache holds the sample's prompt and `steps` more tokens."""
         if (needed := len(self.ids) + steps) > self.cache_length:
             raise CoremillError(
                 f"The sample's {len(self.ids)} tokens and {steps} steps need {needed} cache slots, and "
@@ -58,12 +64,12 @@ class Project:
             )
 
     def job(self, precision: str = "fp16", cache_length: int | None = None) -> Job:
-        options = {"precision": precision, "context": cache_length or self.cache_length}
-        return Job(
-            self.location,
-            self._config,
-            ConvertOptions(layout="surya", prompt_length=len(self.ids), **options),
+        """Return the job that converts the checkpoint to the `surya` layout, for the sample's prompt length."""
+        context = cache_length or self.cache_length
+        options = ConvertOptions(
+            layout="surya", prompt_length=len(self.ids), precision=precision, context=context
         )
+        return Job(self.location, self._config, options)
 
     @contextmanager
     def _saved(self, job: Job, packages: list[str], engine: Engine) -> Iterator[Runner]:
@@ -72,7 +78,7 @@ class Project:
 
     @contextmanager
     def own_graph(self, plan: str, cache_length: int | None = None) -> Iterator[Runner]:
-        """One plan, built at fp32 and run by the interpreter."""
+        """Yield a runner for one plan, built at fp32 and run by the interpreter."""
         job = self.job("fp32", cache_length)
         packages = [call.package for call in job.outline().manifest.plans[plan].calls]
         with self._saved(job, packages, select_engine("portable")) as runner:
@@ -80,7 +86,7 @@ class Project:
 
     @contextmanager
     def packages(self, by_plan: Mapping[str, Path], engine: Engine) -> Iterator[Runner]:
-        """The caller's packages, in the places of those that `convert` would write."""
+        """Yield a runner with the caller's packages in the places of those that `convert` would write."""
         for package in by_plan.values():
             if not package.exists():
                 raise CoremillError(f"{package} does not exist. Write it with one of the export commands.")
