@@ -6,111 +6,11 @@ The names in `__all__` are the public interface. The modules under this package 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from coremill.errors import (
-    BundleChangedError,
-    ContextFullError,
-    CoremillError,
-    CoremillWarning,
-    OptionError,
-    UnsupportedError,
-    WrongTaskError,
-)
-from coremill.version import VERSION as __version__
+from coremill.version import VERSION
 
-if TYPE_CHECKING:
-    from coremill.builder.options import ConvertOptions
-    from coremill.bundle import Bundle, load
-    from coremill.checks.evaluation import Evaluation, evaluate
-    from coremill.checks.linting.findings import Finding, LintReport, Place
-    from coremill.checks.linting.lint import lint
-    from coremill.checks.metrics import Comparison
-    from coremill.checks.report.results import GreedyRun, LayerTrace, Report, Stage
-    from coremill.checks.verification.verify import verify
-    from coremill.conversion.compile import compile_bundle
-    from coremill.conversion.convert import convert
-    from coremill.conversion.publish import Publication, publish
-    from coremill.conversion.summary import Summary
-    from coremill.conversion.upgrade import upgrade
-    from coremill.engines import COMPUTE_UNITS, ENGINE_NAMES
-    from coremill.engines.base import State
-    from coremill.engines.model import Model
-    from coremill.media.sound_files import encode_sound, stream_sound
-    from coremill.pipelines.d1a.run import Decider
-    from coremill.pipelines.embed.run import Embedder
-    from coremill.pipelines.plapre.run import Synthesizer
-    from coremill.pipelines.plapre.run.synthesizer import Speech, Utterance
-    from coremill.pipelines.text.run import TextModel
-    from coremill.pipelines.text.run.chat import Chat
-    from coremill.pipelines.text.run.generation import Candidate, Delta, Generation, TextStream
-    from coremill.pipelines.text.run.logprobs import Logprob
-    from coremill.pipelines.vision.run import VisionModel
-    from coremill.pipelines.vision.run.ocr import OcrPages, OcrResult, PageStream
-    from coremill.runtime.self_test import SelfTestResult
-    from coremill.transcription import Transcriber
-    from coremill.transcription.transcript import Segment, Transcript, Word
-    from coremill.utils.progress import on_progress
+__version__ = VERSION
 
-__all__ = [
-    "COMPUTE_UNITS",
-    "ENGINE_NAMES",
-    "Bundle",
-    "BundleChangedError",
-    "Candidate",
-    "Chat",
-    "Comparison",
-    "ContextFullError",
-    "ConvertOptions",
-    "CoremillError",
-    "CoremillWarning",
-    "Decider",
-    "Delta",
-    "Embedder",
-    "Evaluation",
-    "Finding",
-    "Generation",
-    "GreedyRun",
-    "LayerTrace",
-    "LintReport",
-    "Logprob",
-    "Model",
-    "OcrPages",
-    "OcrResult",
-    "OptionError",
-    "PageStream",
-    "Place",
-    "Publication",
-    "Report",
-    "Segment",
-    "SelfTestResult",
-    "Speech",
-    "Stage",
-    "State",
-    "Summary",
-    "Synthesizer",
-    "TextModel",
-    "TextStream",
-    "Transcriber",
-    "Transcript",
-    "UnsupportedError",
-    "Utterance",
-    "VisionModel",
-    "Word",
-    "WrongTaskError",
-    "__version__",
-    "compile_bundle",
-    "convert",
-    "encode_sound",
-    "evaluate",
-    "lint",
-    "load",
-    "on_progress",
-    "publish",
-    "stream_sound",
-    "upgrade",
-    "verify",
-]
-
-# Imported on first use, so that `coremill --help` loads not even numpy.
+# The public names, by module. Each is imported on first use, so that `coremill --help` does not load numpy.
 _HOMES = {
     "builder.options": "ConvertOptions",
     "bundle": "Bundle load",
@@ -124,26 +24,89 @@ _HOMES = {
     "conversion.convert": "convert",
     "conversion.publish": "Publication publish",
     "conversion.summary": "Summary",
+    "conversion.upgrade": "upgrade",
+    "engines": "COMPUTE_UNITS ENGINE_NAMES",
     "engines.base": "State",
     "engines.model": "Model",
-    "engines": "COMPUTE_UNITS ENGINE_NAMES",
-    "runtime.self_test": "SelfTestResult",
-    "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
+    "errors": "BundleChangedError ContextFullError CoremillError CoremillWarning "
+    "OptionError UnsupportedError WrongTaskError",
     "media.sound_files": "encode_sound stream_sound",
+    "pipelines.d1a.run": "Decider",
+    "pipelines.embed.run": "Embedder",
+    "pipelines.plapre.run": "Synthesizer",
     "pipelines.plapre.run.synthesizer": "Speech Utterance",
+    "pipelines.text.run": "TextModel",
     "pipelines.text.run.chat": "Chat",
     "pipelines.text.run.generation": "Candidate Delta Generation TextStream",
     "pipelines.text.run.logprobs": "Logprob",
+    "pipelines.vision.run": "VisionModel",
+    "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
+    "runtime.self_test": "SelfTestResult",
+    "transcription": "Transcriber",
     "transcription.transcript": "Segment Transcript Word",
     "utils.progress": "on_progress",
-    "conversion.upgrade": "upgrade",
-    "pipelines.text.run": "TextModel",
-    "pipelines.vision.run": "VisionModel",
-    "pipelines.plapre.run": "Synthesizer",
-    "pipelines.embed.run": "Embedder",
-    "pipelines.d1a.run": "Decider",
-    "transcription": "Transcriber",
 }
+_NAMES = sorted(["__version__", *" ".join(_HOMES.values()).split()])
+
+if TYPE_CHECKING:  # the same names, for type checkers and editors
+    from coremill.builder.options import ConvertOptions as ConvertOptions
+    from coremill.bundle import Bundle as Bundle
+    from coremill.bundle import load as load
+    from coremill.checks.evaluation import Evaluation as Evaluation
+    from coremill.checks.evaluation import evaluate as evaluate
+    from coremill.checks.linting.findings import Finding as Finding
+    from coremill.checks.linting.findings import LintReport as LintReport
+    from coremill.checks.linting.findings import Place as Place
+    from coremill.checks.linting.lint import lint as lint
+    from coremill.checks.metrics import Comparison as Comparison
+    from coremill.checks.report.results import GreedyRun as GreedyRun
+    from coremill.checks.report.results import LayerTrace as LayerTrace
+    from coremill.checks.report.results import Report as Report
+    from coremill.checks.report.results import Stage as Stage
+    from coremill.checks.verification.verify import verify as verify
+    from coremill.conversion.compile import compile_bundle as compile_bundle
+    from coremill.conversion.convert import convert as convert
+    from coremill.conversion.publish import Publication as Publication
+    from coremill.conversion.publish import publish as publish
+    from coremill.conversion.summary import Summary as Summary
+    from coremill.conversion.upgrade import upgrade as upgrade
+    from coremill.engines import COMPUTE_UNITS as COMPUTE_UNITS
+    from coremill.engines import ENGINE_NAMES as ENGINE_NAMES
+    from coremill.engines.base import State as State
+    from coremill.engines.model import Model as Model
+    from coremill.errors import BundleChangedError as BundleChangedError
+    from coremill.errors import ContextFullError as ContextFullError
+    from coremill.errors import CoremillError as CoremillError
+    from coremill.errors import CoremillWarning as CoremillWarning
+    from coremill.errors import OptionError as OptionError
+    from coremill.errors import UnsupportedError as UnsupportedError
+    from coremill.errors import WrongTaskError as WrongTaskError
+    from coremill.media.sound_files import encode_sound as encode_sound
+    from coremill.media.sound_files import stream_sound as stream_sound
+    from coremill.pipelines.d1a.run import Decider as Decider
+    from coremill.pipelines.embed.run import Embedder as Embedder
+    from coremill.pipelines.plapre.run import Synthesizer as Synthesizer
+    from coremill.pipelines.plapre.run.synthesizer import Speech as Speech
+    from coremill.pipelines.plapre.run.synthesizer import Utterance as Utterance
+    from coremill.pipelines.text.run import TextModel as TextModel
+    from coremill.pipelines.text.run.chat import Chat as Chat
+    from coremill.pipelines.text.run.generation import Candidate as Candidate
+    from coremill.pipelines.text.run.generation import Delta as Delta
+    from coremill.pipelines.text.run.generation import Generation as Generation
+    from coremill.pipelines.text.run.generation import TextStream as TextStream
+    from coremill.pipelines.text.run.logprobs import Logprob as Logprob
+    from coremill.pipelines.vision.run import VisionModel as VisionModel
+    from coremill.pipelines.vision.run.ocr import OcrPages as OcrPages
+    from coremill.pipelines.vision.run.ocr import OcrResult as OcrResult
+    from coremill.pipelines.vision.run.ocr import PageStream as PageStream
+    from coremill.runtime.self_test import SelfTestResult as SelfTestResult
+    from coremill.transcription import Transcriber as Transcriber
+    from coremill.transcription.transcript import Segment as Segment
+    from coremill.transcription.transcript import Transcript as Transcript
+    from coremill.transcription.transcript import Word as Word
+    from coremill.utils.progress import on_progress as on_progress
+else:  # a computed `__all__` would hide those names from them
+    __all__ = _NAMES
 
 
 def __getattr__(name: str) -> Any:
@@ -154,4 +117,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_NAMES})
