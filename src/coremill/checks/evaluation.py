@@ -31,19 +31,30 @@ Scorer = Callable[[Array], Iterator[Array]]  # from a window's ids to their logi
 
 @dataclass(frozen=True)
 class Evaluation:
+    """How well one bundle predicts a text.
+
+    Attributes:
+        bytes: The size of the bundle's whole folder.
+        tokens: How many tokens were predicted.
+        against: The reference, if one was given. Without one, the figures below are None.
+        reference_perplexity: The reference's perplexity on the same windows.
+        kl: The bundle's KL divergence from the reference, in nats a token.
+        top1: The share of positions at which both have the same best token.
+    """
+
     bundle: str
-    bytes: int  # of the whole folder
+    bytes: int
     engine: str
-    tokens: int  # that were predicted
+    tokens: int
     perplexity: float
     against: str | None = None
     reference_perplexity: float | None = None
-    kl: float | None = None  # of the bundle from the reference, in nats a token
-    top1: float | None = None  # the share of tokens at which both have the same best one
+    kl: float | None = None
+    top1: float | None = None
 
 
 def sample_text() -> str:
-    """Two chapters of Python's language reference, which come with Python and are not among the calibration samples."""
+    """Return two chapters of Python's language reference, which come with Python and are not calibration samples."""
     from pydoc_data.topics import topics
 
     return topics["execmodel"] + topics["import"]
@@ -71,30 +82,25 @@ def _checkpoint_scorer(against: PathLike, runner: Runner) -> Scorer:
 
     source = with_local_source(runner.folder, runner.manifest).source
     is_own = os.fspath(against) == source.model  # then at the bundle's revision, and with its adapter
-    require_known(source.adapter if is_own else None, "adapter", "against")
-    reference = load_reference(
-        locate_source(source, None if is_own else against), source.adapter if is_own else None
-    )
+    adapter = source.adapter if is_own else None
+    require_known(adapter, "adapter", "against")
+    reference = load_reference(locate_source(source, None if is_own else against), adapter)
     require_same_vocabulary(reference, runner.folder, runner.manifest)
     return lambda ids: iter(np.split(reference.run(ids).logits, range(_BLOCK, len(ids), _BLOCK)))
 
 
 def _windows(runners: Sequence[Runner], text: str, most: int | None) -> Iterator[tuple[Array, int]]:
-    """Runs of ids that fit every context, each with how much of the text has been read."""
+    """Yield runs of token ids that fit every context, each with how much of the text has been read."""
     first, start_id = runners[0], runners[0].manifest.text.start_id
     opening = [] if start_id is None else [start_id]
-    room, waiting, left = (
-        min(each.manifest.context for each in runners) - len(opening),
-        list[int](),
-        most or np.inf,
-    )
+    room = min(each.manifest.context for each in runners) - len(opening)
+    waiting = list[int]()
+    left = most or np.inf
     for stretch in _STRETCH.finditer(text):
         ids = first.tokenizer.encode_as_text(stretch[0])
         for other in runners[1:]:
-            if (other.tokenizer.encode_as_text(stretch[0]), other.manifest.vocabulary) != (
-                ids,
-                first.manifest.vocabulary,
-            ):
+            has_same_ids = other.tokenizer.encode_as_text(stretch[0]) == ids
+            if not has_same_ids or other.manifest.vocabulary != first.manifest.vocabulary:
                 raise CoremillError(
                     f"{other.folder} and {first.folder} have different tokens, so their figures cannot be compared. "
                     "Evaluate each alone."
@@ -104,24 +110,21 @@ def _windows(runners: Sequence[Runner], text: str, most: int | None) -> Iterator
         is_last = left <= 0 or stretch.end() == len(text)
         while waiting and (is_last or len(waiting) >= room):
             window, waiting = waiting[: max(room, 1)], waiting[max(room, 1) :]
-            yield (
-                np.array(opening + window),
-                stretch.end() - len(stretch[0]) * len(waiting) // max(len(ids), len(waiting), 1),
-            )
+            unread = len(stretch[0]) * len(waiting) // max(len(ids), len(waiting), 1)
+            yield np.array(opening + window), stretch.end() - unread
         if is_last:
             return
 
 
 def _sums(logits: Array, following: Array, expected: Array | None, name: str) -> Array:
-    """Of surprisals, KL divergences and agreements."""
+    """Return a block's sums of surprisals, KL divergences and top-1 agreements."""
     if not np.isfinite(logits).all():
         raise CoremillError(f"The logits of {name} are not finite. `verify()` names the op that overflows.")
     surprise = surprisals(logits, following).sum()
     if expected is None:
         return np.array([surprise, 0, 0])
-    return np.array(
-        [surprise, mean_kl(logits, expected) * len(logits), np.sum(logits.argmax(1) == expected.argmax(1))]
-    )
+    agreements = np.sum(logits.argmax(1) == expected.argmax(1))
+    return np.array([surprise, mean_kl(logits, expected) * len(logits), agreements])
 
 
 @overload
@@ -153,9 +156,24 @@ def evaluate(
     engine: str = "auto",
     compute_units: str | None = None,
 ) -> Evaluation | list[Evaluation]:
-    """Score one bundle, or a list of them on the same windows. `against` is a checkpoint or another bundle.
+    """Measure the perplexity of one bundle, or of several on the same windows.
 
     The text is cut into windows of the shortest context, each of which starts from an empty cache.
+
+    Args:
+        path: A bundle, or a list of bundles with one tokenizer.
+        text: The text itself. By default, two chapters of Python's language reference.
+        against: A checkpoint or another bundle, for the KL divergence and top-1 agreement.
+        max_tokens: The most tokens of the text to use.
+        engine: One of `ENGINE_NAMES`.
+        compute_units: One of `COMPUTE_UNITS`, for Core ML.
+
+    Returns:
+        An `Evaluation`, or for a list of bundles a list of them.
+
+    Raises:
+        WrongTaskError: A bundle does not predict text.
+        CoremillError: The models' tokens differ, or their logits are not finite.
     """
     is_one = isinstance(path, str | os.PathLike)
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
@@ -164,7 +182,8 @@ def evaluate(
     if not isinstance(text, str | None):
         raise OptionError(f"`text` must be the text itself, not {type(text).__name__}.", "text")
     max_tokens = check_int("max_tokens", max_tokens, 2)
-    chosen, text = select_engine(engine, compute_units), sample_text() if text is None else text
+    chosen = select_engine(engine, compute_units)
+    text = sample_text() if text is None else text
     compared = [against] if against is not None and is_bundle(against) else []
     runners = [Runner(*open_bundle(each), chosen) for each in (*paths, *compared)]
     for runner in runners:
@@ -174,10 +193,13 @@ def evaluate(
         scorers.append(_checkpoint_scorer(against, runners[0]))
 
     names = [os.fspath(each) for each in (*paths, *([] if against is None else [against]))]
-    sums, scored, predicted = np.zeros((len(scorers), 3)), 0, 0
+    sums = np.zeros((len(scorers), 3))
+    scored = 0
+    predicted = 0
     for ids, done in _windows(runners, text, max_tokens):
         for number, blocks in enumerate(zip(*(scorer(ids) for scorer in scorers), strict=True)):
-            following, expected = ids[number * _BLOCK + 1 :][:_BLOCK], None if against is None else blocks[-1]
+            following = ids[number * _BLOCK + 1 :][:_BLOCK]
+            expected = None if against is None else blocks[-1]
             sums += [
                 _sums(logits, following, expected, name) for logits, name in zip(blocks, names, strict=True)
             ]
@@ -187,16 +209,12 @@ def evaluate(
     if not predicted:
         raise CoremillError("The text has no token to predict. Give at least two tokens.")
 
-    perplexities, results = np.exp(np.minimum(sums[:, 0] / predicted, 700)).tolist(), []
-    for name, runner, perplexity, (_, kl, agreed) in zip(
-        names[: len(paths)], runners, perplexities, sums.tolist(), strict=False
-    ):
-        compared_figures = (
-            () if against is None else (names[-1], perplexities[-1], kl / scored, agreed / scored)
-        )
+    perplexities = np.exp(np.minimum(sums[:, 0] / predicted, 700)).tolist()
+    results = []
+    for number, (_, kl, agreed) in enumerate(sums[: len(paths)].tolist()):
+        size = size_on_disk(runners[number].folder)
+        figures = () if against is None else (names[-1], perplexities[-1], kl / scored, agreed / scored)
         results.append(
-            Evaluation(
-                name, size_on_disk(runner.folder), chosen.name, predicted, perplexity, *compared_figures
-            )
+            Evaluation(names[number], size, chosen.name, predicted, perplexities[number], *figures)
         )
     return results[0] if is_one else results

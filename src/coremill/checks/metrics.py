@@ -18,34 +18,46 @@ _ROWS_AT_ONCE = 64  # float64 copies of whole logits would take gigabytes
 
 @dataclass(frozen=True)
 class Comparison:
-    """A row's relative error is its RMS error over the standard deviation of all the reference's values."""
+    """How far one of the bundle's results is from the reference's.
+
+    Attributes:
+        relative_errors: For each position, its RMS error over the standard deviation of all the reference's values.
+        limit: The limit on the worst of those, or None when the figures only inform.
+        kl: For logits, the mean KL divergence from the reference, in nats.
+        top1_agreement: For logits, the share of positions with the same best token.
+        is_decoder_input: Whether it is of values that go into the decoder, such as an encoder's vectors.
+        cosine: For texts' embeddings, the lowest cosine similarity.
+        is_apart: Whether it is of a component that neither feeds the decoder nor is fed by it here.
+    """
 
     name: str
     largest_error: float
     mean_error: float
-    relative_errors: list[float]  # by position
-    limit: float | None  # on the worst relative error; None when the figures only inform
+    relative_errors: list[float]
+    limit: float | None
     kl: float | None = None
     top1_agreement: float | None = None
     perplexity: float | None = None
     reference_perplexity: float | None = None
     kl_limit: float | None = None
-    is_decoder_input: bool = False  # an encoder's vectors, say
-    cosine: float | None = None  # the lowest, of texts' vectors
-    is_apart: bool = False  # of a component that neither feeds the decoder nor is fed by it here
+    is_decoder_input: bool = False
+    cosine: float | None = None
+    is_apart: bool = False
 
     @property
     def worst(self) -> float:
+        """The largest relative error of any position."""
         return float(np.max(self.relative_errors))
 
     @property
     def passed(self) -> bool:
+        """Whether the worst error and the KL divergence are within their limits."""
         within_kl = self.kl is None or self.kl_limit is None or self.kl <= self.kl_limit
         return within_kl and (self.limit is None or self.worst <= self.limit)
 
 
 def compare(name: str, ours: Array, expected: Array, limit: float | None) -> Comparison:
-    """The first axis is the position. A value that is not finite counts as an infinite error."""
+    """Compare two arrays whose first axis is the position. A value that is not finite is an infinite error."""
     rows = expected.reshape(len(expected), -1)
     errors = np.nan_to_num(np.abs(ours.reshape(rows.shape) - rows), copy=False, nan=np.inf, posinf=np.inf)
     spread = float(rows.std()) or 1.0
@@ -54,7 +66,7 @@ def compare(name: str, ours: Array, expected: Array, limit: float | None) -> Com
 
 
 def cosines(ours: Array, expected: Array) -> Array:
-    """Row by row. A row that is zero or not finite counts as -1."""
+    """Return each row's cosine similarity. A row that is zero or not finite counts as -1."""
     ours, expected = ours.astype(np.float64), expected.astype(np.float64)
     with np.errstate(all="ignore"):
         sizes = np.linalg.norm(ours, axis=-1) * np.linalg.norm(expected, axis=-1)
@@ -62,10 +74,12 @@ def cosines(ours: Array, expected: Array) -> Array:
 
 
 def compare_vectors(name: str, ours: Array, expected: Array, limit: float | None) -> Comparison:
+    """Compare embeddings, adding their lowest cosine similarity."""
     return replace(compare(name, ours, expected, limit), cosine=float(cosines(ours, expected).min()))
 
 
 def log_softmax(logits: Array) -> Array:
+    """Return the log-probabilities along the last axis, in float64."""
     shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
@@ -75,7 +89,7 @@ def _blocks(count: int) -> list[slice]:
 
 
 def mean_kl(ours: Array, expected: Array) -> float:
-    """KL(reference || ours) in nats, averaged over the positions."""
+    """Return KL(reference || ours) in nats, averaged over the positions."""
     if not np.isfinite(ours).all():
         return np.inf
     total = 0.0
@@ -86,12 +100,13 @@ def mean_kl(ours: Array, expected: Array) -> float:
 
 
 def compare_logits(name: str, ours: Array, expected: Array, limit: float | None) -> Comparison:
+    """Compare logits, adding their KL divergence and top-1 agreement."""
     agreement = float(np.mean(ours.argmax(axis=-1) == expected.argmax(axis=-1)))
     return replace(compare(name, ours, expected, limit), kl=mean_kl(ours, expected), top1_agreement=agreement)
 
 
 def surprisals(logits: Array, following: Array) -> Array:
-    """Minus the log-probability of each id, where row i of `logits` comes before `following[i]`."""
+    """Return minus the log-probability of each id, where row i of `logits` comes before `following[i]`."""
     wanted, scores = following[:, None], logits[: len(following)]
     parts = (
         np.take_along_axis(log_softmax(scores[r]), wanted[r], axis=1)[:, 0] for r in _blocks(len(wanted))
@@ -100,25 +115,23 @@ def surprisals(logits: Array, following: Array) -> Array:
 
 
 def perplexity(logits: Array, ids: Array) -> float | None:
-    """Of `ids[1:]`, where row i of `logits` follows `ids[i]`."""
+    """Return the perplexity of `ids[1:]`, where row i of `logits` follows `ids[i]`. None if it is undefined."""
     if len(ids) < 2 or not np.isfinite(logits[: len(ids) - 1]).all():
         return None
     return float(np.exp(min(surprisals(logits, ids[1:]).mean(), 700)))
 
 
 def joined(parts: Sequence[Comparison]) -> Comparison:
-    """One comparison over all the positions of several."""
+    """Merge comparisons into one over all their positions."""
     sizes = [len(part.relative_errors) for part in parts]
 
     def mean(figure: str, geometric: bool = False) -> Any:
         values = [getattr(part, figure) for part in parts]
         if None in values:
             return None
-        return float(
-            np.exp(np.average(np.log(values), weights=sizes))
-            if geometric
-            else np.average(values, weights=sizes)
-        )
+        if geometric:
+            return float(np.exp(np.average(np.log(values), weights=sizes)))
+        return float(np.average(values, weights=sizes))
 
     return replace(
         parts[0],
@@ -130,7 +143,7 @@ def joined(parts: Sequence[Comparison]) -> Comparison:
 
 
 def _errors_by_own_norm(ours: Array, expected: Array, least_norm: float) -> Array:
-    """For each row, the norm of its error over its own norm. What is not finite counts as infinite."""
+    """Return the norm of each row's error over its own norm. What is not finite counts as infinite."""
     ours, expected = (values.reshape(len(values), -1).astype(np.float64) for values in (ours, expected))
     with np.errstate(all="ignore"):
         error, size = (np.linalg.norm(rows, axis=1) for rows in (ours - expected, expected))
@@ -138,7 +151,7 @@ def _errors_by_own_norm(ours: Array, expected: Array, least_norm: float) -> Arra
 
 
 def worst_row_error(values: Array, expected: Array) -> float:
-    """The largest error of any token, by its own norm. Tokens are on the last axis but one."""
+    """Return the largest error of any token, relative to its own norm. Tokens are on the last axis but one."""
     if not expected.size:
         return 0.0
     values, expected = (np.moveaxis(np.atleast_2d(each), -2, 0) for each in (values, expected))
@@ -146,7 +159,7 @@ def worst_row_error(values: Array, expected: Array) -> float:
 
 
 def rms_row_error(ours: Array, expected: Array) -> float:
-    """The RMS over [tokens, width] of each token's error by its own norm.
+    """Return the RMS over [tokens, width] of each token's error, relative to its own norm.
 
     For a layer's output the worst would mislead: where a sound model cancels the first token's large values,
     fp16 loses 3%.
@@ -155,7 +168,7 @@ def rms_row_error(ours: Array, expected: Array) -> float:
 
 
 def word_errors(heard: Sequence[str], said: Sequence[str]) -> int:
-    """The fewest words to change, add or drop. Over `len(said)` it is the word error rate."""
+    """Return the edit distance in words. Divided by `len(said)`, it is the word error rate."""
     words, places = np.array(heard, str), np.arange(len(heard) + 1)
     costs = places
     for count, word in enumerate(said, 1):

@@ -13,12 +13,18 @@ _NEAR_TIE = 0.05  # of the logits' standard deviation: rounding may reorder scor
 
 
 class TokenChoice:
-    """`allowed` marks the ids that have a token. A host may also take the best of all rows."""
+    """Checks how a host picks a token from one step's logits.
+
+    `allowed` marks the ids that have a token. A host may also take the best of all rows.
+    """
 
     def __init__(self, host: HostStep, valid: int, ours: Array, allowed: Array, replay: Replay) -> None:
         theirs = joined_logits(host, lambda call, port: call.outputs.get(port), valid)
-        self._logits, self._allowed, self._replay = ours if theirs is None else theirs, allowed, replay
-        self._is_ours, self._call = theirs is None, [*host.calls, *host.head][-1].number
+        self._logits = ours if theirs is None else theirs
+        self._allowed = allowed
+        self._replay = replay
+        self._is_ours = theirs is None
+        self._call = [*host.calls, *host.head][-1].number
         ports = [port for call in (*host.calls, *host.head) for port in call.function.outputs]
         self._pieces = {
             port.name: np.arange(port.role.first, port.role.first + port.shape[-1])
@@ -35,10 +41,8 @@ class TokenChoice:
         return 0 <= token < len(logits) and bool(logits[token] >= best - _NEAR_TIE * logits.std())
 
     def _out_of_order(self, evidence: str) -> Fault:
-        by_name, by_number = (
-            sorted(self._pieces),
-            sorted(self._pieces, key=lambda name: self._pieces[name][0]),
-        )
+        by_name = sorted(self._pieces)
+        by_number = sorted(self._pieces, key=lambda name: self._pieces[name][0])
         pair = next((pair for pair in zip(by_name, by_number, strict=True) if pair[0] != pair[1]), None)
         example = f": sorted as text, {pair[0]} comes before {pair[1]}" if pair else ""
         message = f"The logits pieces are out of order. {evidence} Join them by number{example}."
@@ -54,38 +58,42 @@ class TokenChoice:
         return True
 
     def check_joined(self, joined: Array) -> None:
+        """Raise a `Fault` unless the host's joined logits are the head's pieces in order."""
         joined = joined.reshape(-1)
         if joined.size == self._logits.size:
-            kept = self._allowed | (
-                np.abs(joined) < -roles.MASK_VALUE / 4
-            )  # rows with no token may be masked
+            # Rows with no token may be masked.
+            kept = self._allowed | (np.abs(joined) < -roles.MASK_VALUE / 4)
             if worst_row_error(joined[kept], self._logits[kept]) <= ROUNDING_LIMIT:
-                self._logits, self._is_ours = np.where(kept, joined, self._logits), False
+                self._logits = np.where(kept, joined, self._logits)
+                self._is_ours = False
                 return
-            if self._is_ours and (
-                fault := self._replay.unshared(lambda v: worst_row_error(joined, v) <= ROUNDING_LIMIT)
-            ):
-                raise fault
+            if self._is_ours:
+                fault = self._replay.unshared(
+                    lambda logits: worst_row_error(joined, logits) <= ROUNDING_LIMIT
+                )
+                if fault:
+                    raise fault
             if len(self._pieces) > 1 and self._holds_every_piece(joined):
                 raise self._out_of_order("The joined row has the right scores in other places.")
         message = f"The joined logits ({joined.size} values) are not the head's {self._logits.size} scores."
         raise Fault("output", self._call, message)
 
     def misread(self, token: int) -> Fault | None:
-        """A known way to arrive at `token`, if it is not a good choice."""
+        """Return the known fault that would lead to `token`, or None if there is none or it is a good choice."""
         if self.accepts(token):
             return None
         order = np.concatenate([self._pieces[name] for name in sorted(self._pieces)])
         if 0 <= token < len(order) and self.accepts(int(order[token])):
-            return self._out_of_order(
-                f"The host takes token {token}, where the best score is token {order[token]}'s."
-            )
+            evidence = f"The host takes token {token}, where the best score is token {order[token]}'s."
+            return self._out_of_order(evidence)
         return self._replay.unshared(lambda logits: self._is_good(logits, token)) if self._is_ours else None
 
     def accepts(self, token: int) -> bool:
+        """Return whether `token` has the best score, or nearly."""
         return self._is_good(self._logits, token)
 
     def check_token(self, token: int) -> None:
+        """Raise a `Fault` unless `token` is the greedy choice."""
         if not self.accepts(token):
             message = (
                 f"The host chose token {token}, but {self.best} has the best score. Record with sampling off."

@@ -23,7 +23,7 @@ from coremill.utils import progress
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`call` is an index into the recording's calls."""
+    """The result of `diagnose`. `call` is an index into the recording's calls."""
 
     passed: bool
     engine: str
@@ -36,11 +36,14 @@ class Diagnosis:
 
 
 def _prompt(recording: Recording, runner: Runner, tokenizer: Tokenizer | None) -> Tokens:
-    """The text comes first, as only it can show a fault in the host's tokenizer."""
-    prompt, ids, manifest = recording.index.prompt, recording.index.prompt_ids, runner.manifest
+    """Return the recording's prompt. Its text wins over its ids, as only that can show a fault in the tokenizer."""
+    prompt = recording.index.prompt
+    ids = recording.index.prompt_ids
+    manifest = runner.manifest
     tokens = None
     if prompt and tokenizer:
-        ids = (tokens := prompt_tokens(runner, prompt, recording.array)).ids.tolist()
+        tokens = prompt_tokens(runner, prompt, recording.array)
+        ids = tokens.ids.tolist()
     if not ids:
         raise CoremillError(
             f"{recording.path} does not say what the prompt was. Add the key 'prompt' or 'prompt_ids'."
@@ -54,14 +57,17 @@ def _prompt(recording: Recording, runner: Runner, tokenizer: Tokenizer | None) -
 
 
 def _follow(recording: Recording, runner: Runner) -> str:
-    """Raises the first `Fault`, or says what was checked."""
+    """Replay a recording. Raise the first `Fault`, or return a sentence on what was checked."""
     manifest, index = runner.manifest, recording.index
     tokenizer = runner.tokenizer if manifest.text.tokenizer else None
     allowed = tokenizer.has_token if tokenizer else np.ones(manifest.vocabulary, bool)
-    reader, ours = StepReader(recording, manifest), list[OurCall]()
+    reader = StepReader(recording, manifest)
+    ours = list[OurCall]()
     watched = runner.with_hooks(Hooks(on_call=lambda call, inputs, _: ours.append((call, inputs))))
-    sequence, replay = HostSequence(runner, _prompt(recording, watched, tokenizer)), Replay(runner)
-    check_encoders(runner, encoding := reader.encoder_calls(), ours)
+    sequence = HostSequence(runner, _prompt(recording, watched, tokenizer))
+    replay = Replay(runner)
+    encoding = reader.encoder_calls()
+    check_encoders(runner, encoding, ours)
     choice, outputs = None, 0
     for host in reader.steps(len(encoding)):
         progress.report("Replaying", host.calls[0].number, len(index.calls))
@@ -76,25 +82,21 @@ def _follow(recording: Recording, runner: Runner) -> str:
         outputs += sum(len(call.outputs) for call in (*host.calls, *host.head))
         sequence.early_choice = None if logits is None else int(np.where(allowed, logits, -np.inf).argmax())
         if logits is not None and sequence.filled == len(sequence.ids):
-            choice, number = (
-                TokenChoice(host, step.valid, logits, allowed, replay),
-                sequence.filled - sequence.prompt_length,
-            )
+            choice = TokenChoice(host, step.valid, logits, allowed, replay)
+            number = sequence.filled - sequence.prompt_length
             for name in index.logits[number : number + 1]:
                 choice.check_joined(recording.array(name))
             for token in index.tokens[number : number + 1]:
                 choice.check_token(token)
             sequence.ids.append(index.tokens[number] if number < len(index.tokens) else choice.best)
     sequence.finish(len(index.calls) - 1)
-    summary = (
-        f"All {len(index.calls)} calls agree with ours, over a prompt of {sequence.prompt_length} tokens."
-    )
-    return (
-        summary if outputs else f"{summary} No outputs were recorded, so a fault in the state may be hidden."
-    )
+    caveat = "" if outputs else " No outputs were recorded, so a fault in the state may be hidden."
+    tokens = sequence.prompt_length
+    return f"All {len(index.calls)} calls agree with ours, over a prompt of {tokens} tokens.{caveat}"
 
 
 def diagnose(runner: Runner, folder: Path) -> Diagnosis:
+    """Replay the recording in `folder`, and report the first call in which its host departs from ours."""
     Session(runner)  # refuses a bundle that generates nothing
     recording, engine = Recording(folder), runner.engine.name
     try:

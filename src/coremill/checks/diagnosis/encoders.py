@@ -33,7 +33,7 @@ def _error(port: Port, theirs: Array, ours: Array) -> float:
 
 
 def _check_outputs(runner: Runner, host: HostCall, ours: Mapping[str, Array]) -> None:
-    """On the host's own inputs, so that its preprocessing is not blamed twice."""
+    """Check an encoder's outputs on the host's own inputs, so that its preprocessing is not blamed twice."""
     with np.errstate(over="ignore"):
         sent = {port.name: values.astype(DataType(port.type).numpy) for port, values in host.inputs.items()}
     made = runner.executable(host.call).run({**ours, **sent})
@@ -47,7 +47,7 @@ def _check_outputs(runner: Runner, host: HostCall, ours: Mapping[str, Array]) ->
 
 
 def check_encoders(runner: Runner, theirs: Sequence[HostCall], ours: Sequence[OurCall]) -> None:
-    """Each of our calls is held against the host's nearest, as a host may take tiles or windows in any order."""
+    """Compare each of our encoder calls with the host's nearest, as it may take tiles or windows in any order."""
     for call, inputs in ours:
         made = [host for host in theirs if host.call == call]
         if len(made) < (due := sum(each == call for each, _ in ours)):

@@ -27,17 +27,21 @@ Cause = Literal[
 
 
 class Fault(Exception):
-    """The first departure ends the search. `call` counts from 0."""
+    """A host's first departure from ours, which ends the search. `call` counts from 0."""
 
     def __init__(self, cause: Cause, call: int, message: str, port: str | None = None) -> None:
         super().__init__(message)
-        self.cause, self.call, self.message, self.port = cause, call, message, port
+        self.cause = cause
+        self.call = call
+        self.message = message
+        self.port = port
 
 
 def wrong_table(table: TableEntry, call: int, port: str) -> Fault:
-    reading = (
-        f"unpacks its {table.bits}-bit codes (code times scale, plus bias)" if table.bits else "reads it"
-    )
+    """Return the fault for an input that does not hold its rows of a table."""
+    reading = "reads it"
+    if table.bits:
+        reading = f"unpacks its {table.bits}-bit codes (code times scale, plus bias)"
     place = f"in {table.pieces[0].package}" if table.pieces else f"{table.key} in {table.file}"
     message = (
         f"{port} does not hold its rows of the table {place}. "
@@ -47,6 +51,7 @@ def wrong_table(table: TableEntry, call: int, port: str) -> Fault:
 
 
 def wrong_vectors(call: int, port: str) -> Fault:
+    """Return the fault for input embeddings that lack an encoder's vectors."""
     message = (
         f"{port} does not hold the encoder's vectors. They take the placeholders' rows in order, "
         "unscaled, and without the vectors that come from padding."

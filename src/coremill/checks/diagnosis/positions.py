@@ -21,14 +21,14 @@ _NEARBY = (1, -1, 2, -2)
 
 
 def step_at(prompt: Tokens, slot: int, ids: list[int], width: int) -> Step:
-    """With the prompt's own positions and vectors at those slots."""
+    """Return the step that feeds `ids` at `slot`, with the prompt's own positions and vectors there."""
     following = Tokens.of([0] * max(0, slot + len(ids) - len(prompt)))
     tokens = Tokens.joined([prompt, following]).cut(slot, slot + len(ids))
     return Step.padded(replace(tokens, ids=np.array(ids, np.int64), given=prompt.given), width, slot)
 
 
 def _mask_rows(given: SentInput) -> Array:
-    """As the model gets them."""
+    """Return a mask's rows as the model gets them, each relative to its largest value."""
     with np.errstate(all="ignore"):
         rows = given.values.astype(DataType(given.port.type).numpy).reshape(-1, given.values.shape[-1])
         return np.asarray(rows - rows.max(axis=1, keepdims=True).astype(np.float64))
@@ -45,15 +45,17 @@ def _off_by(amount: float) -> str:
 
 
 class PositionCheck:
-    """One step of the host's. Padding rows may hold anything that is harmless."""
+    """Checks the positions, write slot and masks of one host step. Padding rows may hold anything harmless."""
 
     def __init__(self, runner: Runner, prompt: Tokens, step: HostStep) -> None:
-        self._runner, self._prompt, self._width = runner, prompt, step.width
+        self._runner = runner
+        self._prompt = prompt
+        self._width = step.width
         kinds = (roles.Positions, roles.RotaryRows, roles.WriteIndex, roles.WriteMask, roles.Mask)
         self._given = sorted((g for kind in kinds for g in step.inputs(kind)), key=lambda given: given.call)
 
     def claimed_slot(self, expected: int) -> int:
-        """The slot that most of the inputs agree on."""
+        """Return the cache slot that most of the inputs agree on."""
         hints = {expected}
         for given in self._given:
             if isinstance(given.port.role, roles.Positions | roles.WriteIndex):
@@ -63,7 +65,7 @@ class PositionCheck:
         return min(hints, key=lambda slot: (len(self.faults(slot, 1)), abs(slot - expected)))
 
     def faults(self, slot: int, valid: int) -> list[Fault]:
-        """If the step belongs at `slot`: in the order of the calls, and one for each cause."""
+        """Return the faults if the step belongs at `slot`, in the order of the calls and one for each cause."""
         found: dict[str, Fault] = {}
         for fault in self._faults(step_at(self._prompt, slot, [0] * valid, self._width)):
             found.setdefault(fault.cause, fault)
@@ -93,10 +95,8 @@ class PositionCheck:
                     )
                     yield Fault("write_slot", given.call, message, name)
             else:
-                theirs, ours = (
-                    v.reshape(-1, step.width)[:, : step.valid]
-                    for v in (given.values, self._expected(given, step))
-                )
+                theirs = given.values.reshape(-1, step.width)[:, : step.valid]
+                ours = self._expected(given, step).reshape(-1, step.width)[:, : step.valid]
                 if (theirs != ours).any():
                     message = (
                         f"The write slot is wrong: {name} must be 1 at slot {step.slot}, and 0 elsewhere."
@@ -104,7 +104,7 @@ class PositionCheck:
                     yield Fault("write_slot", given.call, message, name)
 
     def _swapped_with(self, given: SentInput, step: Step) -> str | None:
-        """The rotary port whose rows `given` holds."""
+        """Return the name of the RoPE port whose rows `given` holds, or None."""
         for other in self._given:
             if isinstance(other.port.role, roles.RotaryRows) and other.values.shape == given.values.shape:
                 errors = np.abs(given.values - self._expected(other, step)).reshape(step.width, -1)
@@ -115,12 +115,11 @@ class PositionCheck:
     def _position_problem(self, given: SentInput, step: Step) -> str | None:
         def wrong_rows(slot: int) -> Array:
             moved = step_at(self._prompt, slot, [0] * step.valid, step.width)
-            errors = np.abs(given.values - self._expected(given, moved))
-            return np.flatnonzero(
-                ~(errors.reshape(step.width, -1)[: step.valid] < _ROTARY_ROUNDING).all(axis=1)
-            )
+            errors = np.abs(given.values - self._expected(given, moved)).reshape(step.width, -1)
+            return np.flatnonzero(~(errors[: step.valid] < _ROTARY_ROUNDING).all(axis=1))
 
-        if not len(wrong := wrong_rows(step.slot)):
+        wrong = wrong_rows(step.slot)
+        if not len(wrong):
             return None
         name, due = given.port.name, step.slot + int(wrong[0])
         if (places := step.tokens.positions[:, wrong[0]].tolist()) != [due] * len(places):
@@ -142,14 +141,11 @@ class PositionCheck:
             if number >= step.valid:
                 continue
             where = f"the token at position {step.slot + number}"
+            seen = np.flatnonzero(due)
             if len(shown := np.flatnonzero((row > _SHOWN) & ~due)):
-                return (
-                    f"shows place {_runs(shown)} to {where}, which may see only {_runs(np.flatnonzero(due))}"
-                )
+                return f"shows place {_runs(shown)} to {where}, which may see only {_runs(seen)}"
             if len(hidden := np.flatnonzero((row <= _SHOWN) & due)):
-                return (
-                    f"hides place {_runs(hidden)} from {where}, which must see {_runs(np.flatnonzero(due))}"
-                )
+                return f"hides place {_runs(hidden)} from {where}, which must see {_runs(seen)}"
             if len(weak := np.flatnonzero((row > _MASKED) & ~due)):
                 return (
                     f"lowers place {_runs(weak)} by only {-row[weak[0]]:g} for {where}, which still shows it. "

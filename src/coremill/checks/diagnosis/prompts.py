@@ -30,7 +30,7 @@ def _with_images(messages: Any, image: Callable[[dict[str, Any]], object]) -> li
 
 
 def stored(prompt: Prompt, save: Callable[[str, Array], str]) -> Prompt:
-    """With the user's files decoded, so that a host and `diagnose` start from the same pixels and samples."""
+    """Save a prompt's images or audio as arrays, so that a host and `diagnose` start from the same values."""
     if prompt.audio is not None:
         return msgspec.structs.replace(prompt, audio=save("audio.npy", read_samples(prompt.audio)))
     if prompt.messages is None:
@@ -43,16 +43,12 @@ def stored(prompt: Prompt, save: Callable[[str, Array], str]) -> Prompt:
 
 
 def prompt_tokens(runner: Runner, prompt: Prompt, load: Callable[[str], Array]) -> Tokens:
-    """This runs the encoders. `load` reads one of the recording's files."""
+    """Return the decoder's tokens for a prompt, running any encoders. `load` reads one of the recording's files."""
 
     def picture(part: dict[str, Any]) -> Image.Image:
-        pixels = load(name := str(part.get("image", "")))
-        if (
-            pixels.ndim != 3
-            or pixels.shape[2] != 3
-            or not pixels.size
-            or not np.isin(pixels, range(256)).all()
-        ):
+        name = str(part.get("image", ""))
+        pixels = load(name)
+        if pixels.shape[2:] != (3,) or not pixels.size or not np.isin(pixels, range(256)).all():
             raise CoremillError(f"{name} must be [height, width, 3], with whole numbers from 0 to 255.")
         return Image.fromarray(pixels.astype(np.uint8))
 

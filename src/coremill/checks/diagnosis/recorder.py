@@ -37,17 +37,16 @@ def _is_recording(folder: Path) -> bool:
 
 
 def _recorded_entries(folder: Path) -> list[str]:
-    names = (path.name for path in folder.iterdir())
-    return [
-        INDEX_NAME,
-        *(name for name in names if _OWN_NAME.fullmatch(name)),
-    ]
+    return [INDEX_NAME, *(path.name for path in folder.iterdir() if _OWN_NAME.fullmatch(path.name))]
 
 
 def record(runner: Runner, prompt: Prompt, target: Path, max_tokens: int, force: bool) -> Index:
-    """The reply is greedy."""
+    """Generate a greedy reply, and save every call's inputs and outputs in `target`."""
     Session(runner)  # refuses a bundle that generates nothing
-    calls, chosen, scores, results = list[RecordedCall](), list[int](), list[str](), dict[str, str]()
+    calls: list[RecordedCall] = []
+    chosen: list[int] = []
+    scores: list[str] = []
+    results: dict[str, str] = {}
     with staged(target, force, "a recording", _is_recording, _recorded_entries) as folder:
 
         def save(name: str, values: Array) -> str:
@@ -70,7 +69,8 @@ def record(runner: Runner, prompt: Prompt, target: Path, max_tokens: int, force:
             )
             calls.append(RecordedCall(call.package, given, call.function, made))
 
-        prompt, watched = stored(prompt, save), runner.with_hooks(Hooks(on_call=keep))
+        prompt = stored(prompt, save)
+        watched = runner.with_hooks(Hooks(on_call=keep))
         tokens = prompt_tokens(watched, prompt, lambda name: np.load(folder / name))
         session = Session(watched)
         reply = session.generate(session.extend(tokens), Sampler(runner.tokenizer.has_token))

@@ -1,4 +1,4 @@
-"""A folder of calls. docs/writing-a-host.md specifies it."""
+"""The format of a recording: a folder of a host's calls. docs/writing-a-host.md specifies it."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ FORMAT_VERSION = 2
 
 
 class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One of `text`, `messages` and `audio`. In a recording, an image and the audio are the names of its files."""
+    """A prompt: one of `text`, `messages` and `audio`. In a recording, images and audio are the names of its files."""
 
     text: str | None = None
     raw: bool = False
@@ -30,6 +30,8 @@ class Prompt(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class RecordedCall(msgspec.Struct, frozen=True):
+    """One call of a package's function, with the files of its inputs and outputs."""
+
     package: str
     inputs: dict[str, str]  # a file for each port
     function: str | None = None  # None is the package's default
@@ -37,6 +39,8 @@ class RecordedCall(msgspec.Struct, frozen=True):
 
 
 class Index(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """The contents of a recording's `index.json`."""
+
     format_version: int
     engine: str | None = None
     prompt: Prompt | None = None
@@ -47,10 +51,13 @@ class Index(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 def write_index(index: Index, folder: Path) -> None:
+    """Write a recording's `index.json`."""
     (folder / INDEX_NAME).write_bytes(msgspec.json.format(msgspec.json.encode(index), indent=1) + b"\n")
 
 
 class Recording:
+    """An open recording, whose index has been checked."""
+
     def __init__(self, folder: Path) -> None:
         self.path = folder / INDEX_NAME
         if not self.path.is_file():
@@ -69,7 +76,7 @@ class Recording:
             raise CoremillError(f"{self.path} lists no calls. Record at least one.")
 
     def array(self, name: str) -> Array:
-        """As float64, whatever type it was saved in."""
+        """Read one of the recording's arrays as float64, whatever type it was saved in."""
         path = inside(self.path.parent, name, self.path)
         if not path.is_file():
             raise CoremillError(f"{self.path} names {name}, which is missing. Copy the whole recording.")

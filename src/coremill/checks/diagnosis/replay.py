@@ -43,7 +43,7 @@ def _seen(step: HostStep) -> Iterator[_Seen]:
 
 
 def _piece_held(seen: _Seen, ours: Values, valid: int) -> str | None:
-    """The name of the output of ours that `seen` holds."""
+    """Return the name of the output of ours that `seen` holds, or None."""
     for (_, side, name), piece in ours.items():
         if side == "out" and piece.shape[:-1] == seen.values.shape[:-1]:
             size = min(piece.shape[-1], seen.values.shape[-1])
@@ -55,7 +55,7 @@ def _piece_held(seen: _Seen, ours: Values, valid: int) -> str | None:
 def joined_logits(
     step: HostStep, values: Callable[[HostCall, Port], Array | None], valid: int
 ) -> Array | None:
-    """After the step's last real token. None unless every piece is there."""
+    """Join the pieces of the logits after the step's last real token. None unless every piece is there."""
     pieces = {
         port.role.first: values(call, port)
         for call in (*step.calls, *step.head)
@@ -71,28 +71,31 @@ def joined_logits(
 
 
 class Replay:
+    """Runs a host's steps on our own engine, and compares the values that it recorded."""
+
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._memory = runner, HostState()
+        self._runner = runner
+        self._memory = HostState()
         self._history: list[tuple[HostStep, Step]] = []
         outputs = runner.manifest.outputs("decode")
         self._by_slot = {port.role.key for port in outputs if isinstance(port.role, roles.NewRows)}
 
     def follow(self, host: HostStep, step: Step) -> Array | None:
-        """Gives our logits, if the host asked for any."""
+        """Run one step and raise a `Fault` if the host's values differ. Return our logits, if it asked for any."""
         if not step.slot and self._history:  # starting again, as after a warm-up
-            self._memory, self._history = HostState(), []
+            self._memory = HostState()
+            self._history = []
         ours = self._run(host, step, self._memory)
         for seen in _seen(host):
             if (error := self._departure(seen, ours, step)) > ROUNDING_LIMIT:
                 raise self._explain(seen, error, ours, host, step)
         kept = [HostCall(c.number, c.call, c.function, {}, {}) for c in (*host.calls, *host.head)]
-        self._history.append(
-            (replace(host, calls=kept[: len(host.calls)], head=kept[len(host.calls) :]), step)
-        )
+        count = len(host.calls)
+        self._history.append((replace(host, calls=kept[:count], head=kept[count:]), step))
         return self._logits(host, step, ours)
 
     def unshared(self, fits: Callable[[Array], bool]) -> Fault | None:
-        """Whether a lost state gives logits that `fits` the host's, for the step that was followed last."""
+        """Return a fault if losing the state in a known way gives logits that `fits` accepts, for the last step."""
         *earlier, (host, step) = self._history
         for way, values in self._without_sharing(earlier, host, step):
             if (logits := self._logits(host, step, values)) is not None and fits(logits):
@@ -125,9 +128,8 @@ class Replay:
         if ours.size != seen.values.size:
             return np.inf
         theirs, ours = seen.values, ours.reshape(seen.values.shape)
-        if isinstance(role, roles.Given) or (
-            isinstance(role, roles.Memory) and role.key not in self._by_slot
-        ):
+        is_recurrent = isinstance(role, roles.Memory) and role.key not in self._by_slot
+        if isinstance(role, roles.Given) or is_recurrent:
             return worst_row_error(theirs.reshape(-1), ours.reshape(-1))
         real = step.valid
         if isinstance(role, roles.Memory):  # the mask hides the slots from this step's on
@@ -155,12 +157,8 @@ class Replay:
         name, role = seen.port.name, seen.port.role
         if isinstance(role, roles.Memory) and seen.side == "in":
             if not step.slot:
-                return Fault(
-                    "state_not_reset",
-                    seen.call,
-                    f"The state was not reset: {name} must start as zeros.",
-                    name,
-                )
+                message = f"The state was not reset: {name} must start as zeros."
+                return Fault("state_not_reset", seen.call, message, name)
             message = f"The state is not shared between steps: {name} is not what the earlier steps left."
             return Fault("state_not_shared", seen.call, message, name)
         if isinstance(role, roles.Logits) and (other := _piece_held(seen, ours, step.valid)):
@@ -182,10 +180,8 @@ class Replay:
             hint = "a state that was not reset, "
         else:
             hint = "a state that something else wrote to, " * stateful
-        return Fault(
-            "output",
-            seen.call,
+        message = (
             f"The inputs are right, but the output {name} differs from ours {amount}. Look for {hint}other weights, "
-            "an array read without its strides or as another type, or a fault of the compute unit.",
-            name,
+            "an array read without its strides or as another type, or a fault of the compute unit."
         )
+        return Fault("output", seen.call, message, name)

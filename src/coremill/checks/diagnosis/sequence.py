@@ -26,10 +26,13 @@ class _Block:
 
 
 class HostSequence:
-    """`ids` is the prompt, and then the reply so far. The cache holds the first `filled` of them."""
+    """The tokens that a host should feed. `ids` is the prompt and the reply so far; the cache holds `filled`."""
 
     def __init__(self, runner: Runner, prompt: Tokens) -> None:
-        self._runner, self._prompt, self.prompt_length, self.filled = runner, prompt, len(prompt), 0
+        self._runner = runner
+        self._prompt = prompt
+        self.prompt_length = len(prompt)
+        self.filled = 0
         self.ids: list[int] = prompt.ids.tolist()
         self._last: _Block | None = None
         self.early_choice: int | None = None  # the best token, if the host asked for logits within the prompt
@@ -37,18 +40,18 @@ class HostSequence:
         self._counts_repeats = any(isinstance(port.role, roles.Memory) for port in outputs)
 
     def ids_of(self, step: HostStep) -> list[int]:
+        """Return the token ids of a step, looked up from its input embeddings if need be."""
         given = step.inputs(roles.TokenIds, roles.Embeddings)[0]
         if given.port.role == roles.TokenIds():
             return [int(id) for id in np.nan_to_num(given.values.reshape(-1), nan=_UNKNOWN).clip(-1, 1 << 31)]
         return self._ids_of_rows(np.nan_to_num(given.values.reshape(step.width, -1)).clip(-1e9, 1e9))
 
     def _ids_of_rows(self, rows: Array) -> list[int]:
-        """The likely ids are tried first, so the whole table is seldom read."""
+        """Find each embedding's token id. The likely ids are tried first, so the whole table is seldom read."""
         table, found = self._runner.tables[EMBEDDINGS], np.full(len(rows), _UNKNOWN)
         for slot, vector in self._prompt.vectors.items():  # each stands for its placeholder
-            found[np.linalg.norm(rows - vector, axis=1) <= ROUNDING_LIMIT * np.linalg.norm(vector)] = (
-                self.ids[slot]
-            )
+            is_near = np.linalg.norm(rows - vector, axis=1) <= ROUNDING_LIMIT * np.linalg.norm(vector)
+            found[is_near] = self.ids[slot]
         everything = np.arange(table.shape[0])
         for ids in (np.unique([0, *self.ids]), *np.split(everything, everything[::_SEARCHED_ROWS][1:])):
             if not len(waiting := np.flatnonzero(found == _UNKNOWN)):
@@ -57,13 +60,12 @@ class HostSequence:
             sizes = (candidates**2).sum(axis=1)
             errors = sizes - 2 * rows[waiting] @ candidates.T + (rows[waiting] ** 2).sum(axis=1)[:, None]
             nearest = errors.argmin(axis=1)
-            found[waiting] = np.where(
-                errors.min(axis=1) <= _ROW_ROUNDING**2 * sizes[nearest], ids[nearest], _UNKNOWN
-            )
+            is_row = errors.min(axis=1) <= _ROW_ROUNDING**2 * sizes[nearest]
+            found[waiting] = np.where(is_row, ids[nearest], _UNKNOWN)
         return [int(id) for id in found]
 
     def place(self, step: HostStep, ids: list[int]) -> Step:
-        """The step as we would run it. Tokens may be fed again, as the cache then gets the same rows."""
+        """Check where a step goes, and return it as we would run it. A host may feed a token again."""
         check = PositionCheck(self._runner, self._prompt, step)
         block = _Block(step.inputs(roles.TokenIds, roles.Embeddings)[0], ids, check.claimed_slot(self.filled))
         slot = self._intended_slot(block, check)
@@ -73,36 +75,33 @@ class HostSequence:
             raise Fault(first.cause, first.call, f"{first.message} {others}".strip(), first.port)
         if slot + step.width > (context := step.context):
             message = f"A block of {step.width} at slot {slot} runs past the context of {context}. "
-            message += (
-                "Feed these singly." if context == self._runner.manifest.context else "Move up the ladder."
-            )
-            raise Fault("write_slot", block.given.call, message)
+            cure = "Feed these singly." if context == self._runner.manifest.context else "Move up the ladder."
+            raise Fault("write_slot", block.given.call, message + cure)
         if 0 < slot < self.filled and self._counts_repeats:
             message = (
                 f"The token at position {slot} is fed again, and this model's recurrence counts it twice."
             )
             raise Fault("positions", block.given.call, message)
-        self._last, self.filled = _Block(block.given, ids, slot), slot + valid
+        self._last = _Block(block.given, ids, slot)
+        self.filled = slot + valid
         return step_at(self._prompt, slot, ids[:valid], step.width)
 
     def _valid_count(self, step: HostStep, block: _Block) -> int:
-        """What follows the ids that match is padding, unless a later step shows that it was meant."""
+        """Count a block's real tokens. What follows the matching ids is padding, until shown otherwise."""
         valid = common_prefix(block.ids, self.ids[block.slot :])
         for given in step.inputs(roles.Valid):
             marked = int(np.count_nonzero(given.values))
             if marked > valid and block.slot + valid < self.prompt_length - 1:
                 raise self._wrong_id(block, valid)
-            if (
-                not 0 < marked <= valid
-                or (given.values.reshape(-1) != (np.arange(step.width) < marked)).any()
-            ):
+            is_prefix = (given.values.reshape(-1) == (np.arange(step.width) < marked)).all()
+            if not (0 < marked <= valid and is_prefix):
                 message = f"{given.port.name} must be 1 for the {valid} real tokens, and 0 for the padding."
                 raise Fault("input", given.call, message, given.port.name)
             valid = marked
         return valid
 
     def _intended_slot(self, block: _Block, check: PositionCheck) -> int:
-        """Where the host meant the block to go, so that one wrong input is blamed and not all the others.
+        """Return the slot that the host meant for a block, so that one wrong input is blamed and not all the others.
 
         `claimed` is the slot that its positions and masks state, and `filled` the first free one.
         """
@@ -156,6 +155,7 @@ class HostSequence:
                 raise self._wrong_id(self._last, offset)
 
     def finish(self, last_call: int) -> None:
+        """Raise a `Fault` if the calls ended before the whole prompt was fed."""
         if self.filled < self.prompt_length:
             self._refuse_meant_padding()
             raise self._lost(last_call, "The calls end", self.prompt_length)
@@ -169,13 +169,12 @@ class HostSequence:
         )
 
     def _wrong_id(self, block: _Block, offset: int) -> Fault:
+        given = block.given
         position, id = block.slot + offset, block.ids[offset]
         if id == _UNKNOWN and position in self._prompt.vectors:
-            return wrong_vectors(block.given.call, block.given.port.name)
-        if id == _UNKNOWN and block.given.port.role != roles.TokenIds():
-            return wrong_table(
-                self._runner.manifest.tables[EMBEDDINGS], block.given.call, block.given.port.name
-            )
+            return wrong_vectors(given.call, given.port.name)
+        if id == _UNKNOWN and given.port.role != roles.TokenIds():
+            return wrong_table(self._runner.manifest.tables[EMBEDDINGS], given.call, given.port.name)
         if position >= len(self.ids):
             due = f"the prompt has only {self.prompt_length} tokens, and no logits were asked for yet"
         elif position >= self.prompt_length:
@@ -183,4 +182,4 @@ class HostSequence:
         else:
             due = f"the prompt has {self.ids[position]}. Use the bundle's tokenizer, chat template and start token"
         message = f"Wrong token ids: position {position} is given id {id}, but {due}."
-        return Fault("token_ids", block.given.call, message, block.given.port.name)
+        return Fault("token_ids", given.call, message, given.port.name)

@@ -18,6 +18,8 @@ _PASSED_ON = (roles.Link, roles.Memory, roles.NewRows)  # a recording may leave 
 
 @dataclass(frozen=True)
 class HostCall:
+    """One recorded call, with its arrays loaded."""
+
     number: int
     call: Call
     function: FunctionEntry
@@ -27,6 +29,8 @@ class HostCall:
 
 @dataclass(frozen=True)
 class SentInput:
+    """The values that a host sent to one port in one call."""
+
     call: int
     port: Port
     values: Array
@@ -34,6 +38,8 @@ class SentInput:
 
 @dataclass(frozen=True)
 class HostStep:
+    """The calls with which a host ran one plan."""
+
     plan: str
     phase: str
     context: int
@@ -42,6 +48,7 @@ class HostStep:
     head: list[HostCall]  # a host needs no logits within the prompt, so this may be empty
 
     def inputs(self, *kinds: type) -> list[SentInput]:
+        """Return the inputs whose roles are of these kinds."""
         return [
             SentInput(call.number, port, values)
             for call in self.calls
@@ -55,19 +62,23 @@ def _name(package: str) -> str:
 
 
 class StepReader:
+    """Reads a recording's calls as steps, and raises a `Fault` for calls that fit no plan."""
+
     def __init__(self, recording: Recording, manifest: Manifest) -> None:
-        self._recording, self._manifest, self._calls = recording, manifest, recording.index.calls
+        self._recording = recording
+        self._manifest = manifest
+        self._calls = recording.index.calls
         self._packages = {_name(package.path): package for package in manifest.packages}
 
     def encoder_calls(self) -> list[HostCall]:
-        """Those before the decoder's first."""
+        """Return the calls to encoders that come before the decoder's first."""
         plans = self._manifest.plans
         known = {call for name in (VISION, AUDIO) if name in plans for call in plans[name].calls}
         numbers = takewhile(lambda number: self._resolved(number) in known, range(len(self._calls)))
         return [self._loaded(number, self._resolved(number), self._calls[number]) for number in numbers]
 
     def steps(self, number: int) -> Iterator[HostStep]:
-        """From that call on."""
+        """Yield the steps from call `number` on."""
         while number < len(self._calls):
             plan = self._plan_at(number)
             body, head = self._split(plan)
@@ -75,14 +86,12 @@ class StepReader:
             number += len(calls)
             head = self._head_at(number, calls[-1], head)
             listed, context = self._manifest.plans[plan], self._manifest.context_of(plan)
-            step = HostStep(
-                plan, listed.phase or plan, context, listed.tokens, calls, self._take(number, head, plan)
-            )
+            head_calls = self._take(number, head, plan)
+            yield HostStep(plan, listed.phase or plan, context, listed.tokens, calls, head_calls)
             number += len(head)
-            yield step
 
     def _split(self, plan: str) -> tuple[list[Call], list[Call]]:
-        """The calls that fill the cache, and those that only give logits."""
+        """Split a plan's calls into those that fill the cache and those that only give logits."""
 
         def is_head(call: Call) -> bool:
             function = self._manifest.function(call)
@@ -99,7 +108,7 @@ class StepReader:
         return Call(package.path, recorded.function or package.functions[0].name)
 
     def _plan_at(self, number: int) -> str:
-        """By how many tokens the call is given, as its function may be the very mistake."""
+        """Return the plan that a call starts, by its token count, as its function may be the very mistake."""
         call, plans = self._resolved(number), self._manifest.plans
         starts = {name: plans[name].calls[0] for phase in _PLANS for name in self._manifest.plans_of(phase)}
         starts = {name: start for name, start in starts.items() if start.package == call.package}
@@ -121,7 +130,7 @@ class StepReader:
         raise Fault("input", number, message, port.name)
 
     def _head_at(self, number: int, last: HostCall, own: list[Call]) -> list[Call]:
-        """After a block, a host may score all its rows, or give the last real one to decode's head."""
+        """Return the head's calls after a block. A host may score all rows, or give the last to decode's head."""
         heads = [head for head in (own, self._split("decode")[1], self._split("score")[1]) if head]
         if number == len(self._calls) or not heads or self._resolved(number).package != heads[0][0].package:
             return []
@@ -135,10 +144,10 @@ class StepReader:
         return own or next((head for head in heads if head[0] == self._resolved(number)), heads[0])
 
     def _required(self, number: int, port: Port) -> Array:
-        if port.name not in (files := self._calls[number].inputs):
-            raise Fault(
-                "input", number, f"The input {port.name} is missing. Given: {', '.join(files)}.", port.name
-            )
+        files = self._calls[number].inputs
+        if port.name not in files:
+            message = f"The input {port.name} is missing. Given: {', '.join(files)}."
+            raise Fault("input", number, message, port.name)
         return self._recording.array(files[port.name])
 
     def _take(self, first: int, expected: list[Call], plan: str) -> list[HostCall]:
@@ -148,9 +157,8 @@ class StepReader:
                 raise Fault("call_order", number - 1, f"The calls end here, but {call.package} is still due.")
             made, recorded = self._resolved(number), self._calls[number]
             if made.package != call.package:
-                raise Fault(
-                    "call_order", number, f"{call.package} is due here, but the call is to {made.package}."
-                )
+                message = f"{call.package} is due here, but the call is to {made.package}."
+                raise Fault("call_order", number, message)
             if made.function != call.function:
                 default = "" if recorded.function else ", the default, as none was named"
                 raise Fault(
@@ -191,4 +199,5 @@ class StepReader:
 
 
 def token_port(function: FunctionEntry) -> Port:
+    """Return the input that takes token ids or input embeddings."""
     return next(port for port in function.inputs if isinstance(port.role, roles.TokenIds | roles.Embeddings))

@@ -29,7 +29,7 @@ _FOLDERS = re.compile(r"(?<![\w>])/+(?:[^/\n'\"]*[^/\s'\"]/)+")  # a folder's na
 
 
 def without_paths(text: str, folder: Path) -> str:
-    """One line, in which a path keeps only its last part."""
+    """Return `text` as one line, in which each path keeps only its last part."""
     for spelling in (folder.resolve(), folder.absolute()):
         text = text.replace(str(spelling), "<bundle>")
     return " ".join(_FOLDERS.sub(".../", text.replace(str(Path.home()), "/home/user")).split())
@@ -117,7 +117,7 @@ def _check(title: str, path: PathLike, names: tuple[str, ...], timeout: float) -
 
 
 def examine(bundles: Mapping[str, PathLike], timeout: float) -> Examination:
-    """`bundles` are by title. `timeout` is in seconds, for each trial."""
+    """Describe this machine, and try each of `bundles`, which are by title. `timeout` is in seconds for each trial."""
     obstacle = apple.obstacle() if apple.is_mac() else "Core ML needs macOS."
     names = ("fp16",) if obstacle else COMPUTE_UNITS
     checkups = [each for title, path in bundles.items() for each in _check(title, path, names, timeout)]

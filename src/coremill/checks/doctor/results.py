@@ -35,6 +35,8 @@ class Trial(msgspec.Struct):
 
 
 class Checkup(msgspec.Struct):
+    """The facts, damaged files and trials of one bundle."""
+
     title: str
     facts: dict[str, str]
     damaged: list[str]
@@ -42,28 +44,32 @@ class Checkup(msgspec.Struct):
 
     @property
     def passed(self) -> bool:
+        """Whether no file is damaged and no trial failed."""
         return not self.damaged and not any(trial.fault for trial in self.trials)
 
     @property
     def sound_units(self) -> list[Trial]:
-        """`all` is left out once any unit has failed, as Core ML may move work there on another day."""
+        """The compute units that passed. `all` is left out once any has failed, as Core ML may move work there."""
         tried = [trial for trial in self.trials if trial.name in COMPUTE_UNITS]
         any_failed = any(trial.fault for trial in tried)
         return [trial for trial in tried if not trial.fault and not (any_failed and trial.name == "all")]
 
 
 class Examination(msgspec.Struct):
+    """Everything that `doctor` found, and the compute unit that it recommends."""
+
     system: dict[str, str]
     checkups: list[Checkup]
     recommended: str | None
 
     @property
     def passed(self) -> bool:
+        """Whether every bundle passed."""
         return all(checkup.passed for checkup in self.checkups)
 
 
 def recommend(checkups: list[Checkup]) -> str | None:
-    """A unit that passed every time: the Neural Engine unless another decodes clearly faster.
+    """Return a compute unit that always passed: the Neural Engine, unless another decodes clearly faster.
 
     Several checkups are of the built-in models, which are too small for their speed to mean anything.
     """
@@ -129,6 +135,7 @@ def _advice(found: Examination) -> str:
 
 
 def as_markdown(found: Examination) -> str:
+    """Return the report as Markdown."""
     is_built_in = len(found.checkups) > 1
     parts = [
         f"## coremill doctor: {'passed' if found.passed else 'FAILED'}",

@@ -35,16 +35,12 @@ PLACING = "reading the compute plan"
 PROBES_FILE = "probes.json"
 _VECTOR_TOLERANCE = 0.045  # a cosine of 0.999
 _FEW, _TIMED = 4, 24  # decode steps
-_UNUSED_FRAMEWORKS = (
-    "torch",
-    "transformers",
-    "tensorflow",
-    "sklearn",
-)  # coremltools takes seconds to import them
+# coremltools takes seconds to import these.
+_UNUSED_FRAMEWORKS = ("torch", "transformers", "tensorflow", "sklearn")
 
 
 class Probes(msgspec.Struct):
-    """The self-test, and ever longer starts of it, each with what it means if that is the first to fail."""
+    """The self-test, and ever longer prefixes of it, each with what it means if that is the first to fail."""
 
     whole: SelfTest
     shorter: list[tuple[SelfTest, str]]
@@ -53,27 +49,18 @@ class Probes(msgspec.Struct):
 def _make_probes(runner: Runner) -> Probes:
     whole = runner.manifest.self_test or record(runner)
     prefill = runner.manifest.plans.get("prefill")
-    steps = [
-        (
-            1,
-            0,
-            "Even one token alone comes out wrong, so the fault is in the arithmetic and not in the cache.",
-        ),
-        (2 * _FEW, 0, "It loses earlier cache rows: one token alone is right, and the next ones are wrong."),
-    ]
+    one_token = (
+        "Even one token alone comes out wrong, so the fault is in the arithmetic and not in the cache."
+    )
+    few_tokens = "It loses earlier cache rows: one token alone is right, and the next ones are wrong."
+    steps = [(1, 0, one_token), (2 * _FEW, 0, few_tokens)]
     if prefill and (block := prefill.tokens) <= whole.start:
-        steps.append(
-            (block + _FEW, block, "Prefill is wrong, or decode does not see its rows. Decode alone is right.")
-        )
+        meaning = "Prefill is wrong, or decode does not see its rows. Decode alone is right."
+        steps.append((block + _FEW, block, meaning))
     for name in runner.manifest.plans_of("decode")[:-1][:1]:
         if (shortest := runner.manifest.context_of(name)) < len(whole.ids):
-            steps.append(
-                (
-                    shortest,
-                    min(whole.start, shortest - 1),
-                    "It misplaces a later prefill block, or loses an earlier one.",
-                )
-            )
+            meaning = "It misplaces a later prefill block, or loses an earlier one."
+            steps.append((shortest, min(whole.start, shortest - 1), meaning))
     return Probes(whole, [(record(runner, (whole.ids[:count], start)), text) for count, start, text in steps])
 
 
@@ -91,7 +78,9 @@ def _explain(runner: Runner, probes: Probes) -> str:
 
 class _Run:
     def __init__(self, bundle: Path, name: str, scratch: Path) -> None:
-        self.trial, self._bundle, self._scratch = Trial(name), bundle, scratch
+        self.trial = Trial(name)
+        self._bundle = bundle
+        self._scratch = scratch
         self._is_core_ml = name in COMPUTE_UNITS
 
     def save(self, stage: str) -> None:
@@ -140,18 +129,16 @@ class _Run:
             return probes.whole  # it would be compared with itself
         result = replay(runner, probes.whole)
         is_finite = math.isfinite(result.worst)
-        self.trial.error, self.trial.tolerance = result.worst if is_finite else None, result.tolerance
-        if not result.passed:
-            if not is_finite:
-                self.trial.fault = (
-                    "It gives logits that are not finite. An activation may have overflowed fp16."
-                )
-            elif self.trial.name == REFERENCE:
-                self.trial.fault = (
-                    "The interpreter does not give the logits that were stored with the bundle."
-                )
-            else:
-                self.trial.fault = _explain(runner, probes)
+        self.trial.error = result.worst if is_finite else None
+        self.trial.tolerance = result.tolerance
+        if result.passed:
+            return probes.whole
+        if not is_finite:
+            self.trial.fault = "It gives logits that are not finite. An activation may have overflowed fp16."
+        elif self.trial.name == REFERENCE:
+            self.trial.fault = "The interpreter does not give the logits that were stored with the bundle."
+        else:
+            self.trial.fault = _explain(runner, probes)
         return probes.whole
 
     def _compare_vectors(self, probes: Iterable[tuple[str, int, Callable[[], Array]]]) -> None:
@@ -191,7 +178,7 @@ class _Run:
 
 
 def stopped(trial: Trial, cause: str) -> None:
-    """Core ML's plan is only information, so failing to read it fails nothing."""
+    """Record why a trial stopped. Failing to read Core ML's compute plan is only a note, not a fault."""
     sentence = f"While {trial.stage}: {cause}"
     if trial.stage == PLACING:
         trial.note = sentence
@@ -200,6 +187,7 @@ def stopped(trial: Trial, cause: str) -> None:
 
 
 def main(bundle: str, name: str, scratch: str) -> None:
+    """Run one trial, and save its result in `scratch`."""
     for framework in _UNUSED_FRAMEWORKS:
         sys.modules.setdefault(framework, None)  # type: ignore[arg-type]
     run = _Run(Path(bundle), name, Path(scratch))

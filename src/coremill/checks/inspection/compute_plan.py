@@ -26,13 +26,14 @@ def _operations(block: Any) -> Iterator[Any]:
 
 
 def read_placement(model: Path, compute_units: str) -> dict[str, Placement]:
-    """By function. Core ML gives no device for constants, nor for a function that it has not planned."""
+    """Ask Core ML for each function's ops by device. It gives none for constants or for unplanned functions."""
     if not apple.is_mac():
         raise CoremillError(
             "--placement asks Core ML for its compute plan, which needs macOS. "
             "On this machine, `coremill lint` names the known causes of leaving the Neural Engine."
         )
-    plans, source = apple.import_coremltools().models.compute_plan.MLComputePlan, loadable(model)
+    plans = apple.import_coremltools().models.compute_plan.MLComputePlan
+    source = loadable(model)
     try:
         plan = plans.load_from_path(str(source), apple.compute_unit(compute_units))
     except Exception as error:  # coremltools raises plain Exception too

@@ -28,20 +28,20 @@ class WeightGroup:
 
     @property
     def values(self) -> int:
+        """The number of weights in all the matrices."""
         return self.count * math.prod(self.shape)
 
     @property
     def bits_per_weight(self) -> float:
+        """The mean stored size of one weight."""
         return 8 * self.bytes / self.values
 
 
 def _steps(view: FunctionView, last: Operation) -> list[Operation]:
-    """The ops that decompress one weight, ending in `last`."""
+    """Return the ops that decompress one weight, ending in `last`."""
     earlier = filter(None, map(view.producer, last.arguments()))
-    return [
-        *(step for each in earlier if each.type.startswith("constexpr_") for step in _steps(view, each)),
-        last,
-    ]
+    compressed = (each for each in earlier if each.type.startswith("constexpr_"))
+    return [*(step for each in compressed for step in _steps(view, each)), last]
 
 
 def _form(step: Operation, largest: Constant) -> str:
@@ -67,7 +67,7 @@ def _matrices(view: FunctionView) -> Iterator[tuple[Shape, str, set[Constant]]]:
 
 
 def weight_groups(packages: Iterable[PackageView]) -> list[WeightGroup]:
-    """The largest first. A weight that functions share counts once, and gains and biases do not count."""
+    """Group the matrices by shape and form, largest first. A shared weight counts once, and vectors do not count."""
     counts: Counter[tuple[Shape, str]] = Counter()
     sizes: Counter[tuple[Shape, str]] = Counter()
     seen: set[Constant] = set()
@@ -82,13 +82,16 @@ def weight_groups(packages: Iterable[PackageView]) -> list[WeightGroup]:
 
 
 def mean_bits(groups: list[WeightGroup]) -> float | None:
-    return (
-        8 * sum(group.bytes for group in groups) / sum(group.values for group in groups) if groups else None
-    )
+    """Return the mean bits per weight over all groups, or None if there are none."""
+    if not groups:
+        return None
+    return 8 * sum(group.bytes for group in groups) / sum(group.values for group in groups)
 
 
 @dataclass(frozen=True)
 class PortInfo:
+    """An input, output or state of a function."""
+
     name: str
     type: str
     shape: tuple[int | None, ...] | None
@@ -98,6 +101,8 @@ class PortInfo:
 
 @dataclass(frozen=True)
 class FunctionInfo:
+    """A function's interface, layers and op counts."""
+
     name: str
     target: str  # the oldest systems that load it
     layers: list[int]
@@ -110,6 +115,8 @@ class FunctionInfo:
 
 @dataclass(frozen=True)
 class PackageInfo:
+    """A package's sizes and functions."""
+
     path: str
     file_bytes: int
     weight_bytes: int
@@ -120,6 +127,8 @@ class PackageInfo:
 
 @dataclass(frozen=True)
 class BundleInfo:
+    """The main facts of a bundle's manifest."""
+
     layout: str
     model: str
     architecture: str
@@ -130,7 +139,7 @@ class BundleInfo:
 
 @dataclass(frozen=True)
 class MemoryInfo:
-    """Bytes, by arithmetic. Core ML's own working memory is not known."""
+    """Memory use in bytes, worked out from shapes. Core ML's own working memory is not known."""
 
     weights: int
     weights_unshared: int  # if each function holds its own copy (Q10)
@@ -140,6 +149,8 @@ class MemoryInfo:
 
 @dataclass(frozen=True)
 class Description:
+    """Everything that `inspect` shows. `bundle` is None for a single model."""
+
     path: str
     bundle: BundleInfo | None
     packages: list[PackageInfo]
@@ -152,9 +163,8 @@ class Description:
 
 def _function(view: FunctionView, entry: FunctionEntry | None, placement: Placement | None) -> FunctionInfo:
     function = view.function
-    meanings = (
-        {port.name: roles.describe(port.role) for port in (*entry.inputs, *entry.outputs)} if entry else {}
-    )
+    ports = (*entry.inputs, *entry.outputs) if entry else ()
+    meanings = {port.name: roles.describe(port.role) for port in ports}
 
     def described(port: Variable) -> PortInfo:
         shapes = str(function.flexible[port.name]) if port.name in function.flexible else None
@@ -190,10 +200,9 @@ def _package(model: OpenedModel, path: str, package: PackageView, compute_units:
 
 
 def _cache_bytes(views: list[FunctionView], manifest: Manifest | None) -> int:
-    """Functions that declare the same state share it. Of a ladder's, the longest counts."""
-    shorter = {
-        c.function for p in (manifest.plans.values() if manifest else ()) if p.phase for c in p.calls[:1]
-    }
+    """Return the bytes of all caches. A state that functions share counts once, at the longest context."""
+    plans = manifest.plans.values() if manifest else ()
+    shorter = {call.function for plan in plans if plan.phase for call in plan.calls[:1]}
     views = [view for view in views if view.function.name not in shorter]
     states = {(s.name, s.type) for view in views for s in view.function.states if s.type.is_static}
     kept = {
@@ -229,12 +238,10 @@ def _bundle(manifest: Manifest) -> BundleInfo:
 
 
 def describe(path: PathLike, compute_units: str | None = None) -> Description:
-    """With `compute_units`, Core ML is asked where it would run each op."""
+    """Describe a bundle or a model. With `compute_units`, also ask Core ML where it would run each op."""
     model = open_model(path)
-    manifest, packages = (
-        model.manifest,
-        {name: PackageView(each) for name, each in model.programs.items()},
-    )
+    manifest = model.manifest
+    packages = {name: PackageView(each) for name, each in model.programs.items()}
     files = manifest.table_files if manifest else []
     tables = {file: size_on_disk(model.folder / file) for file in files}
     weights = weight_groups(packages.values())

@@ -10,6 +10,8 @@ from coremill.formats.mil import Constant, DataType, Function, Program
 
 @dataclass(frozen=True)
 class LadderStep:
+    """The cost of one context length."""
+
     context: int
     cache_bytes: int  # of its states, and of the arrays that the host keeps
     multiply_adds: int  # for one decoded token, in projections and attention
@@ -19,18 +21,15 @@ def _multiply_adds(function: Function) -> Iterator[int]:
     for operation in function.operations:
         if operation.type in ("conv", "linear", "matmul") and (result := operation.outputs[0].type).is_static:
             if operation.type == "matmul":
-                is_transposed = any(
-                    flag.array()
-                    for flag in operation.inputs.get("transpose_x", ())
-                    if isinstance(flag, Constant)
-                )
+                flags = operation.inputs.get("transpose_x", ())
+                is_transposed = any(flag.array() for flag in flags if isinstance(flag, Constant))
                 yield result.size * operation.inputs["x"][0].type.static_shape[-1 - is_transposed]
             else:
                 yield result.size * math.prod(operation.inputs["weight"][0].type.static_shape[1:])
 
 
 def ladder_steps(manifest: Manifest, programs: Mapping[str, Program]) -> list[LadderStep]:
-    """Shortest first. A bundle with one context has one, and a bundle that decodes nothing has none."""
+    """Return the cost of each context length, shortest first. A bundle that decodes nothing has none."""
     steps = []
     for name in manifest.plans_of("decode"):
         calls = manifest.plans[name].calls

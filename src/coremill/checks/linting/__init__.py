@@ -1,1 +1,1 @@
-"""Hold a program's text against what others have reported of Core ML and the Neural Engine."""
+"""Check a program against what others have reported of Core ML and the Neural Engine."""

@@ -1,4 +1,4 @@
-"""`coremill.lint`."""
+"""Check a bundle or a model against every lint rule."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -22,7 +22,7 @@ def _places(rule: Rule, path: str, package: PackageView) -> Iterator[Place]:
 
 
 def lint_programs(programs: Mapping[str, Program], ignore: Collection[str] = ()) -> list[Finding]:
-    """The programs may be ones that have not been saved: none of their weights is made or read."""
+    """Return the findings for programs by path, gravest first. No weight is read, so they may be unsaved."""
     rules = sorted((r for r in RULES.values() if r.id not in ignore), key=lambda r: LEVELS.index(r.level))
     places: dict[Rule, dict[Place, None]] = {rule: {} for rule in rules}
     for path, program in programs.items():
@@ -43,7 +43,7 @@ def _is_ours(model: OpenedModel) -> bool:
 
 
 def _for_another_tool(finding: Finding) -> Finding:
-    """`convert` takes a checkpoint, so its options are no cure for a package that something else made."""
+    """Reword a cure that names options of `convert`, which cannot mend a package that another tool made."""
     if not re.search(r"\b[Cc]onvert\b[^.]*`", finding.cure):
         return finding
     compresses = re.search(r"`(lut|group)\b", finding.cure)
@@ -56,7 +56,16 @@ def _for_another_tool(finding: Finding) -> Finding:
 
 
 def lint(path: PathLike, *, ignore: Collection[str] = (), strict: bool = False) -> LintReport:
-    """Check a bundle, an `.mlpackage` or an `.mlmodelc`. With `strict`, a warning fails it too."""
+    """Check a model's graph for known problems with Core ML and the Neural Engine, without running it.
+
+    Args:
+        path: A bundle, an `.mlpackage` or an `.mlmodelc`.
+        ignore: The ids of rules to skip.
+        strict: Whether a warning fails the check too.
+
+    Raises:
+        CoremillError: The model cannot be read, or `ignore` names an unknown rule.
+    """
     ignored = {id.strip().upper() for id in (ignore.split(",") if isinstance(ignore, str) else ignore)}
     if unknown := sorted(ignored - RULES.keys() - NEED_A_RUN.keys()):
         raise CoremillError(f"There is no rule {unknown[0]!r}. Choose from: {', '.join(RULES)}.")
@@ -71,6 +80,6 @@ def lint(path: PathLike, *, ignore: Collection[str] = (), strict: bool = False) 
             f"Only a Git LFS pointer stands for {', '.join(absent)}. The graph was checked; the values and "
             "hashes of the weights were not. Run `git lfs pull` for those."
         )
-    return LintReport(
-        findings if _is_ours(model) else list(map(_for_another_tool, findings)), strict, damaged, notes
-    )
+    if not _is_ours(model):
+        findings = list(map(_for_another_tool, findings))
+    return LintReport(findings, strict, damaged, notes)

@@ -37,6 +37,8 @@ Check = Callable[[PackageView], Iterable[PackageHit]]
 
 
 class Evidence(enum.Enum):
+    """A kind of source that a rule rests on."""
+
     APPLE = "Apple's documentation or source for Core ML"
     APPLE_CORE_AI = "Apple's guidance for Core AI, another compiler for the same chip"
     SEVERAL = "measured on devices by several others"
@@ -47,7 +49,7 @@ class Evidence(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """A source is `owner/repository:path` or `owner/repository#issue` on GitHub."""
+    """A lint rule: its description and its check. A source is `owner/repo:path` or `owner/repo#issue` on GitHub."""
 
     id: str
     level: Level
@@ -60,6 +62,7 @@ class Rule:
 
     @property
     def evidence_text(self) -> str:
+        """The kinds of evidence, as one phrase."""
         return "; ".join(each.value for each in self.evidence)
 
 
@@ -69,7 +72,7 @@ REGISTERED: list[Rule] = []
 def rule(
     id: str, level: Level, title: str, *, effect: str, cure: str, evidence: list[Evidence], sources: list[str]
 ) -> Callable[[Check], Rule]:
-    """Makes a rule of a check, and enters it in `REGISTERED`."""
+    """Return a decorator that makes a rule of a check, and adds it to `REGISTERED`."""
 
     def register(check: Check) -> Rule:
         REGISTERED.append(Rule(id, level, title, effect, cure, tuple(evidence), tuple(sources), check))
@@ -79,5 +82,5 @@ def rule(
 
 
 def each_function(check: Callable[[FunctionView], Iterable[Hit]]) -> Check:
-    """For a rule that needs to see only one function at a time."""
+    """Make a check of a whole package from a check of one function."""
     return lambda package: ((view, *hit) for view in package.functions for hit in check(view))

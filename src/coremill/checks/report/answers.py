@@ -10,6 +10,8 @@ from coremill.checks.report.results import Report, Stage
 
 @dataclass(frozen=True)
 class Answer:
+    """One question about a bundle, with its answer in short and in detail."""
+
     question: str
     short: str
     detail: str
@@ -28,21 +30,14 @@ def _graph(report: Report) -> Answer:
     if not first.passed:
         return Answer(question, "No.", " ".join([figure, *first.diagnosis]), "bad")
     if failed := next((s for s in report.stages if not (s.passed or s.measures_loss)), None):
-        return Answer(
-            question,
-            f"Yes, but it fails on engine {failed.engine}.",
-            " ".join([figure, *failed.diagnosis]),
-            "bad",
-        )
+        detail = " ".join([figure, *failed.diagnosis])
+        return Answer(question, f"Yes, but it fails on engine {failed.engine}.", detail, "bad")
     return Answer(question, "Yes.", figure, "good")
 
 
 def _loss_in_vectors(figures: Comparison) -> tuple[str, str]:
-    count = len(figures.relative_errors)
-    return (
-        f"The lowest cosine with the source is {figures.cosine:.5f}.",
-        f"That is over {count} texts, and is not judged.",
-    )
+    short = f"The lowest cosine with the source is {figures.cosine:.5f}."
+    return short, f"That is over {len(figures.relative_errors)} texts, and is not judged."
 
 
 def _loss_in_logits(figures: Comparison) -> tuple[str, str]:
@@ -72,7 +67,7 @@ def _loss(stage: Stage | None, graph_is_right: bool | None) -> Answer:
 
 
 def answers(report: Report) -> Iterator[Answer]:
-    """Always the graph and the loss. The prompt and the files only when they are wrong."""
+    """Yield the answers on the graph and the loss, and on the prompt and the files if those are wrong."""
     yield _graph(report)
     yield _loss(report.loss, report.graph_is_right)
     if report.prompt and report.prompt.passed is False:

@@ -13,6 +13,8 @@ Points = Sequence[tuple[int, float]]
 
 @dataclass(frozen=True)
 class Line:
+    """One series of a chart, in SVG coordinates."""
+
     name: str
     points: list[tuple[float, float]]
     overflows: list[float]  # where a value is not finite, and is drawn at the top
@@ -20,6 +22,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart's lines, limits and ticks, in SVG coordinates."""
+
     lines: list[Line]
     limits: list[tuple[float, str]]
     x_ticks: list[tuple[float, int]]
@@ -29,13 +33,12 @@ class Chart:
 def chart(
     series: Mapping[str, Points], limits: Mapping[str, float], label: Callable[[float], str]
 ) -> Chart | None:
-    """None if there is nothing to draw."""
+    """Lay out a chart. Returns None if there is nothing to draw."""
     points = [point for each in series.values() for point in each]
     if not points:
         return None
-    values = [
-        value for value in (*(value for _, value in points), *limits.values()) if 0 < value < math.inf
-    ] or [1]
+    drawn = [*(value for _, value in points), *limits.values()]
+    values = [value for value in drawn if 0 < value < math.inf] or [1]
     highest = math.floor(math.log10(max(values))) + 1
     lowest = max(math.floor(math.log10(min(values))), highest - 10)
     last = max(max(index for index, _ in points), 1)

@@ -21,7 +21,7 @@ _MOST_BARS = 8
 
 
 def check_page_path(path: Path) -> None:
-    """Before the slow part. Only a page is ever replaced."""
+    """Refuse a path that cannot hold the page, before the slow part. Only an HTML file is ever replaced."""
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise CoremillError(f"{path} cannot hold the report. Give the name of a file that ends in .html.")
     if not path.parent.is_dir():
@@ -59,7 +59,7 @@ def _sizes(description: Description) -> list[tuple[str, str, int]]:
 
 
 def write_page(report: Report, path: Path, phrase: Callable[[str], str] = str) -> None:
-    """`phrase` may reword each cure for whoever reads the page."""
+    """Write a report as an HTML page. `phrase` may reword each cure for whoever reads it."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

@@ -1,4 +1,4 @@
-"""Hold a saved bundle against transformers. Nothing here uses the code that built the bundle."""
+"""Compare a saved bundle with transformers. Nothing here uses the code that built the bundle."""
 
 from coremill.errors import needing_extra
 

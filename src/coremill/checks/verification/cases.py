@@ -21,20 +21,22 @@ REPLY_TOKENS = 16
 
 @dataclass(frozen=True)
 class Measured:
-    """`sequences` are those that the decoder ran, with this stage's own vectors in them."""
+    """A case's comparisons, and the `sequences` that the decoder ran, with this stage's own vectors in them."""
 
     comparisons: list[Comparison]
     sequences: list["SequenceCase"] = field(default_factory=list)
 
 
 class Case(Protocol):
+    """An input with the reference's results, on which a bundle can be measured."""
+
     def measure(self, runner: Runner, limit: float | None) -> Measured:
         """Run the bundle and compare. `limit` is the stage's, on the worst relative error."""
 
 
 @dataclass(frozen=True)
 class SequenceCase:
-    """The prompt goes through prefill, and the reference's greedy reply through decode."""
+    """A case whose prompt goes through prefill, and the reference's greedy reply through decode."""
 
     prompt: Tokens
     reply: list[int]
@@ -42,12 +44,11 @@ class SequenceCase:
 
     @staticmethod
     def of(reference: Reference, prompt: Tokens, context: int) -> "SequenceCase":
+        """Run the reference on a prompt and on its own greedy reply."""
         room = min(REPLY_TOKENS, context - len(prompt))
-        reply = (
-            reference.greedy(prompt.ids, room, reference.embedded(prompt.ids, prompt.vectors))
-            if room > 0
-            else []
-        )
+        reply = []
+        if room > 0:
+            reply = reference.greedy(prompt.ids, room, reference.embedded(prompt.ids, prompt.vectors))
         ids = np.append(prompt.ids, reply).astype(np.int64)
         return SequenceCase(prompt, reply, reference.run(ids, reference.embedded(ids, prompt.vectors)))
 
@@ -67,31 +68,30 @@ class SequenceCase:
         return comparisons
 
     def measure(self, runner: Runner, limit: float | None) -> Measured:
+        """Compare the logits at every position, and any recurrent states after the prompt."""
         states = self._recurrent_states(runner, limit)
         session, reply = Session(runner), replace(Tokens.of(self.reply), given=self.prompt.given)
         ours = np.concatenate([session.score(self.prompt, len(self.prompt)), session.logits(reply, 0)])
         comparisons = [compare_logits("logits", ours, self.expected.logits, limit)]
         if not self.prompt.vectors:
-            figures = (perplexity(logits, self.prompt.ids) for logits in (ours, self.expected.logits))
-            comparisons = [
-                replace(comparisons[0], perplexity=next(figures), reference_perplexity=next(figures))
-            ]
+            own, theirs = (perplexity(logits, self.prompt.ids) for logits in (ours, self.expected.logits))
+            comparisons = [replace(comparisons[0], perplexity=own, reference_perplexity=theirs)]
         plans = runner.manifest.plans
         if "prefill" in plans and "score" not in plans and self.reply:  # so far, only decode has run
             session = Session(runner)
             ours = np.vstack([session.extend(self.prompt), session.logits(reply, 0)])
-            comparisons.append(
-                compare_logits("logits after prefill", ours, self.expected.logits[-len(ours) :], limit)
-            )
+            expected = self.expected.logits[-len(ours) :]
+            comparisons.append(compare_logits("logits after prefill", ours, expected, limit))
         return Measured([*states, *comparisons], [self])
 
     def greedy_decode(self, runner: Runner) -> GreedyRun | None:
-        """The bundle follows its own tokens, where `measure` feeds it the reference's."""
+        """Let the bundle follow its own tokens, where `measure` feeds it the reference's."""
         if not self.reply:
             return None
         session = Session(runner)
         steps = session.generate(session.extend(self.prompt), argmax)
-        tokens, texts = [token for token, _ in islice(steps, len(self.reply))], ["", ""]
+        tokens = [token for token, _ in islice(steps, len(self.reply))]
+        texts = ["", ""]
         if runner.manifest.text.tokenizer:
             texts = [runner.tokenizer.decode(ids, keep_special=True) for ids in (tokens, self.reply)]
         return GreedyRun(common_prefix(tokens, self.reply), tokens, self.reply, *texts)
@@ -108,6 +108,7 @@ class EncodedCase:
     sequence: SequenceCase
 
     def measure(self, runner: Runner, limit: float | None) -> Measured:
+        """Compare the encoder's vectors, and then the logits that follow from them."""
         vectors = self.encode(runner)
         encoded = replace(compare(self.name, vectors, self.expected, limit), is_decoder_input=True)
         if not np.isfinite(vectors).all():
@@ -123,6 +124,7 @@ class WindowedCase:
     windows: Sequence[Case]
 
     def measure(self, runner: Runner, limit: float | None) -> Measured:
+        """Measure each window, and merge the comparisons of the same name."""
         parts = [window.measure(runner, limit) for window in self.windows]
         found = [comparison for part in parts for comparison in part.comparisons]
         by_name = [

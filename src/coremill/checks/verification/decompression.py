@@ -30,31 +30,35 @@ _PROBE_ROWS = 8
 
 
 def functions_of(folder: Path, manifest: Manifest) -> Iterator[Function]:
+    """Yield every function of a bundle's packages."""
     for package in manifest.packages:
         yield from read_program(folder / package.path).functions.values()
 
 
 def label_of(operation: Operation) -> str | None:
+    """Return the label of an op that decompresses or scales a weight, or None."""
     return found[0] if (found := _LABEL.search(operation.name)) else None
 
 
 def by_label(functions: Iterable[Function]) -> dict[str, Operation]:
+    """Return the labelled ops of these functions, by label."""
     return {label: op for function in functions for op in function.operations if (label := label_of(op))}
 
 
 def constant_result(operations: Sequence[Operation]) -> Array:
-    """What the last of some ops gives, when they take only constants and each other's results."""
+    """Run ops that take only constants and each other's results, and return what the last gives."""
     alone = Function("main", Opset.IOS18, [], [], list(operations), list(operations[-1].outputs))
     (values,) = portable_interpreter().prepare(alone).run({}).values()
     return values
 
 
 def matrix_of(module: Any) -> Array:
+    """Return a torch module's weight as [outputs, inputs]."""
     return np.asarray(module.weight.detach().numpy().reshape(len(module.weight), -1))
 
 
 def weighted_modules(reference: Reference) -> list[Any]:
-    """Those with a matrix. A tied head gets a copy of its own, as a bundle stores the two apart."""
+    """Return the modules that have a matrix. A tied head first gets its own copy, as a bundle stores them apart."""
     model = reference.model
     if getattr(head := model.get_output_embeddings(), "weight", None) is not None:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
@@ -62,11 +66,13 @@ def weighted_modules(reference: Reference) -> list[Any]:
 
 
 def put_rows(module: Any, rows: Array | slice, values: Array) -> None:
+    """Overwrite rows of a torch module's weight."""
     with torch.no_grad():
         module.weight[rows] = torch.from_numpy(values).reshape(len(values), *module.weight.shape[1:])
 
 
 def labelled_matrix(label: str, operations: dict[str, Operation]) -> Array:
+    """Decompress the weight with this label, and apply its row and column scales."""
     if label not in operations:
         raise CoremillError(f"The manifest lists {label}, which no package holds. Convert the model again.")
     values = constant_result([operations[label]])
@@ -80,7 +86,7 @@ def labelled_matrix(label: str, operations: dict[str, Operation]) -> Array:
 
 
 def stored_rotation(folder: Path, manifest: Manifest) -> Array | None:
-    """The matrix by which the bundle turns its residual, from the two convs that apply it."""
+    """Return the matrix by which the bundle rotates its residual stream (QuaRot), or None if it does not."""
     if not (manifest.settings.compression and manifest.settings.compression.rotated):
         return None
     names = f"{ROTATION}_0", f"{ROTATION}_1"
@@ -88,26 +94,26 @@ def stored_rotation(folder: Path, manifest: Manifest) -> Array | None:
         weights = [op.inputs["weight"][0] for op in function.operations if op.name in names]
         if factors := [w.array().astype(np.float32)[:, :, 0, 0] for w in weights if isinstance(w, Constant)]:
             # The channels are a grid. One conv mixes its rows, and after a transpose the other does.
-            return np.asarray(
-                np.einsum("ik,jl->jikl", *factors).reshape(len(factors[0]) * len(factors[1]), -1)
-            )
+            size = len(factors[0]) * len(factors[1])
+            return np.asarray(np.einsum("ik,jl->jikl", *factors).reshape(size, -1))
     raise CoremillError(
         "The manifest says that the residual is rotated, and no package does it. Convert again."
     )
 
 
 def _gain(norm: Any) -> Array:
-    """What the norm multiplies by, however it stores that. A gain of 0 becomes one too small to matter."""
+    """Return what a norm multiplies by, however it stores that. A gain of 0 becomes one too small to matter."""
     with torch.no_grad():
         norm.weight[norm.weight == 0] = 2.0**-40
         return np.asarray(norm(torch.full((1, 1, len(norm.weight)), 2.0**10))[0, 0].numpy())
 
 
 class _WeightInjector:
-    """Weights are found by shape and likeness, since every library names them differently."""
+    """Puts weights into the reference. They are matched by shape and likeness, as libraries' names differ."""
 
     def __init__(self, reference: Reference) -> None:
-        self._reference, self._modules = reference, weighted_modules(reference)
+        self._reference = reference
+        self._modules = weighted_modules(reference)
         self._blocks = {
             inner: block
             for block in reference.model.modules()
@@ -116,8 +122,9 @@ class _WeightInjector:
         }
 
     def _gains(self, module: Any) -> list[Array]:
-        """Those of the norms in its block."""
-        parts, shape = self._blocks.get(module, module).children(), module.weight.shape[1:]
+        """Return the gains of the norms in the block that contains `module`."""
+        parts = self._blocks.get(module, module).children()
+        shape = module.weight.shape[1:]
         return [
             _gain(part) for part in parts if getattr(getattr(part, "weight", None), "shape", None) == shape
         ]
@@ -125,7 +132,10 @@ class _WeightInjector:
     def __call__(
         self, name: str, values: Array, source_rows: int, rows: Array, is_table: bool, has_gain: bool = False
     ) -> float:
-        """Gives the RMS change as a share of the source's RMS. A weight that `has_gain` is times its norm's."""
+        """Replace the nearest weight's `rows`, and return the RMS change relative to the source's RMS.
+
+        With `has_gain`, `values` have their norm's gain folded in.
+        """
         candidates = [
             (module, gain)
             for module in self._modules
@@ -139,50 +149,41 @@ class _WeightInjector:
                 "Name its source with `against`."
             )
         probe = np.linspace(0, len(rows) - 1, _PROBE_ROWS).astype(int)
-        module, gain = min(
-            candidates,
-            key=lambda each: float(
-                np.square(matrix_of(each[0])[rows[probe]] * each[1] - values[probe]).sum()
-            ),
-        )
+        distances = [np.square(matrix_of(m)[rows[probe]] * g - values[probe]).sum() for m, g in candidates]
+        module, gain = candidates[distances.index(min(distances))]
         source = matrix_of(module)[rows] * gain
         put_rows(module, rows, values / gain)
         return float(np.linalg.norm(source - values) / (np.linalg.norm(source) or 1))
 
 
 def install_stored_weights(reference: Reference, folder: Path, manifest: Manifest) -> Comparison:
-    """Changes `reference`. The comparison has each weight's error beyond what was recorded for it."""
+    """Put the bundle's weights into `reference`, and return each one's error beyond what the manifest records."""
     account = manifest.settings.compression
     assert account
-    operations, rotation = by_label(functions_of(folder, manifest)), stored_rotation(folder, manifest)
-    inject, pairs = _WeightInjector(reference), [(0.0, 0.0)] * (not account.weights)
+    operations = by_label(functions_of(folder, manifest))
+    rotation = stored_rotation(folder, manifest)
+    inject = _WeightInjector(reference)
+    pairs = [(0.0, 0.0)] * (not account.weights)
     for entry in account.weights:
         rows = np.concatenate([np.arange(*run) for run in entry.rows])
         values = labelled_matrix(entry.label, operations)
         if rotation is not None and entry.rotated:
             values = values @ rotation if entry.rotated == "inputs" else rotation.T @ values
-        found = inject(
-            entry.source, values, entry.source_rows, rows, entry.is_table, entry.rotated == "inputs"
-        )
+        has_gain = entry.rotated == "inputs"
+        found = inject(entry.source, values, entry.source_rows, rows, entry.is_table, has_gain)
         pairs.append((found, entry.error))
     tables = Tables.of_bundle(folder, manifest)
     for name, table in manifest.tables.items():
         if name in account.tables or table.pieces:
             values = np.concatenate(list(tables[name].blocks())) / np.float32(table.scale)
             heads = [entry.error for entry in account.weights if entry.source_rows == len(values)]
-            most = (
-                max(heads, default=0) if table.pieces else _TABLE_ERROR * 255 / ((1 << (table.bits or 8)) - 1)
-            )
+            rounding = _TABLE_ERROR * 255 / ((1 << (table.bits or 8)) - 1)
+            most = max(heads, default=0) if table.pieces else rounding
             pairs.append((inject(name, values, len(values), np.arange(len(values)), True), most))
     found_errors, recorded = np.nan_to_num(np.array(pairs).T, nan=np.inf)
     excess = np.sqrt(np.maximum(found_errors**2 - (1.0005 * recorded) ** 2, 0))  # the record has four digits
-    return Comparison(
-        "unexplained weight error",
-        float(excess.max()),
-        float(excess.mean()),
-        excess.tolist(),
-        _UNEXPLAINED_LIMIT,
-    )
+    largest, mean = float(excess.max()), float(excess.mean())
+    return Comparison("unexplained weight error", largest, mean, excess.tolist(), _UNEXPLAINED_LIMIT)
 
 
 def _rounded(module: Any, inputs: Any, output: Any) -> Any:
@@ -192,11 +193,10 @@ def _rounded(module: Any, inputs: Any, output: Any) -> Any:
 
 
 def round_as_stored(reference: Reference, manifest: Manifest) -> None:
-    """Changes `reference` to hold what fp16 weights, embeddings and rotary tables hold."""
+    """Round the reference's weights, embeddings and RoPE tables to fp16, as the bundle stores them."""
     tables = [module for module in weighted_modules(reference) if isinstance(module, torch.nn.Embedding)]
-    packed = {
-        table.shape for table in manifest.tables.values() if table.bits or table.pieces
-    }  # unpacked in fp32
+    # These tables are unpacked in fp32.
+    packed = {table.shape for table in manifest.tables.values() if table.bits or table.pieces}
     exact = {id(table.weight) for table in tables if tuple(table.weight.shape) in packed}
     with torch.no_grad():
         for weight in (each for each in reference.model.parameters() if id(each) not in exact):

@@ -36,7 +36,7 @@ said. The museum has since put the books on show, and the first thing that most 
 
 
 def _windows(runner: Runner, text: str | None) -> list[Tokens]:
-    """The caller's text, in even runs that fit the context, or else a sample."""
+    """Return the caller's text in even runs that fit the context, or else a sample prompt."""
     manifest = runner.manifest
     if text is None:
         return [sample_prompt(runner)]
@@ -44,35 +44,33 @@ def _windows(runner: Runner, text: str | None) -> list[Tokens]:
     if not 0 < len(ids) <= _MOST_TOKENS:
         raise CoremillError(f"The text has {len(ids)} tokens, and verify takes 1 to {_MOST_TOKENS}.")
     start = [] if manifest.text.start_id is None or manifest.context < 2 else ids[:1]
-    runs = np.array_split(
-        ids[len(start) :], max(1, -(-(len(ids) - len(start)) // (manifest.context - len(start))))
-    )
+    rest = ids[len(start) :]
+    runs = np.array_split(rest, max(1, -(-len(rest) // (manifest.context - len(start)))))
     return [Tokens.of([*start, *run.tolist()]) for run in runs]
 
 
 def sample_prompt(runner: Runner) -> Tokens:
-    """It runs past two prefill blocks, and ends in a partial one. On a ladder, it also passes the shortest length."""
+    """Return a prompt of over two prefill blocks that ends in a partial one, and passes a ladder's first length."""
     manifest = runner.manifest
     prefill = manifest.plans.get("prefill")
     block = prefill.tokens if prefill else 1
     past_move = [manifest.context_of(name) + 5 for name in manifest.plans_of("decode")[:-1][:1]]
-    length = max(
-        1,
-        min(max(2 * block + 5, 133, *past_move), manifest.context - min(REPLY_TOKENS, manifest.context // 2)),
-    )
+    room = manifest.context - min(REPLY_TOKENS, manifest.context // 2)
+    length = max(1, min(max(2 * block + 5, 133, *past_move), room))
     if manifest.text.tokenizer is None:
         return Tokens.of(np.random.default_rng(0).integers(manifest.vocabulary, size=length))
     return Tokens.of(runner.tokenizer.encode_raw(SAMPLE * (1 + length // 100))[:length])
 
 
 def sample_sound(length: int) -> Array:
-    """A gliding buzz that comes and goes, in a little noise."""
+    """Return `length` samples of a gliding buzz that comes and goes, in a little noise."""
     time = np.arange(length) / RATE
     buzz = ((120 * time + 4 * np.sin(5 * time)) % 1 - 0.5) * np.sin(9 * time).clip(0)
     return np.asarray(0.3 * buzz + 0.003 * np.random.default_rng(0).standard_normal(length), np.float32)
 
 
 def read_clips(audio: AudioSource, longest: int) -> list[Array]:
+    """Read a recording as clips of at most `longest` samples, cut at pauses."""
     clips = []
     with open_recording(audio) as recording:
         for clip in split_at_pauses(recording.blocks, longest):
@@ -85,7 +83,7 @@ def read_clips(audio: AudioSource, longest: int) -> list[Array]:
 
 
 def random_frame(manifest: Manifest, placeholder: int) -> tuple[list[int], list[int]]:
-    """Ids to stand before and after an encoder's placeholders, for a bundle with no tokenizer."""
+    """Return random ids to stand before and after an encoder's placeholders, for a bundle with no tokenizer."""
     others = np.setdiff1d(np.arange(manifest.vocabulary), placeholder)
     before, after = np.random.default_rng(0).choice(others, (2, 8)).tolist()
     return before, after
@@ -114,25 +112,28 @@ MakeCase = Callable[[Reference], Case]
 
 
 class Family(Quirks):
+    """How `verify` checks one family of models. This base class is for plain text."""
+
     medium: str | None = None  # the field of `Inputs` that it takes beside the text
     has_logits = True  # if not, its source is loaded with no head
 
     def is_bundle(self, manifest: Manifest) -> bool:
-        """Whether a bundle of its pipeline belongs to this family. The first that says so is taken."""
+        """Return whether a bundle of its pipeline belongs to this family. The first that says so is taken."""
         return True
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
-        """Bad input is refused here, before the reference is loaded."""
+        """Check the inputs before the reference is loaded, and return a function that makes the case from it."""
         windows, context = _windows(runner, inputs.text), runner.manifest.context
         return lambda reference: WindowedCase([SequenceCase.of(reference, each, context) for each in windows])
 
     def check_prompt(
         self, runner: Runner, reference: Reference, adapter: PathLike | None
     ) -> PromptCheck | None:
+        """Compare a prompt's token ids with transformers', or return None if that does not apply."""
         return check_prompt(runner, reference, adapter)
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
-        """What the report's figures leave out."""
+        """Yield sentences on what the report's figures leave out."""
         yield from ()
 
     def verify_routes(
@@ -148,7 +149,7 @@ class Family(Quirks):
         )
 
     def lone_contract(self, declared: DeclaredFunction) -> LoneContract | None:
-        """If the function has the ports of this family's published package."""
+        """Return the contract of this family's published package, if the function has its ports."""
         return None
 
     def lone_recipe(self, reference: Reference) -> Recipe | None:
@@ -164,9 +165,8 @@ def all_families() -> list[Family]:
 def family_of_bundle(manifest: Manifest) -> Family:
     """Return the family that makes a bundle's cases."""
     pipeline = find_pipeline(manifest.pipeline)
-    return next(
-        (each for each in pipeline.load(pipeline.families) or () if each.is_bundle(manifest)), Family()
-    )
+    families = pipeline.load(pipeline.families) or ()
+    return next((family for family in families if family.is_bundle(manifest)), Family())
 
 
 def family_of_source(folder: Path) -> Family:

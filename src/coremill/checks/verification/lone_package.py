@@ -25,7 +25,7 @@ def _embeddings(reference: Reference) -> dict[str, tuple[str, Array]]:
 
 
 def _contract(declared: DeclaredFunction) -> LoneContract:
-    """Told by the names of the ports."""
+    """Recognise a package's contract by the names of its ports."""
     if contract := next(filter(None, (family.lone_contract(declared) for family in all_families())), None):
         return contract
     if not declared.has_input("inputs_embeds"):
@@ -39,33 +39,36 @@ def _contract(declared: DeclaredFunction) -> LoneContract:
 
 
 class LonePackage:
+    """A decoder's package with no bundle, for which `verify` makes up a manifest."""
+
     def __init__(self, path: Path) -> None:
         program = read_program(path)
-        self._path, self._declared = (
-            path.resolve(),
-            DeclaredFunction(path, program.functions[program.default_function]),
-        )
+        self._path = path.resolve()
+        self._declared = DeclaredFunction(path, program.functions[program.default_function])
         self._contract = _contract(self._declared)
         self._entry = self._declared.entry(self._contract.inputs, self._declared.logits())
 
     def _save_tables(self, reference: Reference) -> dict[str, TableEntry]:
-        file, entries, stored = Path(tempfile.mkdtemp(dir=reference.folder), "tables.safetensors"), {}, {}
+        file = Path(tempfile.mkdtemp(dir=reference.folder), "tables.safetensors")
+        entries = {}
+        stored = {}
         for name, (port, rows) in self._contract.tables(reference).items():
             if rows.shape[1] != (width := math.prod(self._declared.shape(port))):
                 raise CoremillError(
                     f"{self._path} takes {port} {width} wide, and {reference.location.name} makes them "
                     f"{rows.shape[1]} wide, so it is not this package's source. Name the right one with `against`."
                 )
-            entries[name] = TableEntry(
-                file=str(file.relative_to(reference.folder)), key=name, shape=(len(rows), width)
-            )
+            relative = str(file.relative_to(reference.folder))
+            entries[name] = TableEntry(file=relative, key=name, shape=(len(rows), width))
             stored[name] = stored_as(LazyTensor.of(name, rows), np.dtype(np.float16))
         write_safetensors(file, stored)
         return entries
 
     def manifest(self, reference: Reference) -> Manifest:
-        """For a bundle in `reference.folder`, which is a scratch folder."""
-        function, vocabulary = self._declared.function, sum(port.shape[-1] for port in self._entry.outputs)
+        """Return a manifest for a bundle in `reference.folder`, a scratch folder, and save its tables there."""
+        function = self._declared.function
+        vocabulary = sum(port.shape[-1] for port in self._entry.outputs)
+        recipe = family_of_source(reference.location.folder).lone_recipe(reference) or self._contract.recipe
         softmaxes = (op.outputs[0].type.dtype for op in function.operations if op.type == "softmax")
         return Manifest(
             format_version=FORMAT_VERSION,
@@ -80,6 +83,4 @@ class LonePackage:
             plans={"decode": Plan(1, (Call(str(self._path), function.name),))},
             tables=self._save_tables(reference),
             packages=(PackageEntry(str(self._path), (self._entry,)),),
-        ).with_recipe(
-            family_of_source(reference.location.folder).lone_recipe(reference) or self._contract.recipe
-        )
+        ).with_recipe(recipe)

@@ -32,12 +32,12 @@ _PROBE_ROWS = 8
 
 
 class UnmatchedError(Exception):
-    """Says which weight the reference cannot be given, and why."""
+    """A compressed weight matches nothing in the reference. The message says which, and why."""
 
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """`operations` decompress it. `labelled` has the ops that scale it, in a package of coremill's."""
+    """A compressed weight. `operations` decompress it, and in our own packages `labelled` has its scaling ops."""
 
     operations: tuple[Operation, ...]
     labelled: dict[str, Operation]
@@ -46,10 +46,13 @@ class StoredWeight:
 
     @property
     def name(self) -> str:
+        """The name of the op that gives the dense weight."""
         return self.operations[-1].name
 
     @property
     def bits(self) -> int:
+        """The bit width of its codes."""
+
         def width(operation: Operation) -> int:
             if "shape" in operation.inputs and (table := argument(operation, "lut")):  # as before iOS 18
                 return int(math.log2(table.type.size))
@@ -58,15 +61,13 @@ class StoredWeight:
         return min(map(width, self.operations))
 
     def values(self) -> Array:
-        """[outputs, inputs]"""
+        """Return the decompressed weight as [outputs, inputs]."""
         if (label := label_of(self.operations[-1])) in self.labelled:
             return labelled_matrix(str(label), self.labelled)
         values = constant_result(self.operations)
-        return (
-            np.ascontiguousarray(values.squeeze().T)
-            if self.is_transposed
-            else values.reshape(len(values), -1)
-        )
+        if self.is_transposed:
+            return np.ascontiguousarray(values.squeeze().T)
+        return values.reshape(len(values), -1)
 
 
 def _decompression(view: FunctionView, operation: Operation) -> Iterator[Operation]:
@@ -76,7 +77,7 @@ def _decompression(view: FunctionView, operation: Operation) -> Iterator[Operati
 
 
 def compressed_weights(folder: Path, manifest: Manifest) -> list[StoredWeight]:
-    """Each once, however many functions share it."""
+    """Return each compressed weight of a bundle once, however many functions share it."""
     found = {}
     for function in functions_of(folder, manifest):
         view, labelled = FunctionView(function), by_label([function])
@@ -100,7 +101,7 @@ class _Match:
 
 
 def _best_run(module: Any, values: Array) -> slice:
-    """A head is stored in pieces, and a fused projection in its parts."""
+    """Return the module's run of rows nearest to `values`. Heads and fused projections are stored in pieces."""
     source, count = matrix_of(module), len(values)
     starts = len(source) - count + 1
     probe = np.linspace(0, count - 1, _PROBE_ROWS).astype(int)
@@ -110,7 +111,7 @@ def _best_run(module: Any, values: Array) -> slice:
 
 
 def _nearest(places: Sequence[tuple[Any, slice]], values: Array) -> list[_Match]:
-    """The best by a few rows, with any others that hold the very same numbers."""
+    """Return the place nearest to `values` by a few rows, with any others that hold the very same numbers."""
     if not places:
         return []
     probe = np.linspace(0, len(values) - 1, _PROBE_ROWS).astype(int)
@@ -148,7 +149,7 @@ def _matches(weight: StoredWeight, modules: Sequence[Any]) -> list[_Match]:
 
 
 def install_matched_weights(reference: Reference, weights: Sequence[StoredWeight]) -> list[float]:
-    """Changes `reference`, and gives each weight's error. All are matched before any is changed."""
+    """Put the weights into `reference`, and return each one's error. All are matched before any is changed."""
     modules = weighted_modules(reference)
     matched = [(weight, _matches(weight, modules)) for weight in weights]
     replaced = {module: np.zeros(len(module.weight), bool) for module in modules}

@@ -1,4 +1,4 @@
-"""Hold a prompt's ids against transformers'. The stages give both sides our ids, and so cannot."""
+"""Compare a prompt's token ids with transformers'. The stages cannot, as they give both sides our ids."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _SHOWN_TOKENS = 4
 
 
 def load_source_tokenizer(kind: Any, reference: Reference, tuned: PathLike | None) -> Any:
-    """A fine-tune's own tokenizer and template win over its base's."""
+    """Load the source's tokenizer with the class `kind`. An adapter's own tokenizer and template win."""
     adapter = locate(tuned, None, ["*token*.json", "chat_template.*"]).folder if tuned else None
     tokenizer = kind.from_pretrained(reference.folder, trust_remote_code=False)
     if adapter and (adapter / "tokenizer.json").exists():
@@ -30,7 +30,7 @@ def load_source_tokenizer(kind: Any, reference: Reference, tuned: PathLike | Non
 
 
 def _our_ids(runner: Runner) -> tuple[list[int], bool]:
-    """And whether they are a chat's. Some templates take only the messages of their own task."""
+    """Return our ids for the test prompt, and whether it is a chat. Some templates take only their own task."""
     try:
         return runner.tokenizer.encode_chat(_MESSAGES), True
     except CoremillError:
@@ -42,7 +42,9 @@ def _compare(runner: Runner, tokenizer: Any) -> PromptCheck:
     if is_chat and tokenizer.chat_template:
         text = tokenizer.apply_chat_template(_MESSAGES, add_generation_prompt=True, tokenize=False)
     else:
-        ours, is_chat, text = runner.tokenizer.encode(_TEXT), False, _TEXT
+        ours = runner.tokenizer.encode(_TEXT)
+        is_chat = False
+        text = _TEXT
     theirs = tokenizer.encode(text, add_special_tokens=False)
     if is_chat and ours[:1] == [runner.manifest.text.start_id] != theirs[:1]:
         ours = ours[1:]  # where the tokenizer wants a start token, we add the one that a template leaves out
@@ -60,7 +62,7 @@ def _compare(runner: Runner, tokenizer: Any) -> PromptCheck:
 
 
 def check_prompt(runner: Runner, reference: Reference, adapter: PathLike | None) -> PromptCheck | None:
-    """None where there is nothing to compare: a side has no tokenizer, or the bundle borrows the source's."""
+    """Compare a prompt's token ids. Returns None if a side has no tokenizer, or the bundle borrows the source's."""
     if runner.manifest.text.tokenizer is None or runner.folder == reference.folder.resolve():
         return None
     if not any((reference.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
@@ -71,15 +73,13 @@ def check_prompt(runner: Runner, reference: Reference, adapter: PathLike | None)
             if check.passed or not (reference.folder / "tokenizer.json").exists():
                 return check
             # Some of its classes rebuild a tokenizer in their own way, and this one takes the file as it is.
-            plain = _compare(
-                runner, load_source_tokenizer(transformers.PreTrainedTokenizerFast, reference, adapter)
-            )
+            as_stored = load_source_tokenizer(transformers.PreTrainedTokenizerFast, reference, adapter)
+            plain = _compare(runner, as_stored)
     except CoremillError:
         raise
     except Exception as error:  # transformers raises many kinds
         return PromptCheck(None, f"A prompt's ids were not compared, as transformers made none: {error}")
     if plain.passed:
-        return PromptCheck(
-            True, f"{plain.message[:-1]} from tokenizer.json. AutoTokenizer's class makes others."
-        )
+        message = f"{plain.message[:-1]} from tokenizer.json. AutoTokenizer's class makes others."
+        return PromptCheck(True, message)
     return check

@@ -1,4 +1,4 @@
-"""What `verify` is given, a bundle or a lone package, and the source that it is held against."""
+"""Open what `verify` is given, a bundle or a lone package, and the source that it is compared with."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -20,6 +20,7 @@ from coremill.utils.hub import Location
 
 
 def load_reference(location: Location, adapter: PathLike | None = None, with_head: bool = True) -> Reference:
+    """Load a checkpoint in transformers, with its family's quirks and any adapter merged."""
     family = family_of_source(location.folder)
     reference = load_model(location, family, with_head)
     if adapter:
@@ -37,7 +38,10 @@ def _load_source(
 def open_target(
     path: PathLike, against: PathLike | None, adapter: PathLike | None
 ) -> tuple[Path, Manifest, Callable[[], Reference]]:
-    """A bundle's reference is loaded late, so that bad input is refused first. A lone package needs it now."""
+    """Return the folder, the manifest and a function that loads the reference.
+
+    A bundle's reference is loaded late, so that bad input is refused first. A lone package needs it now.
+    """
     if not is_lone_model(path):
         folder, manifest = find_bundle(path)
         manifest = with_local_source(folder, manifest)
@@ -51,6 +55,7 @@ def open_target(
 
 
 def with_sources(manifest: Manifest, sources: Mapping[str, PathLike]) -> Manifest:
+    """Return the manifest with the caller's checkpoints for components, all of which must be known."""
     known = manifest.source.components
     for name in sources.keys() - known.keys():
         listed = f"Choose from: {', '.join(known)}." if known else "It has none."
@@ -64,6 +69,7 @@ def with_sources(manifest: Manifest, sources: Mapping[str, PathLike]) -> Manifes
 
 
 def require_same_vocabulary(reference: Reference, path: PathLike, manifest: Manifest) -> None:
+    """Refuse a reference whose vocabulary has another size than the bundle's."""
     if (rows := reference.model.get_input_embeddings().weight.shape[0]) != manifest.vocabulary:
         raise CoremillError(
             f"{reference.location.name} has {rows} tokens and {path} has {manifest.vocabulary}, "

@@ -67,7 +67,7 @@ def _run_stage(case: Case, runner: Runner) -> tuple[Stage, Measured]:
 
 
 def _run_stages(case: Case, runners: Sequence[Runner]) -> tuple[list[Stage], Measured]:
-    """Also gives what the last one measured."""
+    """Run a stage on each runner. Also return what the last one measured."""
     results = [_run_stage(case, runner) for runner in progress.track("Verifying", runners)]
     return [stage for stage, _ in results], results[-1][1]
 
@@ -133,11 +133,25 @@ def verify(
     max_kl: float | None = None,
     sources: Mapping[str, PathLike] | None = None,
 ) -> Report:
-    """Compare a bundle with the source that its manifest names, or with `against`.
+    """Compare a bundle with its source checkpoint, run in transformers.
 
-    With `image`, `text` is the instruction that follows it, and with `audio` the context text. `adapter` is
-    merged into the source in place of the manifest's. Loss from compression fails only past `max_kl`.
-    `sources` replace the manifest's checkpoints for components, such as the `codec`.
+    Args:
+        path: A bundle, or with `against` a lone decoder package.
+        against: The source, in place of the one that the manifest names.
+        adapter: A LoRA adapter to merge into the source, in place of the manifest's.
+        engine: One of `ENGINE_NAMES`. A stage in fp32 arithmetic always runs first.
+        compute_units: One of `COMPUTE_UNITS`, for Core ML.
+        text: The text to check on. With `image` it is the instruction, and with `audio` the context text.
+        image: An image, for a vision model.
+        audio: A recording, for a speech model.
+        max_kl: The KL divergence past which loss from compression fails.
+        sources: Checkpoints for components such as the `codec`, in place of the manifest's.
+
+    Returns:
+        The report. A bundle that fails raises nothing.
+
+    Raises:
+        CoremillError: The source cannot be had or is not this bundle's, or an input does not suit the model.
     """
     if max_kl is not None and not max_kl >= 0:
         raise OptionError(f"`max_kl` must be 0 or more, not {max_kl}.", "max_kl")
@@ -160,12 +174,12 @@ def verify(
             audio=audio,
             max_kl=max_kl,
         )
-        return family_of_bundle(manifest).verify_routes(
-            Runner(folder, manifest, chosen), audio, against, each
-        )
+        runner = Runner(folder, manifest, chosen)
+        return family_of_bundle(manifest).verify_routes(runner, audio, against, each)
     engines = [chosen] if chosen.name == "portable" else [select_engine("portable"), chosen]
     runners = [Runner(folder, manifest, each) for each in engines]
-    family, inputs = family_of_bundle(manifest), Inputs(text, image, audio)
+    family = family_of_bundle(manifest)
+    inputs = Inputs(text, image, audio)
     for medium, purpose in _MEDIA.items():
         if getattr(inputs, medium) is not None and medium != family.medium:
             raise manifest.cannot(purpose)
@@ -174,12 +188,14 @@ def verify(
     make_case = family.case(runners[-1], inputs)
     reference = load_source()
     require_same_vocabulary(reference, path, manifest)
-    adapter, case = adapter or manifest.source.adapter, make_case(reference)
+    adapter = adapter or manifest.source.adapter
+    case = make_case(reference)
     damaged, file_notes = check_files(folder, manifest)
     prompt = family.check_prompt(runners[-1], reference, adapter)
     stored = _install_weights(reference, folder, manifest)
     stages: list[Stage] = []
-    notes, loss_name = stored.notes, "compression" if stored.comparisons else None
+    notes = stored.notes
+    loss_name = "compression" if stored.comparisons else None
 
     if stored.why_not_judged is None:
         stages, measured = _run_stages(make_case(reference) if loss_name else case, runners)

@@ -45,12 +45,11 @@ class SequenceTrace:
 
 
 class Watcher:
-    """Sees what `runner` does. Core ML shows no intermediate values, so there it sees nothing."""
+    """Watches the ops that `runner` runs. Core ML shows no intermediate values, so there it sees nothing."""
 
     def __init__(self, runner: Runner) -> None:
-        self.runner = (
-            runner if runner.engine.name == "coreml" else runner.with_hooks(Hooks(self._begin, self._see))
-        )
+        is_core_ml = runner.engine.name == "coreml"
+        self.runner = runner if is_core_ml else runner.with_hooks(Hooks(self._begin, self._see))
         self.first_not_finite: str | None = None
         self.peaks: dict[int, tuple[float, str]] = {}  # by layer, the largest magnitude and its op
         self.traces: list[SequenceTrace] = []
@@ -63,9 +62,8 @@ class Watcher:
         for call in set(manifest.plans[plan].calls) - self._calls:
             self._calls.add(call)
             view = FunctionView(self.runner.executable(call).function)
-            names = [
-                port.name for port in manifest.function(call).inputs if isinstance(port.role, roles.Mask)
-            ]
+            inputs = manifest.function(call).inputs
+            names = [port.name for port in inputs if isinstance(port.role, roles.Mask)]
             self._masked.update(view.maker(argument(softmax), "add") for softmax in view.of_type("softmax"))
             for power in view.written_out_softmaxes:
                 if shifted := view.maker(argument(power), "sub"):
@@ -92,11 +90,11 @@ class Watcher:
 
     def _note(self, operation: Operation, peak: float) -> None:
         if not math.isfinite(peak):
-            self.first_not_finite, peak = self.first_not_finite or operation.name, math.inf
+            self.first_not_finite = self.first_not_finite or operation.name
+            peak = math.inf
         if (layer := layer_of(operation)) is not None and operation not in self._masked:
-            self.peaks[layer] = max(
-                self.peaks.get(layer, (0.0, "")), (peak, operation.name), key=lambda p: p[0]
-            )
+            earlier = self.peaks.get(layer, (0.0, ""))
+            self.peaks[layer] = (peak, operation.name) if peak > earlier[0] else earlier
 
 
 def _errors(
@@ -113,7 +111,7 @@ def _errors(
 
 
 def trace_layers(watcher: Watcher, sequences: Sequence[SequenceCase], manifest: Manifest) -> list[LayerTrace]:
-    """With no sequences to compare, as for closed questions, it gives peaks alone."""
+    """Return each layer's peak and error. With no sequences to compare, there are only peaks."""
     errors: dict[int, float] = {}
     rotation = stored_rotation(watcher.runner.folder, manifest)
     for layer, error in _errors(watcher, sequences, manifest.settings.layer_output_scales, rotation):
@@ -126,7 +124,7 @@ def trace_layers(watcher: Watcher, sequences: Sequence[SequenceCase], manifest: 
 
 
 def first_departing_layer(layers: Sequence[LayerTrace], limit: float) -> int | None:
-    """An overflow counts even if its layer's output hardly moves, as when a norm then gives zeros."""
+    """Return the first layer whose error is large, or that overflows even if a norm then hides that."""
     for bar in (limit, limit / _FAINT):
         for layer in layers:
             if layer.peak == np.inf or (layer.error or 0) > bar:

@@ -14,7 +14,7 @@ _WIDEST_HEAD = 512
 
 
 def _sums_of_squares(view: FunctionView) -> Iterator[tuple[Operation, str]]:
-    """Each op that squares values for a norm, and what those are: `scaled`, `residual` or `other`."""
+    """Yield each op that squares values for a norm, and what those are: `scaled`, `residual` or `other`."""
     squares = [
         *view.of_type("square"),
         *(op for op in view.of_type("pow") if setting(op, "y", 0) == 2),
@@ -22,10 +22,10 @@ def _sums_of_squares(view: FunctionView) -> Iterator[tuple[Operation, str]]:
     ]
     summed = [op for op in squares if view.feeds(op.outputs[0], "reduce_mean", "reduce_sum")]
     for operation in filter(is_half, summed + view.of_type("reduce_sum_square", "reduce_l2_norm")):
-        origin, division = view.origin(argument(operation)), view.maker(argument(operation), "real_div")
-        if division and view.producer(
-            view.origin(argument(division, "y"), MOVES | {"clip", "maximum", "add"}), "reduce_max"
-        ):
+        origin = view.origin(argument(operation))
+        division = view.maker(argument(operation), "real_div")
+        divisor = argument(division, "y") if division else None
+        if view.producer(view.origin(divisor, MOVES | {"clip", "maximum", "add"}), "reduce_max"):
             yield operation, "scaled"
         elif origin in view.function.inputs or view.producer(origin, "add", "sub", "gather"):
             yield operation, "residual"
@@ -44,9 +44,10 @@ def _sums_of_squares(view: FunctionView) -> Iterator[tuple[Operation, str]]:
 )
 @each_function
 def squared_residual(view: FunctionView) -> Hits:
-    return (
-        (op, "squares an unscaled input or sum") for op, kind in _sums_of_squares(view) if kind == "residual"
-    )
+    """Find a norm that squares the residual stream."""
+    for operation, kind in _sums_of_squares(view):
+        if kind == "residual":
+            yield operation, "squares an unscaled input or sum"
 
 
 @rule(
@@ -60,6 +61,7 @@ def squared_residual(view: FunctionView) -> Hits:
 )
 @each_function
 def squaring_norm(view: FunctionView) -> Hits:
+    """Find a norm that squares other values."""
     return ((op, "squares unscaled values") for op, kind in _sums_of_squares(view) if kind == "other")
 
 
@@ -74,6 +76,7 @@ def squaring_norm(view: FunctionView) -> Hits:
 )
 @each_function
 def scaled_norm(view: FunctionView) -> Hits:
+    """Find a norm that divides by the largest magnitude first."""
     return (
         (op, "squares values over their largest") for op, kind in _sums_of_squares(view) if kind == "scaled"
     )
@@ -90,6 +93,7 @@ def scaled_norm(view: FunctionView) -> Hits:
 )
 @each_function
 def softplus(view: FunctionView) -> Hits:
+    """Find the native softplus."""
     return ((op, "is a softplus in fp16") for op in view.of_type("softplus") if is_half(op))
 
 
@@ -104,6 +108,7 @@ def softplus(view: FunctionView) -> Hits:
 )
 @each_function
 def log_sum_exp(view: FunctionView) -> Hits:
+    """Find the native reduce_log_sum_exp."""
     for operation in filter(is_half, view.of_type("reduce_log_sum_exp")):
         shift = view.maker(argument(operation), "sub")
         if not (shift and view.maker(argument(shift, "y"), "reduce_max")):
@@ -121,6 +126,7 @@ def log_sum_exp(view: FunctionView) -> Hits:
 )
 @each_function
 def silu(view: FunctionView) -> Hits:
+    """Find the native silu."""
     yield from ((op, "is a silu in fp16") for op in view.of_type("silu") if is_half(op))
     for sigmoid in filter(is_half, view.of_type("sigmoid")):
         for product in view.users(sigmoid.outputs[0], "mul"):
@@ -139,6 +145,7 @@ def silu(view: FunctionView) -> Hits:
 )
 @each_function
 def fused_attention(view: FunctionView) -> Hits:
+    """Find the fused attention op."""
     return ((op, f"is a {op.type}") for op in view.of_type("scaled_dot_product_attention") if is_half(op))
 
 
@@ -153,11 +160,11 @@ def fused_attention(view: FunctionView) -> Hits:
 )
 @each_function
 def infinite_mask(view: FunctionView) -> Hits:
+    """Find a mask that is not finite."""
     floors: dict[Argument | None, float] = {}  # of the values that hold a mask
     for constant in view.constants:
-        is_masking = constant.type.dtype is DataType.FP16 and view.users(
-            constant, "add", "select", "mul", "fill"
-        )
+        is_half_float = constant.type.dtype is DataType.FP16
+        is_masking = is_half_float and view.users(constant, "add", "select", "mul", "fill")
         if is_masking and (values := small_values(constant)) is not None and values.min() < -1000:
             floors[constant] = float(values.min())
     for operation in view.operations if floors else ():
@@ -165,22 +172,21 @@ def infinite_mask(view: FunctionView) -> Hits:
             parts = [floors.get(view.origin(value), 0) for value in operation.arguments()]
             floor = sum(parts) if operation.type == "add" else min(parts)
             if floor < -FP16_MAX:
-                yield (
-                    operation,
-                    "uses minus infinity" if -math.inf in parts else "adds masks that overflow fp16",
-                )
+                phrase = "uses minus infinity" if -math.inf in parts else "adds masks that overflow fp16"
+                yield operation, phrase
             elif floor:
                 floors[operation.outputs[0]] = floor
 
 
 def _narrowed_types(view: FunctionView, index: Argument | None) -> Iterator[DataType]:
-    """The types that a run-time index has passed through."""
+    """Yield the types that a run-time index has passed through."""
     seen, waiting = {index}, [index]
     while waiting:
         if isinstance(value := waiting.pop(), Variable):
             yield value.type.dtype
             if producer := view.producer(value, "add", "sub", "select", "concat", *MOVES):
-                waiting += (fresh := set(producer.arguments()) - seen)
+                fresh = set(producer.arguments()) - seen
+                waiting += fresh
                 seen |= fresh
 
 
@@ -195,6 +201,7 @@ def _narrowed_types(view: FunctionView, index: Argument | None) -> Iterator[Data
 )
 @each_function
 def narrow_indices(view: FunctionView) -> Hits:
+    """Find a position or a token id in a type that cannot hold it."""
     for operation in view.of_type("gather", "slice_update"):
         sizes, is_gather = shape_of(argument(operation)) or (1,), operation.type == "gather"
         count = sizes[int(setting(operation, "axis", 0)) % len(sizes)] if is_gather else max(sizes)
@@ -232,6 +239,7 @@ def _last_axis_offset(operation: Operation) -> int:
 )
 @each_function
 def offset_slices(view: FunctionView) -> Hits:
+    """Find a slice of the last axis that does not start at 0."""
     for operation in view.of_type("slice_by_index", "slice_by_size", "split"):
         if (offset := _last_axis_offset(operation)) and is_half(operation):
             shape = shape_of(argument(operation))

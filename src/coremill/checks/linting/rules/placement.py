@@ -19,6 +19,7 @@ _MANY_GROUPS = 1024
 )
 @each_function
 def written_out_softmax(view: FunctionView) -> Hits:
+    """Find a softmax written by hand."""
     return ((operation, "is summed, and divided by that sum") for operation in view.written_out_softmaxes)
 
 
@@ -33,6 +34,7 @@ def written_out_softmax(view: FunctionView) -> Hits:
 )
 @each_function
 def linear_projections(view: FunctionView) -> Hits:
+    """Find a projection that is a `linear` op."""
     return ((operation, "is a linear op") for operation in view.of_type("linear"))
 
 
@@ -47,6 +49,7 @@ def linear_projections(view: FunctionView) -> Hits:
 )
 @each_function
 def scatter_and_gather(view: FunctionView) -> Hits:
+    """Find a scatter, or a gather in the midst of the graph."""
     yield from ((op, f"is a {op.type}") for op in view.of_type("scatter", "scatter_nd", "scatter_along_axis"))
     if gathers := view.of_type("gather", "gather_nd", "gather_along_axis"):
         computed = view.downstream([op.outputs[0] for op in view.of_type(*PRODUCTS)])
@@ -67,6 +70,7 @@ def scatter_and_gather(view: FunctionView) -> Hits:
 )
 @each_function
 def whole_argmax(view: FunctionView) -> Hits:
+    """Find an argmax over the whole vocabulary."""
     for operation in view.of_type("reduce_argmax"):
         sizes = shape_of(argument(operation)) or (1,)
         if (count := sizes[int(setting(operation, "axis", -1)) % len(sizes)]) >= _SMALLEST_VOCABULARY:
@@ -84,6 +88,7 @@ def whole_argmax(view: FunctionView) -> Hits:
 )
 @each_function
 def depthwise_convolutions(view: FunctionView) -> Hits:
+    """Find a convolution with 1024 groups or more."""
     for operation in view.of_type("conv"):
         if (groups := setting(operation, "groups", 1)) >= _MANY_GROUPS:
             yield operation, f"has {groups:.0f} groups"
@@ -104,5 +109,6 @@ def depthwise_convolutions(view: FunctionView) -> Hits:
 )
 @each_function
 def control_flow(view: FunctionView) -> Hits:
+    """Find a loop, a branch, a recurrent op or a custom layer."""
     found = view.of_type("while_loop", "cond", "lstm", "gru", "rnn", "custom_layer")
     return ((operation, f"is of the type {operation.type}") for operation in found)

@@ -26,6 +26,7 @@ _ROW_BYTES = 64
 )
 @each_function
 def rank_above_five(view: FunctionView) -> Hits:
+    """Find a tensor of rank above 5."""
     ports = view.function.inputs + view.function.states
     yield from ((port, f"is {port.type}") for port in ports if len(port.type.shape or ()) > 5)
     yield from ((op, f"is {made.type}") for op, made in view.results if len(made.type.shape or ()) > 5)
@@ -47,6 +48,7 @@ def rank_above_five(view: FunctionView) -> Hits:
 )
 @each_function
 def rank_five_attention(view: FunctionView) -> Hits:
+    """Find a rank-5 tensor in attention."""
     attention = ("matmul", "softmax", "scaled_dot_product_attention")
     if view.of_type(*attention[1:]):
         for operation in view.of_type("tile", *attention):
@@ -66,6 +68,7 @@ def rank_five_attention(view: FunctionView) -> Hits:
 )
 @each_function
 def single_precision(view: FunctionView) -> Hits:
+    """Find arithmetic in fp32."""
     for operation, result in view.results:
         if result.type.dtype is DataType.FP32 and operation.type not in MOVES:
             yield operation, f"({operation.type}) computes in fp32"
@@ -83,6 +86,7 @@ def single_precision(view: FunctionView) -> Hits:
 )
 @each_function
 def dynamic_shapes(view: FunctionView) -> Hits:
+    """Find a shape that is not static."""
     flexible = view.function.flexible
     for port in view.function.inputs:
         if port in view.ranged_inputs:
@@ -104,6 +108,7 @@ def dynamic_shapes(view: FunctionView) -> Hits:
     sources=["kasper0406/gemma-coreml-chat:benchmarks/multifunction_rangedim_bug.py"],
 )
 def ranges_in_multifunction(package: PackageView) -> PackageHits:
+    """Find a range of shapes in a package with several functions."""
     if len(package.functions) > 1:
         for view in package.functions:
             yield from ((view, port, "takes a range of shapes") for port in view.ranged_inputs)
@@ -120,9 +125,9 @@ def ranges_in_multifunction(package: PackageView) -> PackageHits:
 )
 @each_function
 def long_axes(view: FunctionView) -> Hits:
-    too_long = {
-        t for t in {r.type for _, r in view.results} if any((n or 0) > LONGEST_AXIS for n in t.shape or ())
-    }
+    """Find an axis longer than 16384."""
+    types = {result.type for _, result in view.results}
+    too_long = {type for type in types if any((size or 0) > LONGEST_AXIS for size in type.shape or ())}
     if too_long:
         yield from ((op, f"is {result.type}") for op, result in view.results if result.type in too_long)
 
@@ -141,6 +146,7 @@ def long_axes(view: FunctionView) -> Hits:
 )
 @each_function
 def tall_projections(view: FunctionView) -> Hits:
+    """Find a projection with more than 16384 rows."""
     for operation in view.of_type("conv", "linear"):
         if (rows := math.prod(shape_of(argument(operation, "weight"))[:1])) > LONGEST_AXIS:
             yield operation, f"has {rows} rows"
@@ -161,12 +167,13 @@ def tall_projections(view: FunctionView) -> Hits:
     ],
 )
 def large_package(package: PackageView) -> PackageHits:
+    """Find a package above 1 GB."""
     if package.weight_bytes > _MOST_BYTES:
         yield package.functions[0], None, f"The package holds {format_bytes(package.weight_bytes)} of weights"
 
 
 def _layer_count(view: FunctionView) -> int:
-    """By coremill's names, or else by the longest series of softmaxes, so that parallel heads count once."""
+    """Count the layers by coremill's op names, or else by the longest chain of softmaxes."""
     if named := len(layers_in(view.function)):
         return named
     attention = {*view.of_type("softmax", "scaled_dot_product_attention"), *view.written_out_softmaxes}
@@ -193,6 +200,7 @@ def _layer_count(view: FunctionView) -> int:
     ],
 )
 def many_layers(package: PackageView) -> PackageHits:
+    """Find more than 21 layers in one function."""
     for view in package.functions:
         if (layers := _layer_count(view)) > _MOST_LAYERS:
             yield view, None, f"The function has {layers} layers"
@@ -209,6 +217,7 @@ def many_layers(package: PackageView) -> PackageHits:
 )
 @each_function
 def padded_ports(view: FunctionView) -> Hits:
+    """Find a large port with a narrow last axis."""
     for port in view.function.inputs + view.function.outputs:
         *rows, width = shape_of(port) or (1,)
         padded = math.prod(rows) * _ROW_BYTES
@@ -227,6 +236,7 @@ def padded_ports(view: FunctionView) -> Hits:
 )
 @each_function
 def aliased_outputs(view: FunctionView) -> Hits:
+    """Find two outputs that are one tensor."""
     seen: dict[Argument | None, str] = {}
     for port in view.function.outputs:
         origin = view.origin(port, {"identity"})
@@ -246,6 +256,7 @@ def aliased_outputs(view: FunctionView) -> Hits:
 )
 @each_function
 def empty_shapes(view: FunctionView) -> Hits:
+    """Find an empty axis, or an input of rank 0."""
     for port in view.function.inputs:
         if port.type.shape == () or 0 in (port.type.shape or ()):
             yield port, f"is {port.type}"

@@ -32,6 +32,7 @@ def _accesses(view: FunctionView, state: Argument, kind: str) -> list[Operation]
 )
 @each_function
 def state_types(view: FunctionView) -> Hits:
+    """Find a state that is not fp16 with a static shape."""
     for state in view.function.states:
         if state.type.dtype is not DataType.FP16 or not state.type.is_static:
             yield state, f"is {state.type}"
@@ -48,15 +49,15 @@ def state_types(view: FunctionView) -> Hits:
 )
 @each_function
 def state_width(view: FunctionView) -> Hits:
+    """Find a state whose last axis is not a multiple of 32."""
     for state in view.function.states:
         if state.type.is_static and math.prod(shape_of(state)[-1:]) % 32:
             yield state, f"is {state.type}"
 
 
 def _is_written_at_a_position(view: FunctionView, state: Variable) -> bool:
-    updates = (
-        view.maker(argument(write, "data"), "slice_update") for write in _accesses(view, state, "write")
-    )
+    writes = _accesses(view, state, "write")
+    updates = (view.maker(argument(write, "data"), "slice_update") for write in writes)
     return any(update and isinstance(argument(update, "begin"), Variable) for update in updates)
 
 
@@ -72,6 +73,7 @@ def _is_written_at_a_position(view: FunctionView, state: Variable) -> bool:
 )
 @each_function
 def many_states(view: FunctionView) -> Hits:
+    """Find more than two states, or states of different kinds."""
     states = view.function.states
     if len(states) > 2:
         yield states[0], f"is one of {len(states)} states"
@@ -90,6 +92,7 @@ def many_states(view: FunctionView) -> Hits:
 )
 @each_function
 def mixed_state_shapes(view: FunctionView) -> Hits:
+    """Find states of different shapes."""
     states = view.function.states
     for state in states[1:]:
         if state.type.shape != states[0].type.shape:
@@ -107,6 +110,7 @@ def mixed_state_shapes(view: FunctionView) -> Hits:
 )
 @each_function
 def bypassed_write(view: FunctionView) -> Hits:
+    """Find a state's old value that reaches an output around its write."""
     for state in view.function.states:
         written = {argument(write, "data") for write in _accesses(view, state, "write")}
         if not written or (first := view.users(state)[0]).type != "read_state":
@@ -114,7 +118,8 @@ def bypassed_write(view: FunctionView) -> Hits:
         old, waiting = set(first.outputs), list(first.outputs)
         while waiting:
             made = {result for user in view.users(waiting.pop()) for result in user.outputs}
-            waiting += (fresh := [result for result in made - old if result not in written])
+            fresh = [result for result in made - old if result not in written]
+            waiting += fresh
             old.update(fresh)
         if port := next((port for port in view.function.outputs if port in old), None):
             yield first, f"reads {state.name}, and reaches {port.name} around the write"
@@ -131,6 +136,7 @@ def bypassed_write(view: FunctionView) -> Hits:
 )
 @each_function
 def distant_write(view: FunctionView) -> Hits:
+    """Find a state write that is not in coremltools' form."""
     for before, write in pairwise(view.operations if view.function.states else ()):
         if write.type == "write_state" and (producer := view.producer(argument(write, "data"))):
             last_user = view.users(write.inputs["data"][0])[-1]
@@ -151,6 +157,7 @@ def distant_write(view: FunctionView) -> Hits:
 )
 @each_function
 def shifted_state(view: FunctionView) -> Hits:
+    """Find a state shifted by slice and concat."""
     for write in view.of_type("write_state"):
         data = argument(write, "data")
         update = view.maker(data, "slice_update")
@@ -179,6 +186,7 @@ def _before_copying(view: FunctionView, value: Argument | None) -> Argument | No
 )
 @each_function
 def state_slice_output(view: FunctionView) -> Hits:
+    """Find a slice of a state as an output."""
     for port in view.function.outputs:
         piece = _before_copying(view, port)
         if view.producer(piece, *SLICES) and view.maker(piece, "read_state"):
@@ -196,10 +204,9 @@ def state_slice_output(view: FunctionView) -> Hits:
 )
 @each_function
 def state_with_ranges(view: FunctionView) -> Hits:
-    if view.function.states:
-        yield from (
-            (port, "takes a range of shapes in a function with a state") for port in view.ranged_inputs
-        )
+    """Find a state together with a range of shapes."""
+    for port in view.ranged_inputs if view.function.states else ():
+        yield port, "takes a range of shapes in a function with a state"
 
 
 @rule(
@@ -213,6 +220,7 @@ def state_with_ranges(view: FunctionView) -> Hits:
 )
 @each_function
 def mixed_update(view: FunctionView) -> Hits:
+    """Find a slice_update whose data and update differ in type."""
     for operation in view.of_type("slice_update"):
         data, update = argument(operation), argument(operation, "update")
         if data and update and data.type.dtype is not update.type.dtype:
@@ -230,6 +238,7 @@ def mixed_update(view: FunctionView) -> Hits:
     sources=[at.ANEMLL + "tests/dev/TODO_gemma3_state_fixes.md"],
 )
 def state_declarations(package: PackageView) -> PackageHits:
+    """Find a state that is unused, or on which functions disagree."""
     stateful = [view for view in package.functions if view.function.states]
     for view in stateful:
         first = stateful[0].function
@@ -242,7 +251,7 @@ def state_declarations(package: PackageView) -> PackageHits:
 
 
 def _token_count(view: FunctionView) -> int:
-    """Going by what the first projection takes."""
+    """Return the number of tokens that the first projection takes."""
     for operation in view.operations:
         if operation.type in ("conv", "linear"):
             shape = shape_of(argument(operation))
@@ -263,6 +272,7 @@ def _token_count(view: FunctionView) -> int:
     ],
 )
 def stateful_prefill(package: PackageView) -> PackageHits:
+    """Find several functions, a state, and more than one token at a time."""
     for view in package.functions if len(package.functions) > 1 else ():
         if view.of_type("write_state") and view.function.states and (tokens := _token_count(view)) > 1:
             yield view, view.function.states[0], f"is written {tokens} tokens at a time"
@@ -280,6 +290,7 @@ def stateful_prefill(package: PackageView) -> PackageHits:
 )
 @each_function
 def self_products(view: FunctionView) -> Hits:
+    """Find a self-product or a chained solve in a function with a state."""
     if not view.function.states:
         return
     for product in view.of_type("matmul"):
@@ -305,6 +316,7 @@ def self_products(view: FunctionView) -> Hits:
 )
 @each_function
 def sliced_write(view: FunctionView) -> Hits:
+    """Find a state written through slice_update."""
     for state in view.function.states:
         if _is_written_at_a_position(view, state):
             yield state, "is read, updated in part and written back"
@@ -321,9 +333,11 @@ def sliced_write(view: FunctionView) -> Hits:
 )
 @each_function
 def written_output(view: FunctionView) -> Hits:
+    """Find an output that is also written to a state."""
     written = set()
     for write in view.of_type("write_state"):
-        update = view.maker(data := argument(write, "data"), "slice_update")
+        data = argument(write, "data")
+        update = view.maker(data, "slice_update")
         sources = (data, argument(update, "update")) if update else (data,)
         written |= {view.origin(value, RESHAPES | {"pad"}) for value in sources}
     for port in view.function.outputs:

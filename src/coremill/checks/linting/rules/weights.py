@@ -9,7 +9,8 @@ from coremill.formats.mil import Constant, DataType, Immediate, Mapped, Operatio
 from coremill.formats.mil.views import FunctionView, PackageView, argument, setting, shape_of
 from coremill.utils.units import format_bytes
 
-_PALETTE, _BLOCKWISE = "constexpr_lut_to_dense", "constexpr_blockwise_shift_scale"
+_PALETTE = "constexpr_lut_to_dense"
+_BLOCKWISE = "constexpr_blockwise_shift_scale"
 _SAMPLE_BYTES = 256
 _LARGE_BYTES = 1 << 16
 _FORGE_NOTES = at.FORGE + "QUANTIZATION_NOTES.md"
@@ -18,7 +19,7 @@ _OPERATING_POINT = at.COREML_LLM + "QWEN3VL_2B_INT6_OPERATING_POINT.md"
 
 
 def _output_axis(view: FunctionView, weight: Operation) -> int | None:
-    """The axis of a projection's weight that holds its output rows. None for anything else."""
+    """Return the axis of a projection's weight that holds its output rows, or None for any other weight."""
     result = weight.outputs[0]
     for user in view.users(result):
         if user.type in ("conv", "linear", "conv_transpose") and argument(user, "weight") is result:
@@ -31,7 +32,7 @@ def _output_axis(view: FunctionView, weight: Operation) -> int | None:
 
 
 def _groupings(view: FunctionView, op_type: str) -> Iterator[tuple[Operation, int, int]]:
-    """For each projection of this form, its groups along the output rows and along the other axes."""
+    """Yield each weight of this op type, with its group counts along the output rows and along the other axes."""
     for operation in view.of_type(op_type):
         groups = shape_of(argument(operation, "lut"))[:-2] or shape_of(argument(operation, "scale"))
         if (axis := _output_axis(view, operation)) is not None and 0 <= axis < len(groups):
@@ -53,6 +54,7 @@ def _is_on_palette(view: FunctionView, scaling: Operation) -> bool:
 )
 @each_function
 def odd_palettes(view: FunctionView) -> Hits:
+    """Find a palette of 3 or 6 bits."""
     for operation in view.of_type(_PALETTE):
         table = shape_of(argument(operation, "lut"))
         if (entries := math.prod(table[-2:][:1])) in (8, 64):
@@ -70,6 +72,7 @@ def odd_palettes(view: FunctionView) -> Hits:
 )
 @each_function
 def small_groups(view: FunctionView) -> Hits:
+    """Find palettes for groups of fewer than 4 rows."""
     for operation, groups, _ in _groupings(view, _PALETTE):
         rows = shape_of(operation.outputs[0])[_output_axis(view, operation) or 0]
         if groups > 1 and rows // groups < 4:
@@ -87,6 +90,7 @@ def small_groups(view: FunctionView) -> Hits:
 )
 @each_function
 def input_groups(view: FunctionView) -> Hits:
+    """Find palettes, or their scales, grouped along input channels."""
     for operation, _, groups in (*_groupings(view, _PALETTE), *_groupings(view, _BLOCKWISE)):
         if groups > 1 and (operation.type == _PALETTE or _is_on_palette(view, operation)):
             yield operation, f"has {groups} groups along its input channels"
@@ -103,6 +107,7 @@ def input_groups(view: FunctionView) -> Hits:
 )
 @each_function
 def blockwise_integers(view: FunctionView) -> Hits:
+    """Find integers with a scale for each block."""
     for operation, _, blocks in _groupings(view, _BLOCKWISE):
         if blocks > 1 and not _is_on_palette(view, operation):
             yield operation, f"has {blocks} blocks in each row"
@@ -120,6 +125,7 @@ def blockwise_integers(view: FunctionView) -> Hits:
 )
 @each_function
 def four_bit_rows(view: FunctionView) -> Hits:
+    """Find 4-bit integers with a scale for each row."""
     for operation, _, blocks in _groupings(view, _BLOCKWISE):
         if blocks == 1 and (data := argument(operation, "data")) and data.type.dtype.bits == 4:
             yield operation, f"holds {data.type.dtype.text}"
@@ -141,6 +147,7 @@ def four_bit_rows(view: FunctionView) -> Hits:
 )
 @each_function
 def scaled_palettes(view: FunctionView) -> Hits:
+    """Find a palette that feeds constexpr_blockwise_shift_scale."""
     return ((op, "scales a palette's values") for op in view.of_type(_BLOCKWISE) if _is_on_palette(view, op))
 
 
@@ -156,6 +163,7 @@ def scaled_palettes(view: FunctionView) -> Hits:
 )
 @each_function
 def vector_palettes(view: FunctionView) -> Hits:
+    """Find a vector palette."""
     for operation in view.of_type(_PALETTE):
         if len(table := shape_of(argument(operation, "lut"))) > 2 and table[-1] > 1:
             yield operation, f"has {table[-2]} vectors of width {table[-1]} in each table"
@@ -175,6 +183,7 @@ def vector_palettes(view: FunctionView) -> Hits:
 )
 @each_function
 def harsh_compression(view: FunctionView) -> Hits:
+    """Find integer palette entries, quantised activations, or a palettised depthwise kernel."""
     yield from ((operation, "quantises an activation") for operation in view.of_type("quantize"))
     for operation in view.of_type(_PALETTE):
         table, result = argument(operation, "lut"), operation.outputs[0]
@@ -187,7 +196,7 @@ def harsh_compression(view: FunctionView) -> Hits:
 
 
 def _identity(view: FunctionView, constant: Constant) -> object:
-    """What two copies of a weight have in common: the name of a palette's op, or else their first bytes."""
+    """Return what two copies of a weight share: the name of a palette's op, or else their first bytes."""
     if palettes := view.users(constant, _PALETTE):
         return constant.type, palettes[0].name
     if isinstance(constant, Mapped) and constant.type.byte_count >= _LARGE_BYTES:
@@ -205,6 +214,7 @@ def _identity(view: FunctionView, constant: Constant) -> object:
     sources=[at.PASSES + "cleanup/const_deduplication.py", at.ANEMLL_NOTES],
 )
 def unshared_weights(package: PackageView) -> PackageHits:
+    """Find functions that each hold their own copy of a weight."""
     first, *others = package.functions
     for view in others:
         shared = set(first.constants) & set(view.constants)
@@ -226,12 +236,10 @@ def unshared_weights(package: PackageView) -> PackageHits:
     sources=[at.FORGE + "FEEDBACK_ANE_MULTIFUNCTION_MEMORY.md"],
 )
 def shared_weights(package: PackageView) -> PackageHits:
+    """Find functions that share weights."""
     first, *others = package.functions
     for view in others:
         shared = sum(constant.type.byte_count for constant in set(first.constants) & set(view.constants))
         if shared >= _LARGE_BYTES:
-            yield (
-                view,
-                None,
-                f"It shares {format_bytes(shared)} of weights with function {first.function.name}",
-            )
+            size = format_bytes(shared)
+            yield view, None, f"It shares {size} of weights with function {first.function.name}"

@@ -29,7 +29,7 @@ def _setting(config: dict[str, Any], key: str, patterns: str, module: str) -> fl
 
 
 def _blocks_of(module: str, blocks: dict[str, Any], modules: set[str]) -> Any:
-    """Under its own name, or under another for the same weight that no other module goes by."""
+    """Return a module's stacked LoRAs, listed under its own name or under an unused alias of it."""
     others = (name for name in blocks.keys() - modules if plain_name(name) == plain_name(module))
     return blocks.get(module if module in blocks else next(others, ""))
 
@@ -38,10 +38,8 @@ def _delta(
     config: dict[str, Any], module: str, a: torch.Tensor, b: torch.Tensor, blocks: Any
 ) -> torch.Tensor:
     if not blocks:
-        rank, alpha = (
-            _setting(config, "r", "rank_pattern", module),
-            _setting(config, "lora_alpha", "alpha_pattern", module),
-        )
+        rank = _setting(config, "r", "rank_pattern", module)
+        alpha = _setting(config, "lora_alpha", "alpha_pattern", module)
         return b @ a * (alpha / rank ** (0.5 if config.get("use_rslora") else 1))
     total = torch.zeros(len(b), a.shape[1])
     for block in blocks:
@@ -55,7 +53,8 @@ def _merge(model: Any, folder: Path, quirks: Quirks) -> None:
     def common_name(name: str) -> str:
         return quirks.own_name(plain_name(name))
 
-    config, file = read_json_object(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
+    config = read_json_object(folder / "adapter_config.json")
+    file = folder / "adapter_model.safetensors"
     stored = (
         load_file(file) if file.exists() else torch.load(file.with_suffix(".bin"), "cpu", weights_only=True)
     )
@@ -70,7 +69,7 @@ def _merge(model: Any, folder: Path, quirks: Quirks) -> None:
     }
 
     def put(module: str, field: str, values: torch.Tensor) -> None:
-        """As a new parameter, which unties a tied one."""
+        """Set a weight as a new parameter, which unties a tied one."""
         owner = owners[common_name(module)]
         setattr(owner, field, torch.nn.Parameter(values.reshape(getattr(owner, field).shape)))
 
@@ -86,7 +85,7 @@ def _merge(model: Any, folder: Path, quirks: Quirks) -> None:
 
 
 def _merge_mlx(model: Any, folder: Path, quirks: Quirks) -> None:
-    """In place, as mlx-lm leaves a tied pair tied."""
+    """Merge an mlx-lm adapter in place, as mlx-lm leaves a tied pair tied."""
     scale = read_json_object(folder / "adapter_config.json")["lora_parameters"]["scale"]
     state = load_file(folder / _MLX_FILE)
     owners = {quirks.own_name(plain_name(name)): module for name, module in model.named_modules()}
@@ -98,7 +97,7 @@ def _merge_mlx(model: Any, folder: Path, quirks: Quirks) -> None:
 
 
 def merge_adapter(model: Any, adapter: PathLike, quirks: Quirks) -> None:
-    """Changes `model`."""
+    """Merge a PEFT or mlx-lm adapter into `model`."""
     try:
         location = locate(adapter, None, ["adapter_*", _BLOCKS, _MLX_FILE])
     except CoremillError as error:

@@ -32,6 +32,8 @@ from coremill.utils.hub import Location, locate
 
 @dataclass(frozen=True)
 class Expected:
+    """The reference's results for one sequence."""
+
     logits: Array  # [tokens, vocabulary]
     layers: list[Array]  # each block's output, [tokens, width]
     memory: Mapping[str, Array] = field(default_factory=dict)  # after the prompt, by `memory` role's key
@@ -39,6 +41,7 @@ class Expected:
 
 @contextmanager
 def quiet() -> Iterator[None]:
+    """Silence transformers' warnings and progress bars in the block."""
     logging = transformers.utils.logging
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
@@ -52,16 +55,17 @@ def quiet() -> Iterator[None]:
 
 
 class Reference:
-    """`extra` inputs are the model's own keywords, such as `pixel_values`, as numpy arrays."""
+    """The source model in transformers. `extra` inputs are its own keywords, such as `pixel_values`, as arrays."""
 
     def __init__(self, model: Any, location: Location, files: TemporaryDirectory[str]) -> None:
-        self.model, self.location = model.eval(), location
+        self.model = model.eval()
+        self.location = location
         self.folder = Path(files.name)  # what transformers reads
         weakref.finalize(self, files.cleanup)
 
     @contextmanager
     def watching_layers(self) -> Iterator[list[list[Array]]]:
-        """For each block, its output [tokens, width] in each call that is made within."""
+        """Yield a list for each layer, which collects its output [tokens, width] in each call within the block."""
         stack = self.model.get_decoder()
         layers = stack.layers if hasattr(stack, "layers") else stack.encoder.layer
         outputs: list[list[Array]] = [[] for _ in layers]
@@ -80,25 +84,26 @@ class Reference:
                 hook.remove()
 
     def run(self, ids: Array, extra: Mapping[str, Array] | None = None) -> Expected:
+        """Return the logits and each layer's output for token ids."""
         with torch.no_grad(), quiet(), self.watching_layers() as layers:
             logits = self.model(**_as_tensors(ids, extra), use_cache=False).logits[0].numpy()
         return Expected(logits, [output for (output,) in layers])
 
     def final_states(self, ids: Array) -> Array:
-        """[tokens, width], after the last norm and before any head."""
+        """Return the hidden states [tokens, width] after the last norm and before any head."""
         with torch.no_grad(), quiet():
             output = self.model.get_decoder()(**_as_tensors(ids, None), use_cache=False)
         return np.asarray(output.last_hidden_state[0].numpy())
 
     def greedy(self, ids: Array, count: int, extra: Mapping[str, Array] | None = None) -> list[int]:
-        """Exactly `count` tokens, with none of the checkpoint's own sampling settings."""
+        """Generate exactly `count` greedy tokens, with none of the checkpoint's own sampling settings."""
         self.model.generation_config = transformers.GenerationConfig(max_new_tokens=count, do_sample=False)
         prompt_length = 0 if "inputs_embeds" in (extra or {}) else len(ids)  # only ids are echoed
         with torch.no_grad(), quiet():
             return list(self.model.generate(**_as_tensors(ids, extra))[0, prompt_length:].tolist())
 
     def embedded(self, ids: Array, vectors: Mapping[int, Array]) -> dict[str, Array]:
-        """The `extra` inputs that put `vectors` in the place of those tokens."""
+        """Return the `extra` inputs that put `vectors` in the place of those tokens' embeddings."""
         if not vectors:
             return {}
         rows = self.model.get_input_embeddings()(torch.as_tensor(ids)).detach().numpy()
@@ -115,14 +120,14 @@ def _as_tensors(ids: Array, extra: Mapping[str, Array] | None) -> dict[str, Any]
 
 
 def locate_source(source: Source, against: PathLike | None) -> Location:
+    """Find or download the checkpoint that `against` names, or else the bundle's own source."""
     if against is None and not source.model:
         raise CoremillError("This bundle does not say what it was made from. Name its source with `against`.")
     require_known(None if against else source.model, "source", "against")
     model, revision = (source.model, source.revision) if against is None else (against, None)
     try:
-        location = locate(
-            model, revision, ["*.json", "*.jinja", "merges.txt", "model*.safetensors"], skipped=["*/*"]
-        )
+        wanted = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+        location = locate(model, revision, wanted, skipped=["*/*"])
         if not any(location.folder.glob("*.safetensors")):
             location.fetch(["pytorch_model*.bin"])
         return location
@@ -151,15 +156,14 @@ def _from_pretrained(source: Any, config: Any, with_head: bool, **options: Any) 
         output_loading_info=True,
         **options,
     )
-    if missing := sorted(
-        key for key in loading["missing_keys"] if not key.startswith("pooler.")
-    ):  # never read
+    # The pooler is never read.
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         raise ValueError(f"it lacks {missing[0]}, which would be left random")
     return model
 
 
 def _from_state(config: Any, state: State, quirks: Quirks, with_head: bool) -> Any:
-    """`state` holds float32 tensors under any library's prefixes, with convolutions in either axis order."""
+    """Load a model from float32 tensors under any library's prefixes, with convolutions in either axis order."""
     with torch.device("meta"):
         wanted = _model_class(config, with_head).from_config(config).state_dict()
     names, fitted = {quirks.own_name(plain_name(name)): name for name in wanted}, {}
@@ -172,21 +176,20 @@ def _from_state(config: Any, state: State, quirks: Quirks, with_head: bool) -> A
 
 
 def _without_quantization(config: Any, state: State, quirks: Quirks) -> Any:
-    """The config of the model that `state` holds. mlx-lm drops the towers, but not the config's name."""
+    """Return the config of the model that `state` holds. mlx-lm drops the towers, but keeps the config's name."""
     text = config.get_text_config()
     for section in (config, text):
         for key in QUANTIZATION_KEYS:
             vars(section).pop(key, None)
-    if (
-        any(word in name for name in state for word in ("visual", "vision", "audio"))
-        and not quirks.unused_modules
-    ):
+    has_towers = any(word in name for name in state for word in ("visual", "vision", "audio"))
+    if has_towers and not quirks.unused_modules:
         return config
     text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
     return text
 
 
 def load_model(location: Location, quirks: Quirks, with_head: bool = True) -> Reference:
+    """Load a checkpoint in transformers, in fp32, dequantising it first if need be."""
     files = TemporaryDirectory(prefix="coremill-")
     folder = Path(files.name)
     try:

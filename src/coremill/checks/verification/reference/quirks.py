@@ -9,20 +9,21 @@ State = dict[str, torch.Tensor]
 
 
 class Quirks:
-    """Most families have none."""
+    """How one family's releases differ from what transformers loads. Most do not."""
 
     unused_modules: tuple[str, ...] = ()  # towers that no bundle holds
     side_config: str | None = None  # a file that may state the quantisation, in a release with its own names
 
     def is_source(self, folder: Path, model_type: str) -> bool:
+        """Return whether the checkpoint in `folder` belongs to this family."""
         return False
 
     def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
-        """config.json as transformers lays it out."""
+        """Return `config.json` as transformers lays it out."""
         return config
 
     def own_name(self, name: str) -> str:
-        """What transformers calls a tensor, from its name without prefixes."""
+        """Return what transformers calls a tensor, from its name without prefixes."""
         return name
 
     def repair(self, state: State) -> None:

@@ -24,6 +24,7 @@ _OWN_TABLE_NAMES = {"model.embed_tokens.weight", "model.text_model.embed_tokens.
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Return a checkpoint's safetensors files."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
         files = [inside(folder, name, index) for name in set(read_json_object(index)["weight_map"].values())]
@@ -40,7 +41,7 @@ def _quantization(folder: Path, quirks: Quirks) -> dict[str, Any]:
 
 
 def stored_vocabulary(folder: Path) -> int | None:
-    """The embedding's rows, which a config may have fallen behind."""
+    """Return the number of rows in the stored embeddings, which a config may have fallen behind."""
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             if name := next(filter(lambda key: plain_name(key) == "embed_tokens.weight", file.keys()), None):
@@ -49,6 +50,7 @@ def stored_vocabulary(folder: Path) -> int | None:
 
 
 def needs_translating(folder: Path, quirks: Quirks) -> bool:
+    """Return whether transformers cannot load the files as they are, so that `read_state` must."""
     if _quantization(folder, quirks) or quirks.side_config:
         return True
     if len(weight_files(folder)) > 1 and not (folder / "model.safetensors.index.json").exists():
@@ -56,9 +58,8 @@ def needs_translating(folder: Path, quirks: Quirks) -> bool:
     for path in weight_files(folder):
         with safe_open(path, "pt") as file:
             names, metadata = file.keys(), file.metadata() or {}
-            if any(
-                plain_name(name) == "embed_tokens.weight" and name not in _OWN_TABLE_NAMES for name in names
-            ):
+            tables = {name for name in names if plain_name(name) == "embed_tokens.weight"}
+            if tables - _OWN_TABLE_NAMES:
                 return True
             convolutions = (file.get_slice(name).get_shape() for name in names if "conv1d.weight" in name)
             if metadata.get("format") == "mlx" or any(shape[-1] == 1 for shape in convolutions):
@@ -67,7 +68,7 @@ def needs_translating(folder: Path, quirks: Quirks) -> bool:
 
 
 def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
-    """A code of at most 8 bits lies within two neighbouring bytes."""
+    """Unpack MLX's codes from uint32 words. A code of at most 8 bits lies within two neighbouring bytes."""
     data = torch.nn.functional.pad(words.view(torch.uint8), (0, 1)).int()
     starts = torch.arange(0, words.shape[1] * 32, bits, dtype=torch.int32)
     pairs = data[:, :-1] | data[:, 1:] << 8
@@ -118,7 +119,7 @@ def _fp8_matrix(codes: torch.Tensor, scales: torch.Tensor, quantization: Mapping
 
 
 def read_state(folder: Path, quirks: Quirks) -> State:
-    """Under the names and axis orders that the files use."""
+    """Read all tensors, dequantised to float32, under the names and axis orders that the files use."""
     stored = {name: tensor for path in weight_files(folder) for name, tensor in load_file(path).items()}
     quantization, state = _quantization(folder, quirks), {}
     for name in [name for name in stored if name.endswith(".weight")]:
@@ -129,15 +130,14 @@ def read_state(folder: Path, quirks: Quirks) -> State:
         for key in stored.keys() & {f"{name}_scale", f"{name}_scale_inv"}:
             weight = _fp8_matrix(weight, stored.pop(key), quantization)
         state[name] = weight.float()
-    state.update(
-        {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in stored.items()}
-    )
+    for name, tensor in stored.items():
+        state[name] = tensor.float() if tensor.is_floating_point() else tensor
     quirks.repair(state)
     return state
 
 
 def link_clean_copy(source: Path, target: Path, quirks: Quirks) -> None:
-    """JSON becomes plain UTF-8, and weight files that the index does not name are left out."""
+    """Mirror a checkpoint for transformers: JSON as plain UTF-8, and only the weight files that its index names."""
     wanted = {path.name for path in weight_files(source)}
     index = source / "model.safetensors.index.json"
     is_stale = index.exists() and not wanted <= set(read_json_object(index)["weight_map"].values())
