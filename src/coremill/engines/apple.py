@@ -12,17 +12,18 @@ _DARWIN_OF_MACOS_26 = 25  # Apple's numbers went from 15 to 26, and the kernel's
 
 
 def is_mac() -> bool:
+    """Return whether this machine runs macOS."""
     return platform.system() == "Darwin"
 
 
 def macos_version() -> int:
-    """From the kernel's, as macOS tells a Python that was built for an older release that it is 10.16."""
+    """Return the major macOS version, from the kernel's. macOS tells a Python built for an older one it is 10.16."""
     darwin = int(platform.release().partition(".")[0])
     return darwin + 1 if darwin >= _DARWIN_OF_MACOS_26 else darwin - _DARWIN_OF_MACOS_15 + 15
 
 
 def import_coremltools() -> Any:
-    """It would warn of every version of torch and the like that it was not tested with, and we use none."""
+    """Import coremltools without its warnings about untested versions of torch and the like."""
     logger = logging.getLogger("coremltools")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -33,7 +34,7 @@ def import_coremltools() -> Any:
 
 
 def missing_library() -> str | None:
-    """The cause and the cure, if coremltools cannot reach Core ML. pip installs it so where it has no wheel."""
+    """Return why coremltools cannot reach Core ML, and the cure, or None. pip installs it so if it has no wheel."""
     try:
         import_coremltools()
         importlib.import_module("coremltools.libcoremlpython")
@@ -46,16 +47,18 @@ def missing_library() -> str | None:
 
 
 def obstacle() -> str | None:
-    """Why a Mac cannot run coremill's bundles on Core ML, with the cure."""
+    """Return why this Mac cannot run bundles on Core ML, and the cure, or None."""
     if (version := macos_version()) < 15:
         return f"Bundles need macOS 15 or later, and this is macOS {version}. Update it."
     return missing_library()
 
 
 def require_library() -> None:
+    """Raise if coremltools cannot reach Core ML."""
     if cause := missing_library():
         raise CoremillError(f"Core ML is out of reach: {cause}")
 
 
 def compute_unit(name: str) -> Any:
+    """Return the `coremltools.ComputeUnit` for a name such as "cpu-and-ne"."""
     return import_coremltools().ComputeUnit[name.upper().replace("-", "_")]

@@ -20,10 +20,11 @@ class State(ABC):
 
     @abstractmethod
     def read_state(self, name: str) -> Array:
-        """A float32 copy of one tensor."""
+        """Return a float32 copy of the tensor `name`."""
 
     @abstractmethod
-    def write_state(self, name: str, value: Array) -> None: ...
+    def write_state(self, name: str, value: Array) -> None:
+        """Overwrite the tensor `name` with `value`, which must have its shape."""
 
 
 class Executable(ABC):
@@ -33,24 +34,27 @@ class Executable(ABC):
 
     @abstractmethod
     def make_state(self) -> State:
-        """It serves every function of this engine that declares the same states."""
+        """Return a zeroed state. It serves every function of this engine that declares the same states."""
 
     @abstractmethod
     def run(
         self, inputs: Mapping[str, ArrayLike], state: State | None = None, observer: Observer | None = None
     ) -> dict[str, Array]:
-        """Inputs are cast to their declared types. The outputs are the caller's, with floats as float32."""
+        """Run the function. Inputs are cast to their declared types; outputs are new arrays, floats as float32."""
 
 
 class Engine(ABC):
+    """A way to run saved programs: Core ML, or our interpreter."""
+
     name: str
 
     @abstractmethod
     def load(self, path: Path, function_name: str | None) -> Executable:
-        """A name of None is the model's default function."""
+        """Load one function of a model. A name of None is its default function."""
 
 
 def pick_function(program: mil.Program, name: str | None, path: Path) -> mil.Function:
+    """Return a program's function by name, or its default for None."""
     if name is None:
         name = program.default_function
     if name not in program.functions:

@@ -16,10 +16,12 @@ from coremill.utils.files import cache_folder
 
 
 def can_compile() -> bool:
+    """Return whether this machine has Apple's compiler."""
     return apple.is_mac()
 
 
 def require_compiler() -> None:
+    """Raise unless packages can be compiled here."""
     if not can_compile():
         raise CoremillError(
             "Compiling needs macOS. Convert without it here, and on a Mac run `compile()` on the bundle."
@@ -28,7 +30,7 @@ def require_compiler() -> None:
 
 
 def _has_links(model: Path) -> bool:
-    """The hub's cache is made of symbolic links, which Core ML does not follow."""
+    """Return whether a model holds symbolic links, as the hub's cache does. Core ML does not follow them."""
     return any(path.is_symlink() for path in (model, *model.rglob("*")))
 
 
@@ -61,7 +63,7 @@ def _compile(package: Path, target: Path) -> None:
 
 
 def compile_packages(packages: Sequence[Path], folder: Path) -> None:
-    """Writes an `.mlmodelc` into `folder` for each."""
+    """Write an `.mlmodelc` into `folder` for each package."""
     for package in progress.track("Compiling", packages):
         _compile(package, folder / f"{package.stem}.mlmodelc")
 
@@ -82,9 +84,10 @@ def _drop_outdated(cache: Path) -> None:
 
 
 def loadable(model: Path) -> Path:
-    """An `.mlmodelc` of real files. Core ML remembers its slow work for the Neural Engine by path, so it is kept.
+    """Return an `.mlmodelc` of real files for a model, compiling or copying it into the cache if need be.
 
-    Entries whose package has changed or gone are dropped when one is added.
+    It is kept because Core ML remembers its slow work for the Neural Engine by path. Entries whose package has
+    changed or gone are dropped when one is added.
     """
     package = model.parent.resolve() / model.name if model.is_file() else model.resolve()
     is_compiled = package.suffix == ".mlmodelc" or (package / "model.mil").exists()

@@ -36,7 +36,7 @@ def _asking_core_ml(action: str) -> Iterator[None]:
 
 
 def _exchanged(value: ArrayLike) -> Array:
-    """A new dense array, as Core ML may reuse what it returns."""
+    """Return a dense copy, as Core ML may reuse the arrays that it returns."""
     array = np.asarray(value)
     return np.array(array, np.float32 if array.dtype.kind == "f" else None, order="C", ndmin=1)
 
@@ -62,14 +62,17 @@ class _InputBuffers:
         weakref.finalize(self, _hand_back, self._buffers)
 
     def holding(self, name: str, value: Array) -> Array:
-        form = shape, is_float = (value.shape or (1,), value.dtype.kind == "f")
+        shape = value.shape or (1,)
+        is_float = value.dtype.kind == "f"
+        form = (shape, is_float)
         if (name, form) not in self._buffers:
             try:
                 self._buffers[name, form] = _spare_buffers[form].pop()
             except IndexError:
                 self._buffers[name, form] = made = np.empty(shape, np.float32 if is_float else np.int32)
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))  # it outlasts Python's own shutdown too
-        np.copyto(buffer := self._buffers[name, form], value, "unsafe")
+        buffer = self._buffers[name, form]
+        np.copyto(buffer, value, "unsafe")
         return buffer
 
 
@@ -88,8 +91,11 @@ class _CoreMLState(State):
 
 class _Loaded(Executable):
     def __init__(self, function: mil.Function, model: Any, path: Path) -> None:
-        self.function, self._model, self._path = function, model, path
-        self._predicting, self._inputs = threading.Lock(), _InputBuffers()
+        self.function = function
+        self._model = model
+        self._path = path
+        self._predicting = threading.Lock()
+        self._inputs = _InputBuffers()
 
     def make_state(self) -> State:
         with _asking_core_ml(f"make a state for {self._path}"):
@@ -117,11 +123,13 @@ class _Loaded(Executable):
 
 
 def _usual_units(function: mil.Function) -> str:
-    """S14: the GPU is reported to lose a state's rows, so it is left to fp32, which the Neural Engine cannot run."""
+    """Return the default compute units. The GPU may lose a state's rows (S14), so only fp32 models get it."""
     return "cpu-and-ne" if all(is_half(op) for op in function.operations if op.type in PRODUCTS) else "all"
 
 
 class CoreML(Engine):
+    """The engine that runs models on Apple's Core ML."""
+
     name = "coreml"
 
     def __init__(self, compute_units: str | None) -> None:
@@ -129,6 +137,7 @@ class CoreML(Engine):
         self._programs: dict[Path, mil.Program] = {}
 
     def load(self, path: Path, function_name: str | None) -> Executable:
+        """Compile a model if need be, and load one of its functions."""
         source = path.resolve()
         if source not in self._programs:
             self._programs[source] = read_program(path)

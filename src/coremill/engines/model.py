@@ -25,9 +25,17 @@ def _takes(function: Function, data: Mapping[str, Any]) -> bool:
 
 
 class Model:
-    """One function of an `.mlpackage` or an `.mlmodelc`.
+    """One function of an `.mlpackage` or an `.mlmodelc`, with the interface of coremltools' `MLModel`.
 
-    `compute_units` is a name such as "cpu-and-ne", or a `coremltools.ComputeUnit`.
+    Args:
+        path: The model.
+        function_name: The function to load. By default, the model's default one.
+        engine: One of `ENGINE_NAMES`.
+        compute_units: A name such as "cpu-and-ne", or a `coremltools.ComputeUnit`.
+
+    Attributes:
+        engine: The name of the engine that runs it.
+        function_name: The name of the function that was loaded.
     """
 
     def __init__(
@@ -50,7 +58,7 @@ class Model:
         self.function_name = self._executable.function.name
 
     def make_state(self) -> State:
-        """It serves every function and package that declares the same states."""
+        """Return a zeroed state. It serves every function and package that declares the same states."""
         return self._executable.make_state()
 
     @overload
@@ -70,7 +78,19 @@ class Model:
         *,
         observer: Observer | None = None,
     ) -> dict[str, Array] | list[dict[str, Array]]:
-        """`observer(op, results)` is called after each op, on every engine but `coreml`."""
+        """Run the function.
+
+        Args:
+            data: The inputs by name, or a list of such dicts.
+            state: A state from `make_state`, which the call updates. A list of inputs takes none.
+            observer: Called as `observer(op, results)` after each op, on every engine but `coreml`.
+
+        Returns:
+            The outputs by name, with floats as float32, or a list of such dicts.
+
+        Raises:
+            CoremillError: An input or the state does not match what the function declares.
+        """
         if isinstance(data, Mapping):
             return self._run(self._without_stray_mask(data), state, observer)
         if not isinstance(data, list) or not all(isinstance(item, Mapping) for item in data):
@@ -99,7 +119,7 @@ class Model:
         return None
 
     def _without_stray_mask(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
-        """ANEMLL's own host sends it to chunks that do not declare it, and `CompiledMLModel` lets it pass."""
+        """Drop an undeclared `update_mask`. ANEMLL's own host sends one, and `CompiledMLModel` lets it pass."""
         declared = {port.name for port in self._executable.function.inputs}
         if data.keys() - declared != {"update_mask"} or "causal_mask" not in declared:
             return data
@@ -109,19 +129,22 @@ class Model:
         return {name: value for name, value in data.items() if name in declared}
 
     def get_spec(self) -> Any:
-        """Core ML's `Model` message. As in coremltools, a compiled model has none."""
+        """Return Core ML's `Model` message. As in coremltools, a compiled model has none."""
         return read_specification(self._path)
 
     @property
     def user_defined_metadata(self) -> dict[str, str]:
+        """The model's user-defined metadata."""
         return dict(self.get_spec().description.metadata.userDefined)
 
     @property
     def input_description(self) -> dict[str, str]:
+        """The description of each input, by name."""
         return {feature.name: feature.shortDescription for feature in self._description().input}
 
     @property
     def output_description(self) -> dict[str, str]:
+        """The description of each output, by name."""
         return {feature.name: feature.shortDescription for feature in self._description().output}
 
     def _description(self) -> Any:

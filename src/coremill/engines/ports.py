@@ -25,6 +25,7 @@ def _wrong_names(function: mil.Function, problem: str, given: Iterable[str]) -> 
 
 
 def fits(shape: Shape, type: mil.TensorType) -> bool:
+    """Return whether `shape` matches a type, whose unknown sizes match anything."""
     if type.shape is None or shape == type.shape:
         return True
     return len(shape) == len(type.shape) and all(
@@ -33,7 +34,7 @@ def fits(shape: Shape, type: mil.TensorType) -> bool:
 
 
 def _pixels(image: Any, name: str, color_space: str) -> Array:
-    """[1, channels, height, width]"""
+    """Convert a Pillow image to [1, channels, height, width]."""
     mode = {"RGB": "RGB", "BGR": "RGB", "GRAYSCALE": "L"}.get(color_space, "F")
     if getattr(image, "mode", None) != mode:
         raise CoremillError(f"Input {name!r} is an image. Give a Pillow image of mode {mode!r}.")
@@ -71,7 +72,7 @@ def _default(function: mil.Function, port: mil.Variable) -> Array:
 
 
 def declared_inputs(function: mil.Function, given: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    """Every input, in declared order and in its declared type."""
+    """Check a call's inputs, and return them all in declared order and in their declared types."""
     names = {port.name for port in function.inputs}
     if unknown := [name for name in given if name not in names]:
         raise _wrong_names(function, f"has no input {unknown[0]!r}", given)
@@ -86,6 +87,7 @@ def declared_inputs(function: mil.Function, given: Mapping[str, ArrayLike]) -> d
 
 
 def missing_state(function: mil.Function) -> CoremillError:
+    """Return the error for a stateful function that was given no state."""
     names = ", ".join(state.name for state in function.states)
     return CoremillError(
         f"Function {function.name!r} keeps state ({names}). Pass one from make_state() of the same engine."

@@ -14,11 +14,13 @@ _NUMERICS = {"portable": Numerics(), "fp16": Numerics(rounds=True), "ane-sim": N
 
 
 def select_engine(name: str = "auto", compute_units: str | None = None) -> Engine:
+    """Return the engine `name`. For "auto", that is COREMILL_ENGINE's, or else Core ML where it can run."""
     if name not in ENGINE_NAMES:
         raise CoremillError(f"There is no engine {name!r}. Choose from: {', '.join(ENGINE_NAMES)}.")
     if compute_units not in (None, *COMPUTE_UNITS):
         raise CoremillError(f"{compute_units!r} is no compute unit. Choose from: {', '.join(COMPUTE_UNITS)}.")
-    is_mac, is_named = apple.is_mac(), name != "auto"
+    is_mac = apple.is_mac()
+    is_named = name != "auto"
     if not is_named and (name := os.environ.get(_DEFAULT) or name) not in ENGINE_NAMES:
         raise CoremillError(f"{_DEFAULT} is {name!r}. Unset it, or choose from: {', '.join(ENGINE_NAMES)}.")
     if name == "auto":
@@ -37,5 +39,5 @@ def select_engine(name: str = "auto", compute_units: str | None = None) -> Engin
 
 
 def portable_interpreter() -> Interpreter:
-    """For a function that is only in memory, which Core ML cannot run."""
+    """Return the `portable` engine, which can also run a function that is only in memory."""
     return Interpreter("portable", _NUMERICS["portable"])

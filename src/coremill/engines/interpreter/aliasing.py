@@ -9,8 +9,12 @@ _COPYING = {"concat", "stack", "pad", "slice_update"}  # they move values, but i
 _PASSING = {"cast"}  # it computes, but may give back its argument
 
 
+def _may_view(op_type: str) -> bool:
+    return op_type in OPS and OPS[op_type].moves and op_type not in _COPYING
+
+
 class StateWrites:
-    """Reading a state gives its own memory, and slices of that are views.
+    """Finds which state updates can be made in place. A state's reads are its own memory, and their slices are views.
 
     `in_place` holds each `slice_update` of a whole state whose result is what that state is set to next.
     `stale` holds, for each op that changes a state, the values used after it that may view that state.
@@ -19,7 +23,8 @@ class StateWrites:
     def __init__(self, operations: Sequence[mil.Operation], last_use: dict[mil.Variable, int]) -> None:
         self.in_place: set[mil.Operation] = set()
         self.stale: dict[mil.Operation, list[mil.Variable]] = {}
-        self._operations, self._last_use = operations, last_use
+        self._operations = operations
+        self._last_use = last_use
         self._whole: dict[mil.Argument, mil.Argument] = {}  # the state whose present memory a value is
         self._views: dict[mil.Argument, mil.Argument] = {}  # the state that a value may view
         for position, operation in enumerate(operations):
@@ -36,9 +41,7 @@ class StateWrites:
             self.in_place.add(operation)
             self._changes(position, operation, updated)
             self._is_whole(operation, updated)
-        elif operation.type in _PASSING or (
-            operation.type in OPS and OPS[operation.type].moves and operation.type not in _COPYING
-        ):
+        elif operation.type in _PASSING or _may_view(operation.type):
             for argument in operation.inputs.get("x", ()):
                 if argument in self._views:
                     self._views.update(dict.fromkeys(operation.outputs, self._views[argument]))
@@ -66,7 +69,6 @@ class StateWrites:
         for index in range(position + 1, len(self._operations)):
             later = self._operations[index]
             if state in later.arguments():
-                return (
-                    state if later.type == "write_state" and later.inputs["data"] == update.outputs else None
-                )
+                is_written = later.type == "write_state" and later.inputs["data"] == update.outputs
+                return state if is_written else None
         return None

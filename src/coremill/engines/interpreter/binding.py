@@ -18,7 +18,7 @@ Finish = Callable[[Array], Array]
 
 @dataclass(frozen=True, slots=True)
 class Bound:
-    """`call(*arguments)` gives the op's result, or a list unless it has exactly one."""
+    """A bound op. `call(*arguments)` returns its result, or a list unless it has exactly one."""
 
     call: Callable[..., Any]
     arguments: tuple[mil.Argument, ...]
@@ -42,36 +42,36 @@ class Binder:
     """Binds any op to its plain function."""
 
     def __init__(self, numerics: Numerics, weights: ConstantPool) -> None:
-        self.numerics, self.weights = numerics, weights
+        self.numerics = numerics
+        self.weights = weights
 
     def widen(self, values: Array) -> Array:
-        """A float input as float32."""
+        """Convert a float input to float32."""
         return values.astype(np.float32, copy=False)
 
     def _rounder(self, smallest: float) -> Finish:
-        """It may work in place."""
+        """Return a function that rounds to fp16, perhaps in place."""
         return lambda values: round_to_half(values, smallest)
 
     def smallest(self, operation: mil.Operation, result: mil.Variable) -> float | None:
-        """The magnitude under which the result is lost, if it is rounded at all."""
-        if (
-            not self.numerics.rounds
-            or result.type.dtype is not mil.DataType.FP16
-            or OPS[operation.type].moves
-        ):
+        """Return the magnitude under which a result is flushed to zero, or None if it is not rounded to fp16."""
+        is_half = result.type.dtype is mil.DataType.FP16
+        if not (self.numerics.rounds and is_half) or OPS[operation.type].moves:
             return None
         is_weight = operation.type.startswith("constexpr_")  # N8 is reported of activations
         return 0.0 if is_weight else self.numerics.smallest
 
     def rounding(self, operation: mil.Operation, result: mil.Variable) -> Finish | None:
+        """Return the function that rounds a result as the engine does, or None."""
         smallest = self.smallest(operation, result)
         return None if smallest is None else self._rounder(smallest)
 
     def bind(self, operation: mil.Operation) -> Bound:
+        """Bind an op, leaving its variables as the arguments."""
         return self.plain(operation, tuple(a for a in operation.arguments() if isinstance(a, mil.Variable)))
 
     def plain(self, operation: mil.Operation, passed: tuple[mil.Argument, ...]) -> Bound:
-        """`passed` has every variable. Constants that are not in it are bound now."""
+        """Bind an op to its numpy function. `passed` has every variable; constants that are not in it are bound now."""
         definition = OPS[operation.type]
         function = definition.function
         if all(variable.type.dtype is mil.DataType.FP16 for variable in operation.outputs):

@@ -77,11 +77,15 @@ def _conv_kernel(operation: mil.Operation, settings: dict[str, Any]) -> Callable
 
 
 def is_pointwise(conv: mil.Operation, settings: dict[str, Any]) -> bool:
+    """Return whether a conv is a plain 1x1 projection."""
     return _conv_kernel(conv, settings) is _pointwise
 
 
 class CompiledBinder(ShortcutBinder):
+    """Binds large products, norms and activations to compiled kernels."""
+
     def widen(self, values: Array) -> Array:
+        """Convert a float input to float32, with a kernel for fp16."""
         return vectors.widen(values) if values.dtype == np.float16 else super().widen(values)
 
     def _rounder(self, smallest: float) -> Finish:
@@ -111,18 +115,18 @@ class CompiledBinder(ShortcutBinder):
 
     def _product(self, operation: mil.Operation, weight_name: str) -> Bound | None:
         weight = operation.inputs[weight_name][0]
-        if (
-            not isinstance(weight, mil.Constant)
-            or (settings := self.settings(operation, "x", weight_name)) is None
-        ):
+        if not isinstance(weight, mil.Constant):
             return None
-        rank, is_conv = len(weight.type.static_shape), operation.type == "conv"
-        is_by_rows = operation.type == "linear" or (
-            settings.get("transpose_y") and not settings.get("transpose_x")
-        )
-        kernel = (
-            _conv_kernel(operation, settings) if is_conv else _linear if is_by_rows and rank == 2 else None
-        )
+        settings = self.settings(operation, "x", weight_name)
+        if settings is None:
+            return None
+        rank = len(weight.type.static_shape)
+        is_transposed = settings.get("transpose_y") and not settings.get("transpose_x")
+        kernel = None
+        if operation.type == "conv":
+            kernel = _conv_kernel(operation, settings)
+        elif rank == 2 and (operation.type == "linear" or is_transposed):
+            kernel = _linear
         if kernel is None or (matrix := self.weights.matrix(weight)) is None:
             return None
         return Bound(_with_bias(kernel(matrix), settings.get("bias"), rank - 2), operation.inputs["x"])
@@ -132,9 +136,8 @@ class CompiledBinder(ShortcutBinder):
         if not isinstance(table, mil.Constant) or len(table.type.static_shape) != 2:
             return None
         for name in ("axis", "batch_dims"):
-            if any(
-                isinstance(a, mil.Variable) or self.weights.value(a) for a in operation.inputs.get(name, ())
-            ):
+            given = operation.inputs.get(name, ())
+            if any(isinstance(each, mil.Variable) or self.weights.value(each) for each in given):
                 return None
         matrix = self.weights.matrix(table)
         return None if matrix is None else Bound(matrix.take, operation.inputs["indices"])
@@ -143,7 +146,8 @@ class CompiledBinder(ShortcutBinder):
         type, settings = operation.outputs[0].type, self.settings(operation, "x")
         if settings is None or settings.keys() != {"axes", "epsilon"} or not type.is_static:
             return None
-        shape, (axis, *others) = type.static_shape, ints(settings["axes"])
+        shape = type.static_shape
+        axis, *others = ints(settings["axes"])
         norm = None if others else Norm.of(shape, axis, float(settings["epsilon"]))
         return None if norm is None else Bound(norm.bind(), operation.inputs["x"])
 
@@ -152,9 +156,8 @@ class CompiledBinder(ShortcutBinder):
         settings = self.settings(operation, "x", "y")
         if settings is None or settings.get("transpose_x") or not (_is_large(y.type) and x.type.is_static):
             return None
-        product = attention.Product.of(
-            x.type.static_shape, y.type.static_shape, bool(settings.get("transpose_y"))
-        )
+        transposed = bool(settings.get("transpose_y"))
+        product = attention.Product.of(x.type.static_shape, y.type.static_shape, transposed)
         return None if product is None else Bound(product.bind(), (x, y))
 
     def _gelu(self, operation: mil.Operation) -> Bound | None:

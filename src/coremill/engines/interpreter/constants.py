@@ -26,28 +26,35 @@ class Folded(mil.Constant):
     def __init__(
         self, type: mil.TensorType, op_type: str, inputs: Inputs, compute: Callable[[], Array]
     ) -> None:
-        self.type, self.op_type, self.inputs, self._compute = type, op_type, inputs, compute
+        self.type = type
+        self.op_type = op_type
+        self.inputs = inputs
+        self._compute = compute
 
     def array(self) -> Array:
+        """Compute the values."""
         return self._compute()
 
 
 class ConstantPool:
+    """The constants of one model, as working arrays or as packed matrices."""
+
     def __init__(self, rounds: bool) -> None:
-        self._rounds, self._room = rounds, _DECODED_BYTES
+        self._rounds = rounds
+        self._room = _DECODED_BYTES
         self.lock = threading.Lock()  # held while a function is planned, which is when the pool is filled
         self._values: dict[mil.Constant, Any] = {}
         self._matrices: dict[mil.Constant, PackedMatrix | None] = {}
         self._folded: dict[Hashable, list[Folded]] = {}
 
     def value(self, constant: mil.Constant) -> Any:
-        """Floats are float32, and a lone string or truth value is Python's own."""
+        """Return a constant's cached value: floats as float32, and a lone string or bool as Python's own."""
         if constant not in self._values:
             self._values[constant] = self.passing_value(constant)
         return self._values[constant]
 
     def passing_value(self, constant: mil.Constant) -> Any:
-        """As `value`, but not kept."""
+        """Return a constant's value without caching it."""
         if constant in self._values:
             return self._values[constant]
         if (matrix := self._matrices.get(constant)) is not None:
@@ -60,7 +67,7 @@ class ConstantPool:
     def fold(
         self, operation: mil.Operation, inputs: Inputs, run: Callable[[], Sequence[Array]]
     ) -> list[Folded]:
-        """The op's results. The same op on the same constants gives the same objects."""
+        """Return lazy results for an op on constants. The same op on the same constants gives the same objects."""
 
         def result(index: int, type: mil.TensorType) -> Folded:
             return Folded(type, operation.type, inputs, lambda: run()[index])
@@ -72,11 +79,12 @@ class ConstantPool:
         return self._folded[key]
 
     def matrix(self, constant: mil.Constant) -> PackedMatrix | None:
-        """The weight in its stored form, if the kernels can read that."""
+        """Return a weight in its stored form, or None if the kernels cannot read that."""
         if constant not in self._matrices:
             matrix = self._pack(constant)
             if matrix and matrix.is_slow_to_decode and 2 * constant.type.size <= self._room:
-                matrix, self._room = matrix.in_fp16(), self._room - 2 * constant.type.size
+                matrix = matrix.in_fp16()
+                self._room = self._room - 2 * constant.type.size
             self._matrices[constant] = matrix
         return self._matrices[constant]
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 def _zeros(type: mil.TensorType) -> Array:
-    """Small pages that are made on first write, so that the empty part of a cache costs no memory."""
+    """Return zeros in small pages that are made on first write, so that the empty part of a cache costs no memory."""
     dtype = working_dtype(type.dtype)
     pages = mmap.mmap(-1, max(1, type.size * dtype.itemsize), flags=mmap.MAP_PRIVATE)
     if (advice := getattr(mmap, "MADV_NOHUGEPAGE", None)) is not None:
@@ -39,6 +39,8 @@ def _zeros(type: mil.TensorType) -> Array:
 
 
 class ArrayState(State):
+    """The interpreter's state: a float32 array for each name."""
+
     def __init__(self, declared: Iterable[mil.Variable]) -> None:
         self._types = {state.name: state.type for state in declared}
         self._buffers = {name: _zeros(type) for name, type in self._types.items()}
@@ -52,6 +54,7 @@ class ArrayState(State):
         return self._buffers[name]
 
     def buffer_for(self, declared: mil.Variable) -> Array:
+        """Return a state's own array, after checking that it has the declared type."""
         buffer = self._buffer(declared.name)
         if self._types[declared.name] != declared.type:
             raise CoremillError(
@@ -61,9 +64,11 @@ class ArrayState(State):
         return buffer
 
     def read_state(self, name: str) -> Array:
+        """Return a copy of one array."""
         return self._buffer(name).copy()
 
     def write_state(self, name: str, value: Array) -> None:
+        """Overwrite one array, rounding to its declared type."""
         buffer, type = self._buffer(name), self._types[name]
         if np.shape(value) != buffer.shape:
             raise CoremillError(
@@ -81,10 +86,11 @@ def _libraries() -> list[Any]:
 
 
 class _SingleThreaded:
-    """The setting is the process's, so the last run to end restores it."""
+    """Limits BLAS to one thread. The setting is the process's, so the last run to end restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._runs = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._runs = 0
         self._counts: list[int] = []
 
     def __enter__(self) -> None:
@@ -122,7 +128,10 @@ class _Interpreted(Executable):
         self, function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str
     ) -> None:
         require_runnable(function, origin)
-        self.function, self._numerics, self._weights, self._origin = function, numerics, weights, origin
+        self.function = function
+        self._numerics = numerics
+        self._weights = weights
+        self._origin = origin
         self._schedules: dict[bool, Schedule] = {}
         self._tape = once(partial(_recorded, function, numerics, weights, origin))
 
@@ -130,12 +139,11 @@ class _Interpreted(Executable):
         if is_observed not in self._schedules:
             with self._weights.lock:
                 if is_observed not in self._schedules:
-                    function = (
-                        self.function if is_observed else simplified(self.function, self._numerics.rounds)
-                    )
-                    self._schedules[is_observed] = make_schedule(
-                        function, self._numerics, self._weights, self._origin
-                    )
+                    function = self.function
+                    if not is_observed:
+                        function = simplified(function, self._numerics.rounds)
+                    schedule = make_schedule(function, self._numerics, self._weights, self._origin)
+                    self._schedules[is_observed] = schedule
         return self._schedules[is_observed]
 
     def make_state(self) -> State:
@@ -165,12 +173,16 @@ class _Interpreted(Executable):
 
 
 class Interpreter(Engine):
+    """The engine that runs programs with numpy and compiled kernels, under given numerics."""
+
     def __init__(self, name: str, numerics: Numerics) -> None:
-        self.name, self._numerics = name, numerics
+        self.name = name
+        self._numerics = numerics
         self._models: dict[Path, tuple[mil.Program, ConstantPool]] = {}
         self._loading = threading.Lock()
 
     def load(self, path: Path, function_name: str | None) -> Executable:
+        """Load one function of a model. A model's functions share its weights."""
         key = path.resolve()
         with self._loading:
             if key not in self._models:
@@ -179,5 +191,5 @@ class Interpreter(Engine):
         return _Interpreted(pick_function(program, function_name, path), self._numerics, weights, str(path))
 
     def prepare(self, function: mil.Function) -> Executable:
-        """For a function that is only in memory. Its weights are read at the first run, and kept."""
+        """Load a function that is only in memory. Its weights are read at the first run, and kept."""
         return _Interpreted(function, self._numerics, ConstantPool(self._numerics.rounds), "The program")

@@ -1,7 +1,7 @@
 """Plan a function once: fold constants, bind each op, free values after their last use."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, cast
@@ -22,6 +22,7 @@ LARGE_MODEL = 1 << 22  # constant values; under this, float32 copies cost less t
 
 
 def is_compiled(function: mil.Function) -> bool:
+    """Return whether a function is large enough for the kernels, and this processor can run them."""
     is_large = sum(constant.type.size for constant in set(function.constants())) >= LARGE_MODEL
     if not is_large or os.environ.get("COREMILL_JIT") == "0":
         return False
@@ -39,6 +40,7 @@ def _binder(function: mil.Function, numerics: Numerics, weights: ConstantPool) -
 
 
 def last_uses(function: mil.Function) -> dict[mil.Variable, int]:
+    """Return the position of each variable's last use. Outputs last past the end."""
     return {
         argument: position
         for position, operation in enumerate(function.operations)
@@ -47,9 +49,20 @@ def last_uses(function: mil.Function) -> dict[mil.Variable, int]:
     } | dict.fromkeys(function.outputs, len(function.operations))
 
 
+def with_folded(operation: mil.Operation, folded: Mapping[mil.Argument, mil.Constant]) -> mil.Operation:
+    """Return an op with its `folded` variables replaced by their constants, and without empty inputs."""
+    inputs = {
+        name: tuple([folded.get(argument, argument) for argument in arguments])
+        for name, arguments in operation.inputs.items()
+        if arguments
+    }
+    return replace(operation, inputs=inputs)
+
+
 def fold(binder: Binder, operation: mil.Operation, origin: str) -> list[Folded]:
-    """The results of an op whose arguments are all constant."""
-    weights, bound = binder.weights, binder.plain(operation, tuple(operation.arguments()))
+    """Return the lazy results of an op whose arguments are all constant."""
+    weights = binder.weights
+    bound = binder.plain(operation, tuple(operation.arguments()))
 
     def run() -> list[Array]:
         try:
@@ -62,7 +75,7 @@ def fold(binder: Binder, operation: mil.Operation, origin: str) -> list[Folded]:
 
 
 def _update_in_place(operation: mil.Operation) -> Bound:
-    """Inputs that only repeat their defaults are left out, which spares work on each run."""
+    """Bind a `slice_update` that writes into its input. Inputs at their defaults are left out, which saves time."""
     inputs = {name: arguments[0] for name, arguments in operation.inputs.items()}
     required = tuple(inputs.pop(name) for name in ("x", "update", "begin", "end"))
     options = {
@@ -89,7 +102,9 @@ class _Planner:
     def __init__(
         self, function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str
     ) -> None:
-        self._function, self._weights, self._origin = function, weights, origin
+        self._function = function
+        self._weights = weights
+        self._origin = origin
         self._binder = _binder(function, numerics, weights)
         self._slots: list[Any] = []
         self._slot_of: dict[mil.Argument, int] = {}
@@ -134,12 +149,7 @@ class _Planner:
         self._emit(Instruction(change, _fetcher([slot]), slot, (), before, is_shown=False))
 
     def _add(self, position: int, operation: mil.Operation) -> None:
-        inputs = {
-            name: tuple([self._folded.get(argument, argument) for argument in arguments])
-            for name, arguments in operation.inputs.items()
-            if arguments
-        }
-        resolved = replace(operation, inputs=inputs)
+        resolved = with_folded(operation, self._folded)
         variables = [argument for argument in resolved.arguments() if isinstance(argument, mil.Variable)]
         if not variables and all(result.type.is_static for result in operation.outputs):
             self._fold(operation, resolved)
@@ -150,28 +160,20 @@ class _Planner:
                 self._replace(variable, self._binder.widen, operation)
         for variable in self._writes.stale.get(operation, ()):
             self._replace(variable, np.copy, operation)
-        bound = (
-            _update_in_place(resolved) if operation in self._writes.in_place else self._binder.bind(resolved)
-        )
+        is_in_place = operation in self._writes.in_place
+        bound = _update_in_place(resolved) if is_in_place else self._binder.bind(resolved)
         fetch = _fetcher([self._slot(argument) for argument in bound.arguments])
         target = self._reserve(operation.outputs)
         touched = (*variables, *operation.outputs)
         dead = [
             self._slot_of[variable] for variable in touched if self._last_use.get(variable, 0) <= position
         ]
-        self._emit(
-            Instruction(
-                bound.call,
-                fetch,
-                target.start if len(operation.outputs) == 1 else target,
-                dead,
-                operation,
-                True,
-            )
-        )
+        place = target.start if len(operation.outputs) == 1 else target
+        self._emit(Instruction(bound.call, fetch, place, dead, operation, is_shown=True))
 
     def _fold(self, operation: mil.Operation, resolved: mil.Operation) -> None:
-        weights, results = self._weights, fold(self._binder, resolved, self._origin)
+        weights = self._weights
+        results = fold(self._binder, resolved, self._origin)
         self._folded.update(zip(operation.outputs, results, strict=True))
         if not operation.type.startswith("constexpr_"):  # a compressed weight may never have to be dense
             for result in results:
@@ -187,5 +189,5 @@ class _Planner:
 
 
 def make_schedule(function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str) -> Schedule:
-    """The plan takes inputs in their declared types."""
+    """Plan a function as a schedule, which takes inputs in their declared types."""
     return _Planner(function, numerics, weights, origin).plan()

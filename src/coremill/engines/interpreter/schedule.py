@@ -14,6 +14,7 @@ OP_FAILURES = (ValueError, TypeError, LookupError, ArithmeticError, AttributeErr
 
 
 def op_failure(origin: str, operation: mil.Operation, error: Exception) -> CoremillError:
+    """Return the error for an op that failed."""
     cause = "there is not enough memory for it" if isinstance(error, MemoryError) else str(error).strip(". ")
     return CoremillError(
         f"{origin} failed in op {operation.type} ({operation.name}): {cause}. "
@@ -22,6 +23,8 @@ def op_failure(origin: str, operation: mil.Operation, error: Exception) -> Corem
 
 
 class Instruction(NamedTuple):
+    """One step of a schedule."""
+
     call: Callable[..., Any]
     fetch: Callable[[list[Any]], Sequence[Any]]  # the arguments, from the slots
     target: int | slice  # a slice takes a list of results
@@ -32,6 +35,8 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """A planned function: its slots and its steps."""
+
     origin: str
     slots: list[Any]  # the inputs and the states come first; constants are in place
     steps: list[Instruction]
@@ -39,6 +44,7 @@ class Schedule:
     outputs: list[int]
 
     def run(self, arguments: Sequence[Array], observer: Observer | None) -> list[Array]:
+        """Run the steps on the inputs and states, and return the outputs."""
         slots = [*arguments, *self.slots[len(arguments) :]]
         for call, fetch, target, dead, operation, is_shown in self.observed_steps if observer else self.steps:
             try:

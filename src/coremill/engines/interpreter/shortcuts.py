@@ -23,7 +23,10 @@ def _has_axes(argument: mil.Argument) -> bool:
 
 
 class ShortcutBinder(Binder):
+    """Binds common ops directly to numpy calls, with none of the general checks and casts."""
+
     def bind(self, operation: mil.Operation) -> Bound:
+        """Bind an op to a shortcut if it has one, or else to its plain function."""
         if operation.type == "write_state" and not operation.outputs:
             return Bound(write_state, operation.inputs["input"] + operation.inputs["data"])
         has_one_tensor = len(operation.outputs) == 1 and _has_axes(operation.outputs[0])
@@ -34,7 +37,10 @@ class ShortcutBinder(Binder):
         return bound if rounding is None else Bound(lambda *values: rounding(call(*values)), bound.arguments)
 
     def settings(self, operation: mil.Operation, *tensors: str) -> dict[str, Any] | None:
-        """The values of all inputs but `tensors`, if these are constant and those are held as the result is."""
+        """Return the values of all inputs but `tensors`.
+
+        Returns None unless those are constant, and `tensors` have the result's working type.
+        """
         settings, dtype = {}, working_dtype(operation.outputs[0].type.dtype)
         for name, arguments in operation.inputs.items():
             if name in tensors:
@@ -47,7 +53,7 @@ class ShortcutBinder(Binder):
         return settings
 
     def _shortcut(self, operation: mil.Operation) -> Bound | None:
-        """A call whose result needs no cast, and is a new array unless the op only moves values."""
+        """Bind a call whose result needs no cast, and is a new array unless the op only moves values."""
         ufuncs = _FOR_FLOATS if operation.outputs[0].type.dtype.is_float else _FOR_ANY_NUMBERS
         if operation.type in ufuncs and self.settings(operation, "x", "y") is not None:
             operands = (*operation.inputs["x"], *operation.inputs.get("y", ()))

@@ -27,9 +27,8 @@ def _only_reshapes(operation: mil.Operation) -> bool:
     x, result = argument(operation), operation.outputs[0].type
     if x is None or (x.type.dtype, x.type.size) != (result.dtype, result.size) or not result.shape:
         return False
-    if operation.type == "transpose" and sorted(order := _numbers(operation, "perm")) == list(
-        range(len(shape_of(x)))
-    ):
+    order = _numbers(operation, "perm")
+    if operation.type == "transpose" and sorted(order) == list(range(len(shape_of(x)))):
         moved = [axis for axis in order if shape_of(x)[axis] > 1]
         return moved == sorted(moved)
     return operation.type in ("reshape", "expand_dims", "squeeze")
@@ -65,11 +64,12 @@ class _Simplifier:
         return operation if operation and operation.type == op_type else None
 
     def _as(self, value: mil.Argument, shape: Shape, name: str) -> mil.Variable:
-        self.add(_reshape(value, result := mil.Variable(name, mil.TensorType(value.type.dtype, shape))))
+        result = mil.Variable(name, mil.TensorType(value.type.dtype, shape))
+        self.add(_reshape(value, result))
         return result
 
     def _shares_heads(self, product: mil.Operation) -> bool:
-        """Keys or values that are tiled for each query head are read once, with those heads as more rows."""
+        """Rewrite GQA that tiles keys or values for each query head, so that it reads them once. Return if it did."""
         x, y, result = argument(product), argument(product, "y"), product.outputs[0]
         tile = self._maker(self._reshaped_from.get(y, y), "tile")
         if not (x and y and tile and (cache := argument(tile))) or setting(product, "transpose_x", 0):
@@ -91,27 +91,26 @@ class _Simplifier:
         return True
 
     def _softmax(self, quotient: mil.Operation) -> mil.Operation | None:
-        """exp(x - max x) over its sum. Where each op's result is rounded, the five ops are not one."""
+        """Fuse exp(x - max x) over its sum into a softmax. This is not valid where each op's result is rounded."""
 
         def reduces(value: mil.Argument | None, op_type: str, source: mil.Argument | None) -> bool:
             op, rank = self._maker(value, op_type), len(shape_of(source))
             is_last = op is not None and _numbers(op, "axes") in ([-1], [rank - 1])
             return bool(op and is_last and argument(op) is source and len(shape_of(value)) == rank)
 
-        power = self._maker(shares := argument(quotient), "exp")
+        shares = argument(quotient)
+        power = self._maker(shares, "exp")
         shifted = self._maker(argument(power), "sub") if power else None
         if not (shifted and (x := argument(shifted)) and x.type == quotient.outputs[0].type):
             return None
-        if reduces(argument(quotient, "y"), "reduce_sum", shares) and reduces(
-            argument(shifted, "y"), "reduce_max", x
-        ):
-            return replace(
-                quotient, type="softmax", inputs={"x": (x,), "axis": (mil.Immediate(np.array(-1, np.int32)),)}
-            )
+        divides_by_sum = reduces(argument(quotient, "y"), "reduce_sum", shares)
+        if divides_by_sum and reduces(argument(shifted, "y"), "reduce_max", x):
+            last_axis = mil.Immediate(np.array(-1, np.int32))
+            return replace(quotient, type="softmax", inputs={"x": (x,), "axis": (last_axis,)})
         return None
 
     def _scaled_softmax(self, quotient: mil.Operation) -> mil.Operation | None:
-        """The same over a multiple of the sum, as an encoder's attention has it."""
+        """Fuse a softmax that divides by a multiple of its sum, as an encoder's attention does."""
         if not (factors := _factors(self._maker(argument(quotient, "y"), "mul"))):
             return None
         shares = mil.Variable(quotient.name, quotient.outputs[0].type)
@@ -122,7 +121,7 @@ class _Simplifier:
         return _scaled(shares, 1 / factors[1], quotient.outputs[0])
 
     def _scaled_mix(self, product: mil.Operation) -> mil.Operation | None:
-        """(c softmax) v as c (softmax v)."""
+        """Rewrite (c * softmax) @ v as c * (softmax @ v)."""
         factors = _factors(self._maker(argument(product), "mul"))
         if not (factors and self._maker(factors[0], "softmax")):
             return None
@@ -131,14 +130,15 @@ class _Simplifier:
         return _scaled(mixed, factors[1], product.outputs[0])
 
     def _scales_queries(self, scaling: mil.Operation) -> bool:
-        """c (q kᵀ) as (c q) kᵀ. Queries are fewer than scores, and those then go straight to their mask."""
+        """Rewrite c * (q @ k.T) as (c * q) @ k.T. Queries are fewer than scores, which then go straight to the mask."""
         if not (factors := _factors(scaling)):
             return False
         product = self._maker(self._reshaped_from.get(factors[0], factors[0]), "matmul")
         q = argument(product) if product and setting(product, "transpose_y", 0) else None
         if not (product and q and q.type.dtype.is_float):
             return False
-        self.add(_scaled(q, factors[1], scaled := mil.Variable(scaling.name, q.type)))
+        scaled = mil.Variable(scaling.name, q.type)
+        self.add(_scaled(q, factors[1], scaled))
         result = mil.Variable(scaling.name, product.outputs[0].type)
         self.add(replace(product, inputs=product.inputs | {"x": (scaled,)}, outputs=(result,)))
         self.add(_reshape(result, scaling.outputs[0]))
@@ -146,7 +146,7 @@ class _Simplifier:
 
 
 def _factors(product: mil.Operation | None) -> tuple[mil.Argument, float] | None:
-    """Of a `mul`, if it is a tensor times one number."""
+    """Return the operands of a `mul`, if it is a tensor times one number."""
     if not product or (number := small_values(argument(product, "y"))) is None:
         return None
     x = product.inputs["x"][0]
@@ -165,6 +165,7 @@ def _reshape(x: mil.Argument, result: mil.Variable) -> mil.Operation:
 
 
 def simplified(function: mil.Function, rounds: bool) -> mil.Function:
+    """Return an equivalent, cheaper function. With `rounds`, only rewrites that keep fp16's rounding apply."""
     simplifier = _Simplifier(rounds)
     for operation in function.operations:
         simplifier.add(operation)
@@ -172,18 +173,16 @@ def simplified(function: mil.Function, rounds: bool) -> mil.Function:
 
 
 def with_whole_attention(function: mil.Function) -> mil.Function:
-    """Each softmax(q kᵀ + mask) v as one op. Row r of the queries takes the mask's row r, modulo its rows."""
+    """Fuse each softmax(q @ k.T + mask) @ v into one op. Query row r takes the mask's row r, modulo its rows."""
     makers = {operation.outputs[0]: operation for operation in function.operations if _is_static(operation)}
 
     def maker(value: mil.Argument | None, op_type: str) -> mil.Operation | None:
-        """Through any reshapes that keep the last axis."""
+        """Return the op that made `value`, looking through reshapes that keep the last axis."""
         operation = makers.get(value) if isinstance(value, mil.Variable) else None
-        if (
-            operation
-            and operation.type == "reshape"
-            and shape_of(argument(operation))[-1:] == shape_of(value)[-1:]
-        ):
-            return maker(argument(operation), op_type)
+        if operation and operation.type == "reshape":
+            source = argument(operation)
+            if shape_of(source)[-1:] == shape_of(value)[-1:]:
+                return maker(source, op_type)
         return operation if operation and operation.type == op_type else None
 
     def is_product(operation: mil.Operation, transposed: bool) -> bool:

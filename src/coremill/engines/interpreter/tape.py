@@ -36,7 +36,7 @@ class Allocation:
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """`offset` and `strides` count floats. The view moves on by `per_index` for each unit of the call's index."""
+    """A strided view of memory. `offset` and `strides` count floats, and it moves `per_index` with the call's index."""
 
     memory: Allocation
     shape: Shape
@@ -46,10 +46,12 @@ class View:
 
     @staticmethod
     def dense(memory: Allocation, shape: Shape, offset: int = 0) -> View:
+        """Return a contiguous view."""
         return View(memory, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
 
     @property
     def is_dense(self) -> bool:
+        """Whether the view is contiguous."""
         expected = 1
         for size, stride in zip(self.shape[::-1], self.strides[::-1], strict=True):
             if size > 1 and stride != expected:
@@ -58,15 +60,19 @@ class View:
         return True
 
     def transposed(self, order: Sequence[int]) -> View:
+        """Return the view with its axes permuted."""
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
         return View(self.memory, shape, strides, self.offset)
 
     def swapped(self) -> View:
-        """With its last two axes exchanged."""
+        """Return the view with its last two axes exchanged."""
         return self.transposed((*range(len(self.shape) - 2), -1, -2))
 
     def sliced(self, index: Sequence[slice | int]) -> View:
-        shape, strides, offset = [], [], self.offset
+        """Return a slice of the view."""
+        shape = []
+        strides = []
+        offset = self.offset
         for part, size, stride in zip(index, self.shape, self.strides, strict=True):
             taken = range(size)[part]
             offset += (taken if isinstance(taken, int) else taken.start) * stride
@@ -76,8 +82,10 @@ class View:
         return View(self.memory, tuple(shape), tuple(strides), offset)
 
     def reshaped(self, shape: Shape) -> View | None:
-        """Of as many values. None if they would have to move."""
-        runs, strides, left = merged_axes([self]), [], 1
+        """Return the view in another shape of the same size, or None if values would have to move."""
+        runs = merged_axes([self])
+        strides = []
+        left = 1
         for size in shape:
             if left == 1 and size > 1:
                 left, (stride,) = runs.pop(0)
@@ -88,6 +96,7 @@ class View:
         return View(self.memory, shape, tuple(strides), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
+        """Return the view broadcast to `shape`."""
         if shape == self.shape:
             return self
         own = (stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True))
@@ -95,7 +104,7 @@ class View:
 
 
 def merged_axes(views: Sequence[View]) -> list[tuple[int, list[int]]]:
-    """The size and the strides of each axis, with as few axes as the views allow."""
+    """Return the size of each axis and each view's stride on it, with as few axes as the views allow."""
     axes: list[tuple[int, list[int]]] = []
     for size, *strides in zip(views[0].shape, *(view.strides for view in views), strict=True):
         if size > 1 and axes and axes[-1][1] == [stride * size for stride in strides]:
@@ -110,7 +119,7 @@ Word = int | View | list[int | View]  # a view stands for its address, and a lis
 
 @dataclass(frozen=True)
 class Tape:
-    """It holds nothing of a call, so threads can share it."""
+    """A recorded function. It holds nothing of any one call, so threads can share it."""
 
     words: Array
     entries: int
@@ -128,10 +137,11 @@ class Tape:
         return 0 if self.index_argument is None else int(arguments[self.index_argument].item())
 
     def takes(self, arguments: Sequence[Array]) -> bool:
+        """Return whether the call's write index is within the states."""
         return 0 <= self._index(arguments) <= self.last_index
 
     def play(self, arguments: Sequence[Array]) -> list[Array]:
-        """`arguments` are the inputs in their declared types and shapes, then the states' own buffers."""
+        """Run the tape on the inputs, in their declared types and shapes, followed by the states' own buffers."""
         if self.look_ups:
             arguments = [*arguments, *self.look_ups.run(arguments, None)]
         arrays = [
@@ -145,19 +155,25 @@ class Tape:
 
 
 class TapeWriter:
+    """Collects a tape's jobs, and plans its memory."""
+
     def __init__(self) -> None:
         self.kept: list[Any] = []
         self._entries: list[list[Word]] = []
         self._arena: list[Allocation] = []
 
     def argument(self, number: int, shape: Shape) -> View:
+        """Return a view of one of the call's arguments."""
         return View.dense(Allocation(_FIRST_ARGUMENT + number), shape)
 
     def constant(self, values: Array) -> View:
-        self.kept.append(dense := np.require(values, np.float32, ["C", "A"]))
+        """Return a view of a constant, which the tape keeps alive."""
+        dense = np.require(values, np.float32, ["C", "A"])
+        self.kept.append(dense)
         return View.dense(Allocation(_ABSOLUTE, dense.ctypes.data), values.shape)
 
     def new(self, shape: Shape) -> View:
+        """Return a view of new memory in the arena."""
         size = -(-4 * math.prod(shape) // vectors.LINE_BYTES) * vectors.LINE_BYTES
         self._arena.append(Allocation(_ARENA, size=size, first_use=len(self._entries)))
         return View.dense(self._arena[-1], shape)
@@ -165,7 +181,7 @@ class TapeWriter:
     def add(
         self, routine: Routine | int, units: int, piece: int, *arguments: Word, following: int = 0
     ) -> None:
-        """A job of the pool's: `routine(*arguments, first, last)` over `units`, `piece` at a time."""
+        """Append a job for the pool: `routine(*arguments, first, last)` over `units`, `piece` at a time."""
         for argument in arguments:
             for word in argument if isinstance(argument, list) else (argument,):
                 if isinstance(word, View):
@@ -174,8 +190,9 @@ class TapeWriter:
         self._entries.append([address, units, piece, *arguments, *[0] * (4 - len(arguments)), following])
 
     def _place(self) -> int:
-        """Gives the arena's size. A block takes the place of the last of its size to be done with."""
-        ending, free = defaultdict[float, list[Allocation]](list), defaultdict[int, list[int]](list)
+        """Place the blocks in the arena, and return its size. A block reuses the latest freed one of its size."""
+        ending = defaultdict[float, list[Allocation]](list)
+        free = defaultdict[int, list[int]](list)
         total = done = 0
         for memory in self._arena:
             for entry in range(done, memory.first_use):
@@ -190,7 +207,7 @@ class TapeWriter:
         return total
 
     def finish(self, outputs: list[View], index_argument: int | None, last_index: float) -> Tape:
-        """Each of `outputs` is as `new` gave it."""
+        """Return the tape. Each of `outputs` must be a view as `new` gave it."""
         for view in outputs:
             view.memory.last_use = math.inf
         arena_bytes, moved = self._place(), []

@@ -18,15 +18,18 @@ _WORTH_SHARING = 1 << 14  # values in one op, or products
 
 
 class UnsuitedError(Exception):
-    pass
+    """The kernels cannot run an op, so its function runs from a schedule instead."""
 
 
 def require(condition: object) -> None:
+    """Raise `UnsuitedError` unless `condition` holds."""
     if not condition:
         raise UnsuitedError
 
 
 class TapeOps(TapeWriter):
+    """A tape writer with tensor ops, each of which returns a view of its result."""
+
     def __init__(self) -> None:
         super().__init__()
         self.states: set[Allocation] = set()
@@ -37,7 +40,7 @@ class TapeOps(TapeWriter):
         self.add(routine, units, piece, *arguments)
 
     def dense(self, view: View) -> View:
-        """A copy is shared among ops, unless it is of a state, which may change between them."""
+        """Return a contiguous view, copying if need be. Ops share a copy, unless it is of a state, which may change."""
         if view.is_dense:
             return view
         if view not in self._copies or view.memory in self.states:
@@ -45,11 +48,12 @@ class TapeOps(TapeWriter):
         return self._copies[view]
 
     def reshaped(self, view: View, shape: Shape) -> View:
+        """Reshape a view, copying it if need be."""
         require(math.prod(shape) == math.prod(view.shape))
         return view.reshaped(shape) or self.reshaped(self.dense(view), shape)
 
     def apply(self, formula: str, target: View, *operands: View, smallest: float | None = None) -> View:
-        """`formula` and `smallest` are as `strided.elementwise` takes them."""
+        """Write an elementwise op into `target`. `formula` and `smallest` are as `strided.elementwise` takes them."""
         views = [target, *(operand.broadcast(target.shape) for operand in operands)]
         axes, size = merged_axes(views), math.prod(target.shape)
         if not axes or axes[-1][1][0] != 1:
@@ -58,11 +62,10 @@ class TapeOps(TapeWriter):
         if None in steps and formula != "copy" and not all(operand.is_dense for operand in operands):
             return self.apply(formula, target, *map(self.dense, operands), smallest=smallest)
         if size >= _WORTH_SHARING and len(axes) < strided.RANK - 1:  # so that there are units to share
-            (length, strides), parts = axes[0], math.gcd(axes[0][0], 8)
-            axes[:1] = [
-                (parts, [stride * (length // parts) for stride in strides]),
-                (length // parts, strides),
-            ]
+            length, strides = axes[0]
+            parts = math.gcd(axes[0][0], 8)
+            part = length // parts
+            axes[:1] = [(parts, [stride * part for stride in strides]), (part, strides)]
             axes[1:1] = [(1, [0] * len(views))] * (strided.RANK - len(axes))
         require(len(axes) <= strided.RANK)
         axes[:0] = [(1, [0] * len(views))] * (strided.RANK - len(axes))
@@ -73,6 +76,7 @@ class TapeOps(TapeWriter):
         return target
 
     def layer_norm(self, x: View, axis: int, epsilon: float) -> View:
+        """Normalise along `axis`, with no gain."""
         if not (norm := Norm.of(x.shape, axis, epsilon)):
             raise UnsuitedError
         x, result = self.dense(x), self.new(x.shape)
@@ -80,14 +84,14 @@ class TapeOps(TapeWriter):
         return result
 
     def softmax(self, x: View) -> View:
-        """Over the last axis."""
+        """Take the softmax over the last axis."""
         require(x.shape[-1] >= LANES)
         x, result, size = self.dense(x), self.new(x.shape), math.prod(x.shape)
         self._share(softmax_routine(x.shape[-1]), size // x.shape[-1], size, 0, x, result)
         return result
 
     def times_weight(self, matrix: PackedMatrix, x: View) -> View:
-        """[columns, tokens] gives [rows, tokens]. The tokens may have any shape."""
+        """Multiply a weight by [columns, tokens], giving [rows, tokens]. The tokens may have any shape."""
         tokens = math.prod(x.shape[1:])
         require(x.shape[0] == matrix.columns and (tokens == 1 or tokens % LEAST_TILE_TOKENS == 0))
         panels = -(-tokens // Tile.of(tokens).tokens)
@@ -99,22 +103,23 @@ class TapeOps(TapeWriter):
         return result
 
     def matmul(self, x: View, y: View, transposed: bool) -> View:
+        """Multiply two activations. With `transposed`, `y`'s last two axes are swapped."""
         if transposed and y.shape[-2] == 1 < x.shape[-2]:  # as in pooling; the kernels want many columns
             return self.matmul(y, x, transposed).swapped()
         if not (product := Product.of(x.shape, y.shape, transposed)):
             raise UnsuitedError
-        x, y, result = (
-            self.dense(x),
-            self.dense(y.swapped() if product.turns_right else y),
-            self.new(product.result),
-        )
+        x = self.dense(x)
+        y = self.dense(y.swapped() if product.turns_right else y)
+        result = self.new(product.result)
         self._share(product.routine, product.units, math.prod(y.shape) * x.shape[-2], 0, x, result, y)
         return result
 
     def attention(self, q: View, k: View, v: View, mask: View) -> View:
-        """Gives [heads, queries, the width of `v`]."""
+        """Compute masked attention, giving [heads, queries, the width of `v`]."""
         q, k, v = (self.reshaped(each, (1, *each.shape)[-3:]) for each in (q, k, v))
-        (heads, rows, width), (count, value_width), mask_rows = q.shape, v.shape[1:], mask.shape[-2]
+        heads, rows, width = q.shape
+        count, value_width = v.shape[1:]
+        mask_rows = mask.shape[-2]
         require(k.shape == (heads, count, width) and v.shape[0] == heads)
         require(mask.shape[-1] == count <= masked_attention.MOST_KEYS and rows % mask_rows == 0)
         require(count % LANES == width % LANES == value_width % LANES == 0)

@@ -12,7 +12,7 @@ from coremill.engines.interpreter.binding import Binder
 from coremill.engines.interpreter.compiled import is_pointwise
 from coremill.engines.interpreter.ops.slicing import slice_index
 from coremill.engines.interpreter.ops.table import ints
-from coremill.engines.interpreter.planning import fold, last_uses, make_schedule
+from coremill.engines.interpreter.planning import fold, last_uses, make_schedule, with_folded
 from coremill.engines.interpreter.schedule import OP_FAILURES
 from coremill.engines.interpreter.simplifying import ATTENTION, with_whole_attention
 from coremill.engines.interpreter.tape import Tape, View
@@ -28,7 +28,10 @@ _LINEAR_OPS = ("add", "sub", "concat", "reshape")
 
 class _TapeRecorder:
     def __init__(self, function: mil.Function, binder: Binder, origin: str) -> None:
-        self._function, self._binder, self._origin, self._tape = function, binder, origin, TapeOps()
+        self._function = function
+        self._binder = binder
+        self._origin = origin
+        self._tape = TapeOps()
         self._last_use = last_uses(function)
         self._writes = StateWrites(function.operations, self._last_use)
         self._views: dict[mil.Argument, View] = {}
@@ -59,27 +62,20 @@ class _TapeRecorder:
         if operation.type == "write_state":  # of a result that was made in place
             require(self._view(operation.inputs["data"][0]) == self._views[operation.inputs["input"][0]])
         elif all(isinstance(argument, mil.Constant) for argument in arguments):
-            results = fold(self._binder, self._resolved(operation), self._origin)
+            results = fold(self._binder, with_folded(operation, self._folded), self._origin)
             self._folded.update(zip(operation.outputs, results, strict=True))
         elif operation.outputs[0].type.dtype.is_float:
-            (result,), view = operation.outputs, _RECORDERS[operation.type](self, operation)
+            (result,) = operation.outputs
+            view = _RECORDERS[operation.type](self, operation)
             require(view.shape == result.type.shape)
             self._views[result] = view
         else:
             require(operation.type in _LINEAR_OPS)
-            bound = self._binder.bind(self._resolved(operation))
+            bound = self._binder.bind(with_folded(operation, self._folded))
             self._probes[operation.outputs[0]] = [
                 bound.call(*(self._integers(argument, index) for argument in bound.arguments))
                 for index in (0, 1)
             ]
-
-    def _resolved(self, operation: mil.Operation) -> mil.Operation:
-        inputs = {
-            name: tuple(self._folded.get(a, a) for a in given)
-            for name, given in operation.inputs.items()
-            if given
-        }
-        return replace(operation, inputs=inputs)
 
     def _value(self, argument: mil.Argument) -> Any:
         constant = self._folded.get(argument, argument)
@@ -110,7 +106,7 @@ class _TapeRecorder:
         return self._binder.smallest(operation, operation.outputs[0])
 
     def _finished(self, operation: mil.Operation, result: View) -> View:
-        """Rounded in place, on the engines that round. Nothing else may hold it."""
+        """Round a result in place, on the engines that round. Nothing else may hold it."""
         if (smallest := self._smallest(operation)) is not None:
             self._tape.apply("copy", result, result, smallest=smallest)
         return result
@@ -124,9 +120,9 @@ class _TapeRecorder:
 
     def cast(self, operation: mil.Operation) -> View:
         x, smallest = self._input(operation), self._smallest(operation)
-        return (
-            x if smallest is None else self._tape.apply("copy", self._tape.new(x.shape), x, smallest=smallest)
-        )
+        if smallest is None:
+            return x
+        return self._tape.apply("copy", self._tape.new(x.shape), x, smallest=smallest)
 
     def read_state(self, operation: mil.Operation) -> View:
         return self._input(operation, "input")
@@ -146,21 +142,23 @@ class _TapeRecorder:
         return self._input(operation).sliced(slice_index(**self._settings(operation, "x")))
 
     def concat(self, operation: mil.Operation) -> View:
-        settings, result = (
-            self._settings(operation, "values"),
-            self._tape.new(operation.outputs[0].type.static_shape),
-        )
+        settings = self._settings(operation, "values")
+        result = self._tape.new(operation.outputs[0].type.static_shape)
         require(not settings.get("interleave"))
-        index, axis, start = [slice(None)] * len(result.shape), int(settings["axis"]), 0
+        index = [slice(None)] * len(result.shape)
+        axis = int(settings["axis"])
+        start = 0
         for part in map(self._view, operation.inputs["values"]):
-            index[axis] = slice(start, start := start + part.shape[axis])
-            require((target := result.sliced(index)).shape == part.shape)
+            index[axis] = slice(start, start + part.shape[axis])
+            start += part.shape[axis]
+            target = result.sliced(index)
+            require(target.shape == part.shape)
             self._tape.apply("copy", target, part)
         require(start == result.shape[axis])
         return result
 
     def slice_update(self, operation: mil.Operation) -> View:
-        """Into a state, at a place that is fixed or that moves along one axis with the index."""
+        """Record a write into a state, at a place that is fixed or that moves along one axis with the index."""
         state, update = self._input(operation), self._input(operation, "update")
         require(operation in self._writes.in_place and update.memory is not state.memory)
         settings = self._settings(operation, "x", "update", "begin", "end")
@@ -183,9 +181,8 @@ class _TapeRecorder:
         settings = self._settings(operation, "x")
         require(settings.keys() == {"axes", "epsilon"})
         (axis,) = ints(settings["axes"])
-        return self._finished(
-            operation, self._tape.layer_norm(self._input(operation), axis, float(settings["epsilon"]))
-        )
+        normed = self._tape.layer_norm(self._input(operation), axis, float(settings["epsilon"]))
+        return self._finished(operation, normed)
 
     def softmax(self, operation: mil.Operation) -> View:
         x = self._input(operation)
@@ -197,13 +194,10 @@ class _TapeRecorder:
         if not (isinstance(weight, mil.Constant) and (matrix := self._binder.weights.matrix(weight))):
             raise UnsuitedError
         result = self._tape.times_weight(matrix, x)
-        if (bias := self._settings(operation, "x", "weight").get("bias")) is not None and bias.any():
-            self._tape.apply(
-                "add",
-                result,
-                result,
-                self._tape.constant(bias.reshape(matrix.rows, *[1] * (len(x.shape) - 1))),
-            )
+        bias = self._settings(operation, "x", "weight").get("bias")
+        if bias is not None and bias.any():
+            shaped = self._tape.constant(bias.reshape(matrix.rows, *[1] * (len(x.shape) - 1)))
+            self._tape.apply("add", result, result, shaped)
         return self._finished(operation, result)
 
     def conv(self, operation: mil.Operation) -> View:
@@ -220,13 +214,12 @@ class _TapeRecorder:
         return result.transposed((*range(1, last + 1), 0))
 
     def matmul(self, operation: mil.Operation) -> View:
-        """Not by a weight, which a schedule leaves in its stored form."""
+        """Record a product of two activations. One by a weight is left to a schedule, which keeps it packed."""
         (x,), (y,) = operation.inputs["x"], operation.inputs["y"]
         settings = self._settings(operation, "x", "y")
         require(not settings.get("transpose_x") and isinstance(self._folded.get(y, y), mil.Variable))
-        return self._finished(
-            operation, self._tape.matmul(self._view(x), self._view(y), bool(settings.get("transpose_y")))
-        )
+        product = self._tape.matmul(self._view(x), self._view(y), bool(settings.get("transpose_y")))
+        return self._finished(operation, product)
 
     def attention(self, operation: mil.Operation) -> View:
         result = self._tape.attention(*(self._input(operation, name) for name in ("q", "k", "v", "mask")))
@@ -252,11 +245,10 @@ _RECORDERS: dict[str, Callable[[_TapeRecorder, mil.Operation], View]] = {
 
 
 def _without_look_ups(function: mil.Function) -> tuple[mil.Function, mil.Function]:
-    """The rest, and a function of the same ports for the rows that integers take from tables, such as rotary angles."""
+    """Split out the table gathers, such as RoPE's. Return the main function, and a function that does those."""
     view = FunctionView(function)
-    computed = view.downstream(
-        [port for port in (*function.inputs, *function.states) if port.type.dtype.is_float]
-    )
+    floats = [port for port in (*function.inputs, *function.states) if port.type.dtype.is_float]
+    computed = view.downstream(floats)
     gathers = [op for op in view.of_type("gather") if op.outputs[0] not in computed]
     rows = [op.outputs[0] for op in gathers]
     rest = needed([op for op in function.operations if op not in gathers], function.outputs)
@@ -265,7 +257,7 @@ def _without_look_ups(function: mil.Function) -> tuple[mil.Function, mil.Functio
 
 
 def record(function: mil.Function, binder: Binder, origin: str) -> Tape | None:
-    """None also for a damaged function, whose schedule will name the fault."""
+    """Return a function's tape, or None if the kernels cannot run it. A schedule then names any fault in it."""
     ports = (*function.inputs, *function.states)
     if function.flexible or not all(port.type.is_static and port.type.size for port in ports):
         return None

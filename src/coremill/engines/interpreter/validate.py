@@ -33,6 +33,7 @@ def _require_memory(variable: mil.Variable, memory: int, origin: str) -> None:
 
 
 def require_runnable(function: mil.Function, origin: str) -> None:
+    """Raise if a function has an unknown op or input, a state with no fixed shape, or a tensor too large."""
     if lacking := sorted({operation.type for operation in function.operations} - OPS.keys()):
         raise UnsupportedError(
             f"{origin} uses ops that coremill's interpreter lacks: {', '.join(lacking)}. "

@@ -20,6 +20,7 @@ _LARGEST_ANGLE = 1e5  # past this, float32 cannot count the half turns
 
 
 def gelu_of(x: Value) -> Value:
+    """Emit exact GELU."""
     code = x.code
     one, distance = code.value(1.0, x.type), _magnitude(x) * math.sqrt(0.5)
     t, series = one / (distance * ERF_SLOPE + 1.0), code.value(0.0, x.type)
@@ -30,7 +31,7 @@ def gelu_of(x: Value) -> Value:
 
 
 def tanh_of(x: Value) -> Value:
-    """Near zero the quotient loses digits, so the series stands in."""
+    """Emit tanh. Near zero the quotient loses digits, so a series stands in."""
     size, square = _magnitude(x), x * x
     power = exp_of_negative(size * -2.0)
     quotient = (x.code.value(1.0, x.type) - power) / (power + 1.0)
@@ -39,13 +40,17 @@ def tanh_of(x: Value) -> Value:
 
 
 def silu_of(x: Value) -> Value:
+    """Emit SiLU."""
     power = exp_of_negative(_magnitude(x) * -1.0)
     return (x < 0.0).choose(x * power, x) / (power + 1.0)
 
 
 def _sine_of(x: Value) -> Value:
-    """x is n π and a rest, whose series is exact to float32. An odd n changes the sign."""
-    code, integers, rest, pi = x.code, Vector(INT, x.type.count), x, math.pi
+    """Emit sin(x), as a series of the rest after n times pi, which is exact to float32. An odd n changes the sign."""
+    code = x.code
+    integers = Vector(INT, x.type.count)
+    rest = x
+    pi = math.pi
     n = code.call(f"llvm.rint.v{x.type.count}f32", x.type, x * (1 / pi))
     for part in (rounded := float(np.float32(pi)), pi - rounded):
         rest = rest.plus_product(n, code.value(-part, x.type))
@@ -70,7 +75,7 @@ def _apply(
     first: Value,
     last: Value,
 ) -> None:
-    """A unit of work is one vector. The last may overlap the one before."""
+    """Emit an elementwise loop. A unit of work is one vector, and the last may overlap the one before."""
     with code.loop(first, last) as unit:
         offset = (unit * LANES).at_most(size - LANES) * 4
         (out + offset).store(formula((x + offset).load(_FLOATS)))
@@ -82,7 +87,7 @@ def _routine(formula: Callable[[Value], Value]) -> Routine:
 
 
 def activation(formula: Callable[[Value], Value], size: int) -> Callable[[Array], Array]:
-    """For `size` values, which is at least `LANES`."""
+    """Return a function that applies `formula` to `size` values, which is at least `LANES`."""
     pool = shared_pool()
     job = pool.job(_routine(formula), 0, -(-size // LANES), _PIECE_VECTORS)
 
@@ -97,5 +102,6 @@ def activation(formula: Callable[[Value], Value], size: int) -> Callable[[Array]
 
 
 def sine(size: int) -> Callable[[Array], Array]:
+    """Return a function for the sine of `size` values. Huge angles fall back to numpy."""
     kernel = activation(_sine_of, size)
     return lambda x: kernel(x) if max(x.max(), -x.min()) < _LARGEST_ANGLE else np.sin(x)

@@ -27,7 +27,7 @@ _LOWEST_EXPONENT = -87.0  # exp gives less than a normal float32 below this
 
 
 def lane_sums(totals: list[Value]) -> Value:
-    """Lane n is the sum of vector n. The shuffles stay within halves until the last."""
+    """Return a vector whose lane n is the sum of vector n. The shuffles stay within halves until the last."""
     for even in ([0, 2, 8, 10, 4, 6, 12, 14], [0, 2, 8, 10, 4, 6, 12, 14], [0, 1, 2, 3, 8, 9, 10, 11]):
         odd = [lane + (4 if len(totals) == 2 else 1) for lane in even]
         totals = [
@@ -39,7 +39,7 @@ def lane_sums(totals: list[Value]) -> Value:
 def _scores(
     sizes: Shape, code: Code, _: Value, x: Value, out: Value, y: Value, first: Value, last: Value
 ) -> None:
-    """[batch, rows, width] times [batch, keys, width]. A unit of work is one block of keys."""
+    """Emit [batch, rows, width] times [batch, keys, width] transposed. A unit of work is one block of keys."""
     rows, width, keys = sizes
     blocks = -(-keys // _KEY_BLOCK)
     with code.loop(first, last) as unit:
@@ -64,9 +64,11 @@ def _tile_rows(rows: int) -> int:
 def _mix(
     sizes: Shape, code: Code, _: Value, x: Value, out: Value, y: Value, first: Value, last: Value
 ) -> None:
-    """[batch, rows, keys] times [batch, keys, width]. A unit of work is one tile of the result."""
+    """Emit [batch, rows, keys] times [batch, keys, width]. A unit of work is one tile of the result."""
     rows, keys, width = sizes
-    tile, strips, lanes = _tile_rows(rows), width // MIX_WIDTH, Vector(FLOAT, MIX_WIDTH)
+    tile = _tile_rows(rows)
+    strips = width // MIX_WIDTH
+    lanes = Vector(FLOAT, MIX_WIDTH)
     with code.loop(first, last) as unit:
         top, left = unit // strips * tile, (unit - unit // strips * strips) * MIX_WIDTH
         totals = [Cell(code.value(0.0, lanes)) for _ in range(tile)]
@@ -85,7 +87,7 @@ def _mix(
 def _tiles(
     sizes: Shape, code: Code, _: Value, x: Value, out: Value, y: Value, first: Value, last: Value
 ) -> None:
-    """As `_mix`, for many rows. A unit of work is a band of rows. The last band and strip overlap those before."""
+    """Emit `_mix` for many rows. A unit of work is a band of rows. The last band and strip overlap those before."""
     rows, inner, width = sizes
     bands, lanes = -(-rows // _TILE_ROWS), Vector(FLOAT, _TILE_WIDTH)
     with code.loop(first, last) as unit, code.loop(0, code.value(width), _TILE_WIDTH) as wanted:
@@ -103,7 +105,7 @@ def _tiles(
 
 
 def exp_of_negative(x: Value) -> Value:
-    """For x <= 0, as 2**n * exp(rest), where the series of the rest is exact to float32."""
+    """Emit exp(x) for x <= 0, as 2**n * exp(rest), where the series of the rest is exact to float32."""
     code, integers = x.code, Vector(INT, x.type.count)
     n = code.call(f"llvm.rint.v{x.type.count}f32", x.type, x * math.log2(math.e))
     rest = x - n * 0.693359375 - n * (math.log(2) - 0.693359375)  # the first product is exact
@@ -117,7 +119,7 @@ def exp_of_negative(x: Value) -> Value:
 def _softmax(
     size: int, code: Code, _: Value, x: Value, out: Value, __: Value, first: Value, last: Value
 ) -> None:
-    """Rows of `size`. The last vector of a row may overlap the one before."""
+    """Emit softmax over rows of `size`. The last vector of a row may overlap the one before."""
     end, zero = code.value(size), code.value(0.0, _FLOATS)
     with code.loop(first, last) as row:
         source, target = x + row * size * 4, out + row * size * 4
@@ -158,7 +160,7 @@ def _dense(values: Array, shape: Shape) -> Array:
 
 @dataclass(frozen=True)
 class Product:
-    """`matmul` for operands of exactly these shapes. The routine takes the left, the result, and then the right."""
+    """A compiled `matmul` for exactly these shapes. The routine takes the left, the result, and then the right."""
 
     routine: Routine
     units: int
@@ -169,10 +171,11 @@ class Product:
 
     @staticmethod
     def of(left: Shape, right: Shape, transposed: bool) -> "Product | None":
-        """If a kernel suits the shapes."""
+        """Return the product for these shapes, or None if no kernel suits them."""
         if len(left) < 2 or len(left) != len(right) or left[:-2] != right[:-2] or 0 in left:
             return None
-        batch, (rows, inner) = math.prod(left[:-2]), left[-2:]
+        batch = math.prod(left[:-2])
+        rows, inner = left[-2:]
         shared, columns = right[-2:][::-1] if transposed else right[-2:]
         sizes, result = (rows, inner, columns), (*left[:-1], columns)
         if shared == inner and rows >= _MANY_ROWS and columns >= _TILE_WIDTH:
@@ -184,6 +187,7 @@ class Product:
         return Product(_routine(_scores if transposed else _mix, sizes), batch * units, left, right, result)
 
     def bind(self) -> Callable[[Array, Array], Array]:
+        """Return a function that multiplies two arrays on all cores."""
         run, job = shared_pool().run, _job(self.routine, self.units)
 
         def matmul(x: Array, y: Array) -> Array:
@@ -195,11 +199,12 @@ class Product:
 
 
 def softmax_routine(size: int) -> Routine:
-    """A unit of work is a row of `size` values, which is at least `LANES`."""
+    """Return the softmax routine. A unit of work is a row of `size` values, which is at least `LANES`."""
     return _routine(_softmax, size)
 
 
 def last_axis_softmax(shape: Shape) -> Callable[[Array], Array]:
+    """Return a function for the softmax over the last axis of `shape`."""
     job, run = _job(softmax_routine(shape[-1]), math.prod(shape[:-1])), shared_pool().run
 
     def softmax(x: Array) -> Array:

@@ -21,7 +21,9 @@ from coremill.engines.interpreter.kernels.jit import (
 from coremill.formats.tensors import Array
 
 SPAN = 32  # values
-FLOATS, _BYTES, _PAIRS = Vector(FLOAT, SPAN), Vector(BYTE, SPAN), Vector(SHORT, SPAN // 2)
+FLOATS = Vector(FLOAT, SPAN)
+_BYTES = Vector(BYTE, SPAN)
+_PAIRS = Vector(SHORT, SPAN // 2)
 PIECE = 16  # entries of a table that one byte shuffle can look up
 
 _RUN = 128  # entries that a signed byte can count
@@ -32,15 +34,17 @@ SpanReader = Callable[[Value, Value], Value]
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
+    """A stored form of weights, which emits the code that decodes it."""
+
     bits: int  # for each stored value
     span: ClassVar[int] = SPAN
     streams: ClassVar[int] = 1  # distant rows to read at once; where memory is the limit, several are faster
 
     @abstractmethod
     def reader(self, code: Code, table: Value) -> SpanReader:
-        """For one row, whose palette or scales are at `table`."""
+        """Return the decoder of one row's spans, whose palette or scales are at `table`."""
 
-    # A dot product needs neither the values' order nor their common factor, and each costs as much as it does.
+    # A dot product needs neither the values in order nor their common factor, and each costs as much as the product.
 
     @property
     def dot_order(self) -> list[int] | None:
@@ -48,29 +52,30 @@ class WeightFormat(ABC):
         return None
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder for dot products, whose values may be in `dot_order` and lack a common factor."""
         return self.reader(code, table)
 
     def finish_dot(self, total: Value, table: Value) -> Value:
+        """Apply to a dot product any factor that `dot_reader` left out."""
         return total
 
 
 def _floats(stored: Value) -> Value:
-    """From the bytes of a span of fp16 or fp32 values."""
+    """Convert the bytes of a span of fp16 or fp32 values to float32."""
     if stored.type.count == 4 * SPAN:
         return stored.to("bitcast", FLOATS)
     return stored.to("bitcast", Vector(HALF, SPAN)).to("fpext", FLOATS)
 
 
 def codes_at(address: Value, bits: int) -> Value:
-    """One byte for each code. Two neighbouring codes always lie within two bytes."""
+    """Load a span's codes, one to a byte. Two neighbouring codes always lie within two bytes."""
     stored = address.load(Vector(BYTE, SPAN * bits // 8))
     if bits == 8:
         return stored
     starts, zero = range(0, SPAN * bits, 2 * bits), stored.type.count
     lanes = [lane for at in starts for lane in (at // 8, at // 8 + 1 if at % 8 + 2 * bits > 8 else zero)]
-    pairs = stored.shuffle(lanes).to("bitcast", _PAIRS) >> address.code.value(
-        [at % 8 for at in starts], _PAIRS
-    )
+    pairs = stored.shuffle(lanes).to("bitcast", _PAIRS)
+    pairs >>= address.code.value([at % 8 for at in starts], _PAIRS)
     mask = (1 << bits) - 1
     if bits == 4:
         return (pairs | pairs << 4).to("bitcast", _BYTES) & mask
@@ -94,7 +99,7 @@ def _interleave(first: Value, second: Value, width: int) -> Value:
 
 
 def _unpack(first: Value, second: Value, width: int) -> list[Value]:
-    """As `_interleave`, within each half: the halves' first 8 bytes, and their last."""
+    """Interleave within each half of the register: the halves' first 8 bytes, and their last."""
 
     def lanes(start: int) -> list[int]:
         places = (half + at for half in (0, PIECE) for at in range(start, start + PIECE // 2, width))
@@ -105,16 +110,23 @@ def _unpack(first: Value, second: Value, width: int) -> list[Value]:
 
 @dataclass(frozen=True)
 class PlainFormat(WeightFormat):
+    """Uncompressed fp16 or fp32 weights."""
+
     streams = 4
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that widens the values."""
         return lambda address, column: _floats(address.load(Vector(BYTE, SPAN * self.bits // 8)))
 
 
 def palette_planes(entries: Array) -> Array:
-    """[tables, entries] as `PaletteFormat` reads them: each byte of the entries apart, so that bytes can be
-    shuffled, and each piece as its XOR with the piece before it, in runs of 128 entries."""
-    (tables, count), width = entries.shape, entries.itemsize
+    """Lay out palettes of [tables, entries] for `PaletteFormat`.
+
+    Each byte of the entries is a plane of its own, so that byte shuffles can look it up. Each piece is stored as its
+    XOR with the piece before it, in runs of 128 entries.
+    """
+    tables, count = entries.shape
+    width = entries.itemsize
     planes = np.zeros((tables, width, max(count, PIECE)), np.uint8)
     planes[:, :, :count] = np.ascontiguousarray(entries)[..., None].view(np.uint8).swapaxes(1, 2)
     runs = planes.reshape(tables, width, -1, min(planes.shape[2], _RUN))
@@ -124,12 +136,12 @@ def palette_planes(entries: Array) -> Array:
 
 @dataclass(frozen=True)
 class PaletteFormat(WeightFormat):
-    """The table is as `palette_planes` makes it."""
+    """Palettized weights, with tables as `palette_planes` makes them."""
 
     entry_bytes: int
 
     def _pieces(self, table: Value) -> list[list[Value]]:
-        """By piece, and then by byte."""
+        """Load a table, as a list by piece and then by byte."""
         entries = max(PIECE, 1 << self.bits)
         return [
             [(table + (byte * entries + at)).load(Vector(BYTE, PIECE)) for byte in range(self.entry_bytes)]
@@ -137,6 +149,7 @@ class PaletteFormat(WeightFormat):
         ]
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that looks codes up with byte shuffles."""
         pieces = self._pieces(table)
 
         def read(address: Value, column: Value) -> Value:
@@ -146,9 +159,8 @@ class PaletteFormat(WeightFormat):
                 if number * PIECE % _RUN == 0:
                     indices = codes ^ -_RUN if number else codes
                 else:
-                    indices = code.call(
-                        f"llvm.ssub.sat.v{SPAN}i8", _BYTES, indices, code.value(PIECE, _BYTES)
-                    )
+                    piece = code.value(PIECE, _BYTES)
+                    indices = code.call(f"llvm.ssub.sat.v{SPAN}i8", _BYTES, indices, piece)
                 usable = indices & ~0x70 if code.target.is_arm else indices  # AVX2 ignores those bits itself
                 parts = [
                     part ^ _look_up(code, plane, usable) for part, plane in zip(parts, planes, strict=True)
@@ -163,28 +175,32 @@ class PaletteFormat(WeightFormat):
 
 @dataclass(frozen=True)
 class NibblePalette(PaletteFormat):
-    """Of 4 bits, with entries in fp16. Its span is as many codes as one register of AVX2 holds."""
+    """4-bit palettes with fp16 entries. A span is as many codes as one AVX2 register holds."""
 
     span = 2 * SPAN
 
     @staticmethod
     def tables(entries: Array) -> Array:
-        """After `PaletteFormat`'s planes, the three bytes of each entry in float32 that are not always 0."""
+        """Return `PaletteFormat`'s planes, and then the three bytes of each float32 entry that are not always 0."""
         wide = entries.astype("<f4")[..., None].view(np.uint8)
         return np.concatenate([palette_planes(entries), wide[:, :, 1:].swapaxes(1, 2)], 1)
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that joins two of `PaletteFormat`'s spans."""
         read = super().reader(code, table)
         return lambda address, column: joined([read(address + at // 2, column + at) for at in (0, SPAN)])
 
     @property
     def dot_order(self) -> list[int]:
+        """The values of the low nibbles, and then those of the high ones."""
         places = [half + first + n for first in range(0, PIECE, 4) for half in (0, PIECE) for n in range(4)]
         return [2 * place + nibble for nibble in (0, 1) for place in places]
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
-        """The low nibbles fill one register and the high ones another, and no byte then leaves its half of that.
-        Moving between halves, and converting from fp16, is what is slow."""
+        """Return a decoder that avoids the slow steps: moving bytes between a register's halves, and fp16.
+
+        The low nibbles fill one register and the high ones another, and no byte then leaves its half.
+        """
         planes = [(table + (2 + byte) * PIECE).load(Vector(BYTE, PIECE)) for byte in range(3)]
 
         def entries(codes: Value) -> Value:
@@ -200,7 +216,7 @@ class NibblePalette(PaletteFormat):
 
 @dataclass(frozen=True)
 class AffineFormat(WeightFormat):
-    """The table holds a float32 scale and offset for each `block` columns."""
+    """Integer weights. The table holds a float32 scale and offset for each `block` columns."""
 
     streams = 4
 
@@ -220,12 +236,16 @@ class AffineFormat(WeightFormat):
         return not (self.block or self.rounds or self.has_offsets)
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that leaves out the scale, if the row has only one."""
         return (lambda address, _: self._steps(address)) if self._has_one_factor else self.reader(code, table)
 
     def finish_dot(self, total: Value, table: Value) -> Value:
+        """Apply the scale that `dot_reader` left out."""
         return total * table.load(FLOAT) if self._has_one_factor else total
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that computes (code - offset) * scale."""
+
         def scale_and_offset(entry: Value) -> tuple[Value, Value]:
             return entry.load(FLOAT).splat(SPAN), (entry + 4).load(FLOAT).splat(SPAN)
 

@@ -23,34 +23,40 @@ _compiling = threading.Lock()
 
 @dataclass(frozen=True)
 class Target:
+    """A processor to compile for, in LLVM's terms."""
+
     triple: str
     cpu: str
     features: str
 
     @property
     def is_arm(self) -> bool:
+        """Whether it is arm64."""
         return self.triple.startswith(("arm64", "aarch64"))
 
     def has(self, *features: str) -> bool:
+        """Return whether it has all of these features."""
         return {f"+{name}" for name in features} <= set(self.features.split(","))
 
     @property
     def is_supported(self) -> bool:
+        """Whether the kernels can run on it."""
         return self.is_arm or self.has("avx2", "f16c", "fma")
 
     @property
     def is_wide(self) -> bool:
-        """It has AVX-512's 32 registers of 16 floats."""
+        """Whether it has AVX-512's 32 registers of 16 floats."""
         return self.has("avx512f", "avx512bw", "avx512vl")
 
     def machine(self) -> Any:
-        return binding.Target.from_triple(self.triple).create_target_machine(
-            self.cpu, self.features, opt=2, jit=True
-        )
+        """Return LLVM's target machine."""
+        target = binding.Target.from_triple(self.triple)
+        return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
 
 
 @once
 def host() -> Target:
+    """Return this machine's processor."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     try:
@@ -80,7 +86,9 @@ class Value:
     """A number or a vector at run time. An address is a 64-bit integer."""
 
     def __init__(self, code: Code, value: Any) -> None:
-        self.code, self.ir, self.type = code, value, value.type
+        self.code = code
+        self.ir = value
+        self.type = value.type
         self.is_float = getattr(self.type, "element", self.type) in (HALF, FLOAT)
 
     __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
@@ -90,59 +98,69 @@ class Value:
     __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
 
     def to(self, conversion: str, type: Any) -> Value:
-        """`conversion` is an LLVM instruction such as `fpext` or `bitcast`."""
+        """Convert with an LLVM instruction such as `fpext` or `bitcast`."""
         return Value(self.code, getattr(self.code.builder, conversion)(self.ir, type))
 
     def pointer(self, type: Any) -> Any:
+        """Return this address as an LLVM pointer to `type`."""
         return self.code.builder.inttoptr(self.ir, type.as_pointer())
 
     def load(self, type: Any = WORD) -> Value:
+        """Load a `type` from this address."""
         return Value(self.code, self.code.builder.load(self.pointer(type), align=1))
 
     def words(self, count: int) -> list[Value]:
+        """Load `count` 64-bit words from this address."""
         return [(self + 8 * n).load() for n in range(count)]
 
     def store(self, value: Value) -> None:
+        """Store `value` at this address."""
         self.code.builder.store(value.ir, self.pointer(value.type), align=1)
 
     def choose(self, if_true: Value, if_false: Value) -> Value:
+        """Select between two values by this condition."""
         return Value(self.code, self.code.builder.select(self.ir, if_true.ir, if_false.ir))
 
     def at_most(self, limit: Value) -> Value:
+        """Return the smaller of this and `limit`."""
         return (self < limit).choose(self, limit)
 
     def at_least(self, limit: Value) -> Value:
+        """Return the larger of this and `limit`."""
         return (self > limit).choose(self, limit)
 
     def shuffle(self, lanes: Sequence[int], then: Value | None = None) -> Value:
-        """Lanes past this vector's end come from `then`, or are zero."""
+        """Pick lanes. Those past this vector's end come from `then`, or are zero."""
         second = then or self.code.value(0, self.type)
         mask = ir.Constant(Vector(INT, len(lanes)), list(lanes))
         return Value(self.code, self.code.builder.shuffle_vector(self.ir, second.ir, mask))
 
     def splat(self, count: int) -> Value:
+        """Repeat this number across `count` lanes."""
         return self.to("bitcast", Vector(self.type, 1)).shuffle([0] * count)
 
     def sum(self) -> Value:
+        """Add up all lanes."""
         return self.fold(Value.__add__)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """All lanes, combined into one number."""
+        """Combine all lanes into one number."""
         total = self
         while (half := total.type.count // 2) > 0:
             total = combine(total.shuffle(range(half)), total.shuffle(range(half, 2 * half)))
         return total.to("bitcast", self.type.element)
 
     def plus_product(self, left: Value, right: Value) -> Value:
+        """Return this plus `left * right`, as a fused multiply-add."""
         return self.code.call(f"llvm.fma.v{self.type.count}f32", self.type, left, right, self)
 
     def array_data(self) -> Value:
-        """The address of the data of the numpy array at this address."""
+        """Return the address of the data of the numpy array at this address."""
         return (self + _ARRAY_DATA_OFFSET).load()
 
 
 def joined(parts: Sequence[Value]) -> Value:
-    """Vectors of one type, end to end. Their number is a power of two."""
+    """Concatenate vectors of one type. Their number is a power of two."""
     if len(parts) == 1:
         return parts[0]
     first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
@@ -159,9 +177,11 @@ class Cell:
         self.set(initial)
 
     def get(self) -> Value:
+        """Read the variable."""
         return Value(self._code, self._code.builder.load(self._slot))
 
     def set(self, value: Value) -> None:
+        """Write the variable."""
         self._code.builder.store(value.ir, self._slot)
 
 
@@ -169,7 +189,8 @@ class Code:
     """One routine in the making. It takes 64-bit words and returns nothing."""
 
     def __init__(self, argument_count: int, target: Target) -> None:
-        self.target, self._module = target, ir.Module()
+        self.target = target
+        self._module = ir.Module()
         signature = ir.FunctionType(ir.VoidType(), [WORD] * argument_count)
         function = ir.Function(self._module, signature, "routine")
         entry, body = function.append_basic_block(), function.append_basic_block()
@@ -178,6 +199,7 @@ class Code:
         self.arguments = [Value(self, argument) for argument in function.args]
 
     def value(self, number: Value | float | list[int], type: Any = WORD) -> Value:
+        """Return a constant of `type`, repeated across a vector's lanes. A `Value` passes through."""
         if isinstance(number, Value):
             return number
         is_repeated = isinstance(type, Vector) and not isinstance(number, list)
@@ -190,28 +212,31 @@ class Code:
         return Value(self, self.builder.call(function, [argument.ir for argument in arguments]))
 
     def call_address(self, address: Value, *arguments: Value) -> None:
+        """Call the function at `address`."""
         signature = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
         self.builder.call(address.pointer(signature), [argument.ir for argument in arguments])
 
     def prefetch(self, address: Value, cache_level: int = 1) -> None:
+        """Prefetch the cache line at `address`."""
         for_reading, keep, data = (self.value(number, INT) for number in (0, 4 - cache_level, 1))
-        self.call(
-            "llvm.prefetch.p0", ir.VoidType(), Value(self, address.pointer(BYTE)), for_reading, keep, data
-        )
+        pointer = Value(self, address.pointer(BYTE))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, for_reading, keep, data)
 
     def scratch(self, byte_count: Value) -> Value:
-        """Stack memory that lasts until the routine returns."""
+        """Allocate stack memory that lasts until the routine returns."""
         memory = self.builder.alloca(BYTE, byte_count.ir)
         memory.align = 64
         return Value(self, self.builder.ptrtoint(memory, WORD))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
+        """Emit the block as the body of an `if`."""
         with self.builder.if_then(condition.ir):
             yield
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Emit the block as the body of a `while`."""
         test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
@@ -223,6 +248,7 @@ class Code:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+        """Emit the block as a loop over `range(start, stop, step)`, and yield its index."""
         counter = Cell(self.value(start))
         with self.while_(lambda: counter.get() < stop):
             index = counter.get()
@@ -230,8 +256,10 @@ class Code:
             counter.set(index + step)
 
     def optimized(self, machine: Any) -> Any:
+        """End the routine, and return its optimised LLVM module."""
         self.builder.ret_void()
-        self._module.triple, self._module.data_layout = self.target.triple, str(machine.target_data)
+        self._module.triple = self.target.triple
+        self._module.data_layout = str(machine.target_data)
         module = binding.parse_assembly(str(self._module), binding.create_context())
         module.verify()
         options = binding.create_pipeline_tuning_options(speed_level=1)
@@ -242,7 +270,7 @@ class Code:
 
 
 class Routine:
-    """`write(code, *arguments)`, compiled. In `kinds`, "a" is a numpy array and "i" an integer.
+    """Machine code for what `write(code, *arguments)` emits. In `kinds`, "a" is a numpy array and "i" an integer.
 
     A routine checks nothing: its caller answers for every array's type, size and contiguity.
     """

@@ -13,14 +13,13 @@ from coremill.utils.threads import once
 
 QUERY_TILE = 16
 MOST_KEYS = 1 << 14  # a tile's scores are on the stack
-_HIDDEN_BY = (
-    25_000.0  # a mask this far under its row's highest leaves a weight of 0, unless scores are as far apart
-)
+# A mask this far under its row's highest leaves a weight of 0, unless the scores are as far apart.
+_HIDDEN_BY = 25_000.0
 _ROW, _TILE = Vector(FLOAT, LANES), Vector(FLOAT, QUERY_TILE)
 
 
 class _Matrices(NamedTuple):
-    """[batch, keys, width], with strides in bytes."""
+    """The address of keys or values of [batch, keys, width], and their strides in bytes."""
 
     address: Value
     batch: Value
@@ -29,11 +28,12 @@ class _Matrices(NamedTuple):
 
 
 class _Operands:
-    """The descriptor has the rows of a batch, the keys, the mask's rows and its address, and then K and V."""
+    """A job's descriptor: the rows of a batch, the key count, the mask's rows and address, and then K and V."""
 
     def __init__(self, descriptor: Value) -> None:
         self.rows, self.count, self.mask_rows, self.mask, *rest = descriptor.words(12)
-        self.keys, self.values = _Matrices(*rest[:4]), _Matrices(*rest[4:])
+        self.keys = _Matrices(*rest[:4])
+        self.values = _Matrices(*rest[4:])
 
     def mask_row(self, row: Value) -> Value:
         return row - row // self.mask_rows * self.mask_rows
@@ -53,7 +53,7 @@ def _highest(code: Code, start: Value, stop: Value, step: int, load: Callable[[V
 def _live_keys(
     code: Code, count: Value, step: int, is_hidden: Callable[[Value], Value]
 ) -> tuple[Value, Value]:
-    """Multiples of `step`. The highest mask is never hidden, so both searches stop."""
+    """Return the range of unmasked keys, in multiples of `step`. One key is never hidden, so both searches stop."""
     start, stop = Cell(code.value(0)), Cell(count)
     with code.while_(lambda: _all(is_hidden(start.get()))):
         start.set(start.get() + step)
@@ -73,7 +73,7 @@ def _by_rows(
     first: Value,
     last: Value,
 ) -> None:
-    """A unit of work is one query. Lanes hold columns, so the rows of K and V are dense, as are the mask's."""
+    """Emit attention for one query at a time. Lanes hold columns, so the rows of K, V and the mask are dense."""
     given, zero = _Operands(descriptor), code.value(0.0, _ROW)
     scores = code.scratch(given.count * 4)
     with code.loop(first, last) as row:
@@ -96,7 +96,8 @@ def _by_rows(
         peaks = _highest(code, start, stop, LANES, lambda key: (scores + key * 4).load(_ROW))
         peak, total = peaks.fold(Value.at_least).splat(LANES), Cell(zero)
         with code.loop(start, stop, LANES) as key:
-            (scores + key * 4).store(weights := exp_of_negative((scores + key * 4).load(_ROW) - peak))
+            weights = exp_of_negative((scores + key * 4).load(_ROW) - peak)
+            (scores + key * 4).store(weights)
             total.set(total.get() + weights)
         strip = next(size for size in (64, 32, LANES) if value_width % size == 0)
         lanes, scale = Vector(FLOAT, strip), (code.value(1.0, FLOAT) / total.get().sum()).splat(strip)
@@ -111,14 +112,14 @@ def _by_rows(
 
 
 def _broadcasts(code: Code) -> int:
-    """With a tile of queries, their sums fill 8 registers: enough to hide the latency of each."""
+    """Return how many sums to keep for a tile of queries: 8 registers, enough to hide the latency of each."""
     return 8 if code.target.is_wide else 4
 
 
 def _products(
     code: Code, start: Value, stop: Value, tiles: Value, number_at: Callable[[Value, int], Value]
 ) -> list[Value]:
-    """For each n, the sum over an index of that index's tile times the number at `number_at(index, n)`."""
+    """Return for each n the sum, over an index, of that index's tile times the number at `number_at(index, n)`."""
     totals = [Cell(code.value(0.0, _TILE)) for _ in range(_broadcasts(code))]
     with code.loop(start, stop) as index:
         tile = (tiles + index * (QUERY_TILE * 4)).load(_TILE)
@@ -138,12 +139,13 @@ def _by_tiles(
     first: Value,
     last: Value,
 ) -> None:
-    """A unit of work is a tile of queries. Lanes hold those, so the mask is [tiles, keys, rows of a tile]."""
-    given, size, origin, step = _Operands(descriptor), QUERY_TILE * 4, code.value(0), _broadcasts(code)
-    scores, turned = (
-        code.scratch(given.count * size),
-        code.scratch(code.value(max(width, value_width) * size)),
-    )
+    """Emit attention for a tile of queries at a time. Lanes hold queries, so the mask is [tiles, keys, tile rows]."""
+    given = _Operands(descriptor)
+    size = QUERY_TILE * 4
+    origin = code.value(0)
+    step = _broadcasts(code)
+    scores = code.scratch(given.count * size)
+    turned = code.scratch(code.value(max(width, value_width) * size))
     with code.loop(first, last) as unit:
         top = unit * QUERY_TILE
         batch, mask = top // given.rows, given.mask + given.mask_row(top) * given.count * 4
@@ -172,7 +174,8 @@ def _by_tiles(
         peak = _highest(code, start, stop, 1, lambda key: (scores + key * size).load(_TILE))
         weight_sum = Cell(code.value(0.0, _TILE))
         with code.loop(start, stop) as key:
-            (scores + key * size).store(weights := exp_of_negative((scores + key * size).load(_TILE) - peak))
+            weights = exp_of_negative((scores + key * size).load(_TILE) - peak)
+            (scores + key * size).store(weights)
             weight_sum.set(weight_sum.get() + weights)
         scale = code.value(1.0, _TILE) / weight_sum.get()
         with code.loop(0, code.value(value_width), step) as column:
@@ -188,5 +191,5 @@ def _by_tiles(
 
 @once
 def routine(is_tiled: bool, width: int, value_width: int) -> Routine:
-    """Both widths and the count of keys are multiples of `LANES`."""
+    """Return the attention routine. Both widths and the count of keys are multiples of `LANES`."""
     return Routine(partial(_by_tiles if is_tiled else _by_rows, width, value_width), "iiiiii")

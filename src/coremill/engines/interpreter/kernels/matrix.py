@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 
     @staticmethod
     def of(tokens: int) -> "Tile":
-        """The widest that pads `tokens` no further than the narrowest does."""
+        """Return the widest tile that pads `tokens` no further than the narrowest does."""
         if not host().is_wide:
             return Tile(6, 16)
         width = LEAST_TILE_TOKENS * math.gcd(-(-tokens // LEAST_TILE_TOKENS), 4)
@@ -49,7 +49,8 @@ class _Stored:
     """A `PackedMatrix` as its routines see it."""
 
     def __init__(self, code: Code, format: WeightFormat, descriptor: Value) -> None:
-        self._code, self.format = code, format
+        self._code = code
+        self.format = format
         self._data, self.columns, self._tables, self._table_bytes, self._rows_per_table = descriptor.words(5)
 
     def table(self, row: Value) -> Value:
@@ -61,7 +62,9 @@ class _Stored:
     @contextmanager
     def spans(self, rows: list[Value], readers: list[SpanReader]) -> Iterator[tuple[Value, list[Value]]]:
         """Loop along rows together: each span's first column, and its values in each row."""
-        code, format, starts = self._code, self.format, list(map(self.start, rows))
+        code = self._code
+        format = self.format
+        starts = list(map(self.start, rows))
         with code.loop(0, self.columns // format.span) as span:
             addresses = [start + span * (format.span * format.bits // 8) for start in starts]
             for address in addresses:
@@ -106,11 +109,13 @@ def _row_tile(
     tokens_at: Callable[[Value, Value], Value],
     out_at: Callable[[Value, Value], Value],
 ) -> None:
-    """The first tile of a range of rows, times a range of panels of tokens.
+    """Emit the product of the first tile of a range of rows with a range of panels of tokens.
 
     `tokens_at(panel, column)` and `out_at(row, panel)` are addresses. `weights` is room for the rows in float32.
     """
-    (top, last), lanes, span = rows, Vector(FLOAT, tile.tokens), matrix.format.span
+    top, last = rows
+    lanes = Vector(FLOAT, tile.tokens)
+    span = matrix.format.span
 
     def row_at(n: Value | int) -> Value:
         return (top + n).at_most(last - 1)  # a short tile repeats its last row
@@ -135,7 +140,7 @@ def _row_tile(
 def _times_panels(
     tile: Tile, code: Code, matrix: _Stored, x: Value, out: Value, panels: Value, first: Value, last: Value
 ) -> None:
-    """`x` is [panels, columns, tile tokens], and `out` is [rows, panels, tile tokens]."""
+    """Emit a matrix product. `x` is [panels, columns, tile tokens], and `out` is [rows, panels, tile tokens]."""
     weights, size = code.scratch(matrix.columns * (tile.rows * 4)), tile.tokens * 4
     with code.loop(first, last, tile.rows) as top:
         _row_tile(
@@ -160,11 +165,13 @@ def _times_runs(
     first: Value,
     last: Value,
 ) -> None:
-    """`starts` has the address of each column's run of tokens. Runs may overlap, as a convolution's taps do.
+    """Emit a product with runs of tokens that may overlap, as a convolution's taps do.
 
-    A unit of work is a tile of rows over a block of panels, as a vocoder has few rows and very many tokens.
+    `starts` has the address of each column's run. A unit of work is a tile of rows over a block of panels, as a
+    vocoder has few rows and very many tokens.
     """
-    (rows, panels, block), size = sizes.words(3), tile.tokens * 4
+    rows, panels, block = sizes.words(3)
+    size = tile.tokens * 4
     weights, tiles = code.scratch(matrix.columns * (tile.rows * 4)), (rows + (tile.rows - 1)) // tile.rows
     with code.loop(first, last) as unit:
         top, left = (unit - unit // tiles * tiles) * tile.rows, unit // tiles * block
@@ -197,13 +204,20 @@ def _routine(body: Callable[..., None], format: WeightFormat, *tile: Tile) -> Ro
 
 
 class PackedMatrix:
-    """`tables` has one row for each group of the matrix's rows. Columns are a multiple of the format's span."""
+    """A weight matrix in its stored form, which kernels decode as they multiply.
+
+    `tables` has one row for each group of the matrix's rows. Columns are a multiple of the format's span.
+    """
 
     def __init__(self, format: WeightFormat, stored: Array, rows: int, columns: int, tables: Array) -> None:
         assert columns % format.span == 0 and stored.nbytes * 8 == rows * columns * format.bits
         assert rows % len(tables) == 0
-        self.rows, self.columns, self._format, self._pool = rows, columns, format, shared_pool()
-        self._stored, self._tables = np.ascontiguousarray(stored), aligned_empty(tables.shape, tables.dtype)
+        self.rows = rows
+        self.columns = columns
+        self._format = format
+        self._pool = shared_pool()
+        self._stored = np.ascontiguousarray(stored)
+        self._tables = aligned_empty(tables.shape, tables.dtype)
         self._tables[...] = tables
         fields = [self._stored.ctypes.data, columns, self._tables.ctypes.data, tables[0].nbytes]
         self._descriptor = np.array([*fields, rows // len(tables)], np.int64)
@@ -212,13 +226,9 @@ class PackedMatrix:
     def _job(self, body: Callable[..., None], rows: int, *tile: Tile) -> Array:
         piece = min(_PIECE_VALUES // self.columns, rows // (2 * self._pool.size))
         following = self._stored.ctypes.data + self._stored.nbytes  # files hold weights in order of use
-        return self._pool.job(
-            _routine(body, self._format, *tile),
-            self._descriptor.ctypes.data,
-            rows,
-            max(1, -(-piece // _PIECE_ROWS)) * _PIECE_ROWS,
-            following,
-        )
+        routine = _routine(body, self._format, *tile)
+        piece = max(1, -(-piece // _PIECE_ROWS)) * _PIECE_ROWS
+        return self._pool.job(routine, self._descriptor.ctypes.data, rows, piece, following)
 
     def _product(self, body: Callable[..., None], *tile: Tile) -> Array:
         if (key := (body, *tile)) not in self._products:
@@ -227,21 +237,22 @@ class PackedMatrix:
 
     @property
     def is_slow_to_decode(self) -> bool:
-        """Looking up one of 256 entries, 16 at a time, takes three times as long as reading it in fp16."""
+        """Whether it has 8-bit palettes, whose look-up takes three times as long as reading fp16."""
         return self._format == PaletteFormat(8, 2)
 
     def in_fp16(self) -> "PackedMatrix":
+        """Return a decompressed fp16 copy."""
         halves, step = np.empty((self.rows, self.columns), np.float16), max(1, _PIECE_VALUES // self.columns)
         for first in range(0, self.rows, step):
             halves[first : first + step] = self.take(np.arange(first, min(first + step, self.rows)))
         return PackedMatrix(PlainFormat(16), halves, self.rows, self.columns, np.zeros((1, 1)))
 
     def job_for(self, tokens: int) -> Array:
-        """It takes one token's vector, or else panels as wide as `Tile.of(tokens)`."""
+        """Return the pool's job for a product with one token's vector, or with panels as wide as `Tile.of(tokens)`."""
         return self._product(_times_vector) if tokens == 1 else self._product(_times_panels, Tile.of(tokens))
 
     def times_vector(self, x: Array) -> Array:
-        """`x` has one value for each column, in any shape."""
+        """Multiply by a vector. `x` has one value for each column, in any shape."""
         if x.size != self.columns:
             raise ValueError(f"{x.size} values do not fit a matrix of {self.columns} columns")
         out = np.empty(self.rows, np.float32)
@@ -249,7 +260,7 @@ class PackedMatrix:
         return out
 
     def times(self, x: Array) -> Array:
-        """[columns, tokens] gives [rows, tokens]."""
+        """Multiply by [columns, tokens], giving [rows, tokens]."""
         block = max(1, _BLOCK_VALUES // self.columns // _LEAST_BLOCK_TOKENS) * _LEAST_BLOCK_TOKENS
         if x.shape[1] <= block:
             return self._times_block(x)
@@ -273,7 +284,7 @@ class PackedMatrix:
         return out[:, :tokens]
 
     def convolve(self, x: Array, dilation: int, before: int, after: int) -> Array:
-        """[channels, time] gives [rows, time], at a stride of 1. Columns are channels times taps."""
+        """Convolve [channels, time] to [rows, time], at a stride of 1. The columns are channels times taps."""
         channels, length = x.shape
         taps = self.columns // channels
         span = (taps - 1) * dilation
@@ -284,20 +295,22 @@ class PackedMatrix:
         count = -(-steps // tile.tokens)
         width = ((count * tile.tokens + span) // 16 + 1 | 1) * 16  # odd lines, to spread rows over cache sets
         padded = aligned_empty((channels, width))
-        padded[:, :before], padded[:, before : before + length], padded[:, before + length :] = 0, x, 0
+        padded[:, :before] = 0
+        padded[:, before : before + length] = x
+        padded[:, before + length :] = 0
         starts = padded.ctypes.data + 4 * (np.arange(channels)[:, None] * width + np.arange(taps) * dilation)
         out = aligned_empty((self.rows, count * tile.tokens))
         blocks = -(-count * tile.tokens // max(_BLOCK_VALUES // channels, _LEAST_BLOCK_TOKENS))
-        sizes = np.array([self.rows, count, block := -(-count // blocks)], np.int64)
+        block = -(-count // blocks)
+        sizes = np.array([self.rows, count, block], np.int64)
         units = -(-self.rows // tile.rows) * -(-count // block)
-        job = self._pool.job(
-            _routine(_times_runs, self._format, tile), self._descriptor.ctypes.data, units, 1
-        )
+        routine = _routine(_times_runs, self._format, tile)
+        job = self._pool.job(routine, self._descriptor.ctypes.data, units, 1)
         self._pool.run(job, starts, out, sizes.ctypes.data)
         return out[:, :steps]
 
     def take(self, indices: Array) -> Array:
-        """The rows at `indices`, as float32."""
+        """Return the rows at `indices`, as float32."""
         if indices.size and not -self.rows <= indices.min() <= indices.max() < self.rows:
             raise IndexError(f"an index is out of range for {self.rows} rows")
         rows = indices.astype(np.int64).reshape(-1) % self.rows

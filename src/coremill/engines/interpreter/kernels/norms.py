@@ -18,7 +18,7 @@ _FLOATS = Vector(FLOAT, _LANES)
 
 @dataclass(frozen=True)
 class Norm:
-    """Of [channels, tokens], where a unit of work is a vector of tokens; or of rows of channels, one in a unit."""
+    """A compiled layer norm. A unit of work is a vector of tokens of [channels, tokens], or else a row of channels."""
 
     channels: int
     tokens: int
@@ -27,19 +27,21 @@ class Norm:
 
     @staticmethod
     def of(shape: Shape, axis: int, epsilon: float) -> "Norm | None":
-        """If the kernel suits the shape."""
+        """Return the norm for this shape and axis, or None if the kernel does not suit them."""
         rows, channels, tokens = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis:][1:])
         if tokens == 1 and channels % _LANES == 0:
             return Norm(channels, 1, epsilon, rows)
-        return (
-            Norm(channels, tokens, epsilon, tokens // _LANES) if rows == 1 and tokens % _LANES == 0 else None
-        )
+        if rows == 1 and tokens % _LANES == 0:
+            return Norm(channels, tokens, epsilon, tokens // _LANES)
+        return None
 
     @property
     def routine(self) -> Routine:
+        """The machine code."""
         return _routine(self.channels, self.tokens, self.epsilon)
 
     def bind(self) -> Callable[[Array], Array]:
+        """Return a function that normalises an array on all cores."""
         pool, size = shared_pool(), self.units * self.channels * min(self.tokens, _LANES)
         job = pool.job(self.routine, 0, self.units, max(1, self.units // pool.size))
 

@@ -32,7 +32,7 @@ def _stored(constant: Constant) -> Array:
 
 
 def _columns(shape: Shape) -> int:
-    """A convolution's channels and taps count together."""
+    """Return a weight's column count. A convolution's channels and taps count together."""
     return math.prod(shape[1:])
 
 
@@ -42,7 +42,7 @@ def _is_matrix(shape: Shape) -> bool:
 
 
 def _palette_format(bits: int, entries: Array, columns: int) -> tuple[WeightFormat, Array]:
-    """With its tables, from [groups, entries]."""
+    """Return the fastest palette format for this processor, and its tables, from [groups, entries]."""
     is_wide = host().is_wide and columns % WIDE_SPAN == 0
     if is_wide and bits <= 4:
         return SmallPalette(bits), SmallPalette.tables(entries)
@@ -68,34 +68,31 @@ def _palette(inputs: Inputs, shape: Shape) -> PackedMatrix | None:
 
 
 def _affine(data: Constant, scale: Array, offset: Array, shape: Shape, rounds: bool) -> PackedMatrix | None:
-    """`scale` and `offset` are [groups of rows, blocks of columns]."""
+    """Pack integer weights. `scale` and `offset` are [groups of rows, blocks of columns]."""
     if scale.ndim != 2:
         return None
     tables = np.stack(np.broadcast_arrays(scale, offset), -1, dtype=np.float32)
-    (rows, columns), (groups, blocks), dtype = (shape[0], _columns(shape)), tables.shape[:2], data.type.dtype
+    rows, columns = shape[0], _columns(shape)
+    groups, blocks = tables.shape[:2]
+    dtype = data.type.dtype
     if dtype not in _STEPS or data.type.shape != shape or rows % groups or columns % (blocks * SPAN):
         return None
-    format = AffineFormat(
-        dtype.bits,
-        dtype.numpy.kind == "i",
-        columns // blocks if blocks > 1 else None,
-        rounds,
-        bool(offset.any()),
-    )
+    block = columns // blocks if blocks > 1 else None
+    format = AffineFormat(dtype.bits, dtype.numpy.kind == "i", block, rounds, bool(offset.any()))
     return PackedMatrix(format, _stored(data), rows, columns, tables)
 
 
 def pack_plain(constant: Constant) -> PackedMatrix | None:
+    """Wrap an uncompressed weight, or return None if the kernels cannot read it."""
     shape, dtype = constant.type.static_shape, constant.type.dtype
     if dtype not in _FLOATS or not _is_matrix(shape):
         return None
-    return PackedMatrix(
-        PlainFormat(dtype.bits), _stored(constant), shape[0], _columns(shape), np.zeros((1, 1))
-    )
+    format = PlainFormat(dtype.bits)
+    return PackedMatrix(format, _stored(constant), shape[0], _columns(shape), np.zeros((1, 1)))
 
 
 def pack_compressed(op_type: str, inputs: Inputs, shape: Shape, rounds: bool) -> PackedMatrix | None:
-    """`shape` is the dense weight's. With `rounds`, its values are the nearest in fp16."""
+    """Wrap a `constexpr_*` weight of the dense `shape`, or return None. With `rounds`, values round to fp16."""
     if not _is_matrix(shape):
         return None
     if op_type == "constexpr_lut_to_dense":

@@ -26,7 +26,7 @@ ENTRY_WORDS = _JOB_WORDS + 1  # and the address that the next job is likely to r
 
 
 class _Board(enum.IntEnum):
-    """Byte offsets. What threads write often has a cache line to itself."""
+    """Byte offsets in the memory that the threads share. What they write often has a cache line to itself."""
 
     UNCLAIMED = 0
     UNFINISHED = 128
@@ -46,7 +46,7 @@ def _read(address: Value) -> Value:
 
 
 def _change(address: Value, how: str, operand: Value | int) -> Value:
-    """An atomic `add` or `xchg`, which gives the old value."""
+    """Emit an atomic `add` or `xchg`, and return the old value."""
     code = address.code
     return Value(code, code.builder.atomic_rmw(how, address.pointer(WORD), code.value(operand).ir, "seq_cst"))
 
@@ -116,8 +116,9 @@ def _share(code: Code, board: Value, job: Sequence[Value], following: Value) -> 
 
 
 def _run(code: Code, board: Value, job: Sequence[Value], following: Value) -> None:
-    """Alone if it is one piece, or if another of the program's threads has the board."""
-    (routine, rows, piece, *arguments), is_alone = job, Cell(code.value(1))
+    """Emit a job's run. It runs alone if it is one piece, or if another of the program's threads has the board."""
+    routine, rows, piece, *arguments = job
+    is_alone = Cell(code.value(1))
     with code.when(piece < rows):
         is_alone.set(_change(board + _Board.TAKEN, "xchg", 1))
     with code.when(is_alone.get() > 0):
@@ -144,13 +145,14 @@ def _player() -> Routine:
 
 
 class Pool:
-    """`run(job, x, out, count)` calls `routine(descriptor, x, out, count, first, last)` over all rows."""
+    """The worker threads. `run(job, x, out, count)` shares `routine(descriptor, x, out, count, first, last)` out."""
 
     def __init__(self) -> None:
         self.size = min(core_count(), _MAX_THREADS)
         self._board = np.zeros(_Board.SIZE // 8, np.int64)
         self._board[[_Board.PIPE_OUT // 8, _Board.PIPE_IN // 8]] = os.pipe()
-        self._post, self._serve = Routine(_post, "aaai"), Routine(_serve, "i")
+        self._post = Routine(_post, "aaai")
+        self._serve = Routine(_serve, "i")
         self.run = self._post.call
         self._workers = [
             threading.Thread(target=self._serve.call, args=(self._board.ctypes.data,), daemon=True)
@@ -161,10 +163,9 @@ class Pool:
         atexit.register(self._stop)  # before Python frees the code that the workers are in
 
     def job(self, routine: Routine, descriptor: int, rows: int, piece: int, following: int = 0) -> np.ndarray:
-        """`following` is the address that the next job is likely to read."""
-        return np.array(
-            [self._board.ctypes.data, routine.address, rows, piece, descriptor, following], np.int64
-        )
+        """Describe a job over `rows`, `piece` at a time. `following` is the address that the next is likely to read."""
+        words = [self._board.ctypes.data, routine.address, rows, piece, descriptor, following]
+        return np.array(words, np.int64)
 
     def play(self, entries: np.ndarray, count: int) -> None:
         """Run the `count` jobs at the start of `entries`, one after another."""
@@ -179,4 +180,5 @@ class Pool:
 
 @once
 def shared_pool() -> Pool:
+    """Return the process's one pool."""
     return Pool()

@@ -39,7 +39,7 @@ def _elementwise(
     first: Value,
     last: Value,
 ) -> None:
-    """The descriptor has the sizes, then the address and strides of the result and of each operand.
+    """Emit an elementwise op. The descriptor has the sizes, then the address and strides of the result and operands.
 
     A unit of work is one index of the first two axes. Along the last, the result is dense, and each operand has its
     `steps`: 1 for dense, 0 for repeated, or None for any stride.
@@ -72,5 +72,5 @@ def _elementwise(
 
 @once
 def elementwise(name: str, smallest: float | None, steps: tuple[int | None, ...]) -> Routine:
-    """With `smallest`, results are rounded to fp16, and those of a smaller magnitude become zero."""
+    """Return an elementwise routine. With `smallest`, results round to fp16, and smaller magnitudes become zero."""
     return Routine(partial(_elementwise, name, smallest, steps), "iiiiii")

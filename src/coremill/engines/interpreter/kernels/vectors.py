@@ -16,7 +16,7 @@ LINE_BYTES = 64
 
 
 def _for_each(code: Code, count: Value, visit: Callable[[Value, int], None]) -> None:
-    """`visit(index, lanes)`: whole vectors first, then what is left one by one."""
+    """Emit `visit(index, lanes)` for whole vectors first, and then for what is left one by one."""
     whole = count & -LANES
     for start, stop, lanes in ((code.value(0), whole, LANES), (whole, count, 1)):
         with code.loop(start, stop, lanes) as index:
@@ -24,11 +24,11 @@ def _for_each(code: Code, count: Value, visit: Callable[[Value, int], None]) -> 
 
 
 def rounded(x: Value, smallest: float) -> Value:
-    """As `numerics.round_to_half`."""
+    """Emit `numerics.round_to_half`."""
     near = x.to("fptrunc", Vector(HALF, x.type.count)).to("fpext", x.type)
-    return (
-        ((near < smallest) & (near > -smallest)).choose(x.code.value(0.0, x.type), near) if smallest else near
-    )
+    if not smallest:
+        return near
+    return ((near < smallest) & (near > -smallest)).choose(x.code.value(0.0, x.type), near)
 
 
 def _round(smallest: float, code: Code, array: Value, count: Value) -> None:
@@ -58,7 +58,7 @@ def _routine(write: Callable[..., None], kinds: str, *settings: float) -> Routin
 
 
 def half_rounder(smallest: float) -> Callable[[Array], Array]:
-    """`numerics.round_to_half`, in place, for a float32 array that nothing else holds."""
+    """Return an in-place `numerics.round_to_half`, for a float32 array that nothing else holds."""
     call = _routine(_round, "ai", smallest).call
 
     def round_in_place(values: Array) -> Array:
@@ -71,12 +71,13 @@ def half_rounder(smallest: float) -> Callable[[Array], Array]:
 
 
 def widen(halves: Array) -> Array:
+    """Convert fp16 to float32."""
     floats = np.empty(halves.shape, np.float32)
     _routine(_widen, "aai").call(np.ascontiguousarray(halves, np.float16), floats, floats.size)
     return floats
 
 
 def aligned_empty(shape: Shape, dtype: DTypeLike = np.float32) -> Array:
-    """It starts on a cache line. numpy's arrays need not, and each of AVX-512's loads then takes two."""
+    """Allocate an array that starts on a cache line. Otherwise each of AVX-512's loads touches two."""
     memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + LINE_BYTES, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % LINE_BYTES)

@@ -9,7 +9,9 @@ from coremill.engines.interpreter.kernels.jit import BYTE, FLOAT, HALF, INT, WOR
 from coremill.formats.tensors import Array
 
 WIDE_SPAN, _LANES = 64, 16
-_FLOATS, _INDICES, _BYTES = Vector(FLOAT, _LANES), Vector(INT, _LANES), Vector(BYTE, WIDE_SPAN)
+_FLOATS = Vector(FLOAT, _LANES)
+_INDICES = Vector(INT, _LANES)
+_BYTES = Vector(BYTE, WIDE_SPAN)
 _QUARTERS = range(0, WIDE_SPAN, _LANES)
 
 
@@ -18,7 +20,7 @@ def _codes(address: Value, bits: int) -> Value:
 
 
 def _look_up(entries: Value, indices: list[Value]) -> Value:
-    """Only the low 4 bits of an index count."""
+    """Look up indices in one register of entries. Only the low 4 bits of an index count."""
     return joined(
         [entries.code.call("llvm.x86.avx512.permvar.sf.512", _FLOATS, entries, at) for at in indices]
     )
@@ -26,15 +28,17 @@ def _look_up(entries: Value, indices: list[Value]) -> Value:
 
 @dataclass(frozen=True)
 class SmallPalette(WeightFormat):
-    """Of up to 4 bits. A table is one register of float32."""
+    """Palettes of up to 4 bits. A table is one register of float32."""
 
     span, streams = WIDE_SPAN, 4
 
     @staticmethod
     def tables(entries: Array) -> Array:
+        """Repeat each palette to fill a register."""
         return np.tile(entries.astype(np.float32), _LANES // entries.shape[1])
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that looks codes up with one permute for each register."""
         entries = table.load(_FLOATS)
 
         def read(address: Value, column: Value) -> Value:
@@ -47,12 +51,15 @@ class SmallPalette(WeightFormat):
 
     @property
     def dot_order(self) -> list[int] | None:
+        """For 4 bits, the order in which `dot_reader`'s shifts leave the codes."""
         if self.bits != 4:
             return None
         return [at + lane % 2 * 8 + lane // 2 for at in _QUARTERS for lane in range(_LANES)]
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
-        """For 4 bits. Loading repeats 16 codes across a register, and each lane shifts its own down."""
+        """Return a faster decoder for 4 bits: a load repeats 16 codes across a register, and each lane shifts its
+        own.
+        """
         if self.dot_order is None:
             return self.reader(code, table)
         entries, shifts = table.load(_FLOATS), code.value([lane // 2 * 4 for lane in range(_LANES)], _INDICES)
@@ -66,12 +73,13 @@ class SmallPalette(WeightFormat):
 
 @dataclass(frozen=True)
 class LargePalette(WeightFormat):
-    """Of 6 or 8 bits, with entries in fp16. It needs VBMI. A table has their low bytes, and then their high ones."""
+    """Palettes of 6 or 8 bits with fp16 entries, which need VBMI. A table has their low bytes, then their high ones."""
 
     span, streams = WIDE_SPAN, 2
 
     @staticmethod
     def tables(entries: Array) -> Array:
+        """Split each palette into its planes of low and high bytes."""
         return np.ascontiguousarray(entries)[..., None].view(np.uint8).swapaxes(1, 2)
 
     def _reader(self, code: Code, table: Value, order: list[int]) -> SpanReader:
@@ -98,12 +106,14 @@ class LargePalette(WeightFormat):
         return read
 
     def reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that gives the values in order."""
         return self._reader(code, table, list(range(WIDE_SPAN)))
 
     @property
     def dot_order(self) -> list[int]:
-        """No byte leaves its quarter of the register."""
+        """The order in which no byte leaves its quarter of the register."""
         return [at + first + lane for first in (0, 8) for at in _QUARTERS for lane in range(8)]
 
     def dot_reader(self, code: Code, table: Value) -> SpanReader:
+        """Return a decoder that gives the values in `dot_order`."""
         return self._reader(code, table, self.dot_order)

@@ -16,7 +16,7 @@ def _along(values: Array, axis: Array | None, rank: int) -> Array:
 
 
 def _over_blocks(values: Array, shape: Shape) -> Array:
-    """One value for each block becomes something that broadcasts to `shape`."""
+    """Repeat one value for each block so that it broadcasts to `shape`."""
     for axis, (blocks, size) in enumerate(zip(values.shape, shape, strict=True)):
         if blocks not in (1, size):
             values = values.repeat(size // blocks, axis)
@@ -33,6 +33,7 @@ def _spread(mask: Array, values: Array) -> Array:
 def quantize(
     input: Array, scale: Array, output_dtype: str, zero_point: Array | None = None, axis: Array | None = None
 ) -> Array:
+    """Return round(input / scale) + zero_point, clipped to the output type."""
     steps = np.round(input / _along(scale, axis, input.ndim))
     limits = np.iinfo(output_dtype)
     shifted = steps if zero_point is None else steps + _along(zero_point, axis, input.ndim)
@@ -43,6 +44,7 @@ def quantize(
 def dequantize(
     input: Array, scale: Array, zero_point: Array | None = None, axis: Array | None = None
 ) -> Array:
+    """Return (input - zero_point) * scale."""
     steps = input.astype(np.float32)
     if zero_point is not None:
         steps -= _along(zero_point, axis, input.ndim)
@@ -51,11 +53,13 @@ def dequantize(
 
 @op
 def constexpr_affine_dequantize(quantized_data: Array, zero_point: Array, scale: Array, axis: Array) -> Array:
+    """Dequantise a weight with one scale, or one for each index of `axis`."""
     return dequantize(quantized_data, scale, zero_point, axis)
 
 
 @op
 def constexpr_blockwise_shift_scale(data: Array, scale: Array, offset: Array | None = None) -> Array:
+    """Dequantise a weight with a scale and an offset for each block."""
     steps = data.astype(np.float32)
     if offset is not None:
         steps -= _over_blocks(offset, data.shape)
@@ -64,6 +68,7 @@ def constexpr_blockwise_shift_scale(data: Array, scale: Array, offset: Array | N
 
 @op
 def constexpr_cast(source_val: Array, output_dtype: str) -> Array:
+    """Return the weight, which the caller casts."""
     return source_val
 
 
@@ -71,7 +76,7 @@ def constexpr_cast(source_val: Array, output_dtype: str) -> Array:
 def constexpr_lut_to_dense(
     indices: Array, lut: Array, shape: Array | None = None, vector_axis: Array | None = None
 ) -> Array:
-    """Before iOS 18, `indices` are packed and `shape` is given. Now `lut` is [*groups, entry, vector]."""
+    """Look up a palettized weight. `lut` is [*groups, entry, vector]; before iOS 18, `indices` are packed bytes."""
     if shape is not None:
         codes = unpack_bits(indices.reshape(-1), lut.size.bit_length() - 1, math.prod(ints(shape)))
         return lut[codes].reshape(ints(shape))
@@ -84,7 +89,7 @@ def constexpr_lut_to_dense(
 
 @op
 def constexpr_sparse_to_dense(nonzero_data: Array, mask: Array, shape: Array | None = None) -> Array:
-    """Before iOS 18, `mask` is packed bytes and `shape` is given."""
+    """Spread the nonzero values over their mask. Before iOS 18, `mask` is packed bytes and `shape` is given."""
     if shape is not None:
         mask = unpack_bits(mask.reshape(-1), 1, math.prod(ints(shape))).reshape(ints(shape))
     return _spread(mask, nonzero_data)
@@ -94,6 +99,7 @@ def constexpr_sparse_to_dense(nonzero_data: Array, mask: Array, shape: Array | N
 def constexpr_lut_to_sparse(
     indices_mask: Array, indices_nonzero_data: Array, lut: Array, vector_axis: Array | None = None
 ) -> list[Array]:
+    """Look up a sparse palettized weight, and return its mask and nonzero values."""
     dense = constexpr_lut_to_dense(_spread(indices_mask, indices_nonzero_data), lut, None, vector_axis)
     mask = indices_mask if vector_axis is None else indices_mask.repeat(lut.shape[-1], int(vector_axis))
     return [mask, dense[mask != 0]]
@@ -103,5 +109,6 @@ def constexpr_lut_to_sparse(
 def constexpr_sparse_blockwise_shift_scale(
     data_mask: Array, nonzero_data: Array, scale: Array, offset: Array | None = None
 ) -> list[Array]:
+    """Dequantise a sparse weight by blocks, and return its mask and nonzero values."""
     dense = constexpr_blockwise_shift_scale(_spread(data_mask, nonzero_data), scale, offset)
     return [data_mask, dense[data_mask != 0]]

@@ -47,7 +47,7 @@ class _Window:
         return [(n // 2, n - n // 2) if pad_type == "same" else (n - n // 2, n // 2) for n in totals]
 
     def views(self, x: Array, padding: Padding, fill: float = 0) -> Array:
-        """[batch, channels, *positions, *window]"""
+        """Return every window of padded `x`, as [batch, channels, *positions, *window]."""
         if any(before or after for before, after in padding):
             x = np.pad(x, [(0, 0), (0, 0), *padding], constant_values=fill)
         windows = np.lib.stride_tricks.sliding_window_view(x, self.spans, tuple(range(2, x.ndim)))
@@ -65,6 +65,7 @@ def conv(
     dilations: Array | None = None,
     groups: Array | int = 1,
 ) -> Array:
+    """Convolve, as one matrix product over the windows."""
     window, rank = _Window.of(weight.shape[2:], strides, dilations), x.ndim - 2
     views = window.views(x, window.padding(x, pad_type, pad))
     positions = views.shape[2 : 2 + rank]
@@ -86,7 +87,10 @@ def conv_transpose(
     dilations: Array | None = None,
     groups: Array | int = 1,
 ) -> Array:
-    window, sizes, count = _Window.of(weight.shape[2:], strides, dilations), x.shape[2:], int(groups)
+    """Apply a transposed convolution, one tap at a time."""
+    window = _Window.of(weight.shape[2:], strides, dilations)
+    sizes = x.shape[2:]
+    count = int(groups)
     reach = [(size - 1) * stride + 1 for size, stride in zip(sizes, window.strides, strict=True)]
     full = [length + span - 1 for length, span in zip(reach, window.spans, strict=True)]
     crops = _pairs(pad if pad_type == "custom" else None, len(sizes))
@@ -113,7 +117,7 @@ def conv_transpose(
 
 
 def _overhang(x: Array, window: _Window, padding: Padding) -> Padding:
-    """What `ceil_mode` adds, for a last window that starts before the padding at the end."""
+    """Return the padding that `ceil_mode` adds, for a last window that starts before the padding at the end."""
     extra = []
     for size, span, stride, (before, after) in zip(
         x.shape[2:], window.spans, window.strides, padding, strict=True
@@ -126,11 +130,10 @@ def _overhang(x: Array, window: _Window, padding: Padding) -> Padding:
 
 
 def _pooled(x: Array, window: _Window, padding: Padding, ceil_mode: bool, fill: float = 0) -> Array:
-    """[batch, channels, *positions, the values of a window]"""
+    """Return each pooling window, flat, as [batch, channels, *positions, values]."""
     if ceil_mode:
-        padding = [
-            (a, b + more) for (a, b), (_, more) in zip(padding, _overhang(x, window, padding), strict=True)
-        ]
+        extra = _overhang(x, window, padding)
+        padding = [(before, after + more) for (before, after), (_, more) in zip(padding, extra, strict=True)]
     views = window.views(x, padding, fill)
     return views.reshape(*views.shape[: x.ndim], -1)
 
@@ -144,6 +147,7 @@ def max_pool(
     pad: Array | None = None,
     ceil_mode: bool = False,
 ) -> Array:
+    """Return the maximum of each window."""
     window = _Window.of(ints(kernel_sizes), strides)
     return np.asarray(_pooled(x, window, window.padding(x, pad_type, pad), ceil_mode, -np.inf).max(-1))
 
@@ -157,6 +161,7 @@ def l2_pool(
     pad: Array | None = None,
     ceil_mode: bool = False,
 ) -> Array:
+    """Return the L2 norm of each window."""
     window = _Window.of(ints(kernel_sizes), strides)
     return np.asarray(np.sqrt(_pooled(x * x, window, window.padding(x, pad_type, pad), ceil_mode).sum(-1)))
 
@@ -171,12 +176,12 @@ def avg_pool(
     ceil_mode: bool = False,
     exclude_padding_from_average: bool = False,
 ) -> Array:
+    """Return the mean of each window."""
     window = _Window.of(ints(kernel_sizes), strides)
     padding = window.padding(x, pad_type, pad)
     counted = np.pad(
         np.ones_like(x[:1, :1]), [(0, 0), (0, 0), *padding], constant_values=not exclude_padding_from_average
     )
     overhang = _overhang(x, window, padding) if ceil_mode else _pairs(None, len(padding))
-    return np.asarray(
-        _pooled(x, window, padding, ceil_mode).sum(-1) / _pooled(counted, window, overhang, False).sum(-1)
-    )
+    sums = _pooled(x, window, padding, ceil_mode).sum(-1)
+    return np.asarray(sums / _pooled(counted, window, overhang, False).sum(-1))

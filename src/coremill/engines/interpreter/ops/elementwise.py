@@ -58,22 +58,25 @@ for _name, _ufunc in (UNARY | BINARY).items():
 
 @op
 def cast(x: Array, dtype: str) -> Array:
-    """Every result is cast to its declared type, which is `dtype`."""
+    """Return `x`, as the caller casts every result to its declared type."""
     return x
 
 
 @op
 def clip(x: Array, alpha: Array, beta: Array) -> Array:
+    """Return x clipped to [alpha, beta]."""
     return np.minimum(np.maximum(x, alpha), beta)
 
 
-ERF_SLOPE, ERF_TAIL = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+ERF_SLOPE = 0.3275911
+ERF_TAIL = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 @op
 def erf(x: Array) -> Array:
-    """Abramowitz and Stegun 7.1.26, within 2e-7; near zero, where that is too coarse, the series."""
-    t, (a, b, c, d, e) = 1 / (1 + ERF_SLOPE * np.abs(x)), ERF_TAIL
+    """Return erf(x) by Abramowitz and Stegun 7.1.26, within 2e-7. Near zero, that is too coarse, so use a series."""
+    t = 1 / (1 + ERF_SLOPE * np.abs(x))
+    a, b, c, d, e = ERF_TAIL
     tail = t * (a + t * (b + t * (c + t * (d + t * e))))
     squared = x * x
     series = x * (1.1283791671 + squared * (-0.3761263890 + squared * 0.1128379167))
@@ -82,29 +85,35 @@ def erf(x: Array) -> Array:
 
 @op
 def inverse(x: Array, epsilon: Scalar = 1e-4) -> Array:
+    """Return 1 / (x + epsilon)."""
     return np.reciprocal(np.add(x, epsilon))
 
 
 @op
 def log(x: Array, epsilon: Scalar = 1e-45) -> Array:
+    """Return log(x + epsilon)."""
     return np.log(np.add(x, epsilon))
 
 
 @op
 def rsqrt(x: Array, epsilon: Scalar = 1e-12) -> Array:
+    """Return 1 / sqrt(x + epsilon)."""
     return np.reciprocal(np.sqrt(np.add(x, epsilon)))
 
 
 @op
 def round(x: Array) -> Array:
+    """Round to the nearest integer, with ties to even."""
     return np.round(x)
 
 
 @op
 def select(cond: Array, a: Array, b: Array) -> Array:
+    """Return `a` where `cond` holds, and `b` elsewhere."""
     return np.where(cond, a, b)
 
 
 @op
 def threshold(x: Array, alpha: Array) -> Array:
+    """Return max(x, alpha)."""
     return np.maximum(x, alpha)

@@ -23,6 +23,7 @@ def gather(
     batch_dims: Array | int = 0,
     validate_indices: bool = False,
 ) -> Array:
+    """Take `indices` along `axis`, separately for each of the leading `batch_dims`."""
     at = int(axis) % x.ndim
     if batch_dims == 0:
         return x.take(indices, at)
@@ -33,11 +34,13 @@ def gather(
 def gather_along_axis(
     x: Array, indices: Array, axis: Array | int = 0, validate_indices: bool = False
 ) -> Array:
+    """Take one element along `axis` for each of `indices`."""
     return np.take_along_axis(x, indices, int(axis))
 
 
 @moving_op
 def gather_nd(x: Array, indices: Array, batch_dims: Array | int = 0, validate_indices: bool = False) -> Array:
+    """Take the slices whose coordinates are on the last axis of `indices`."""
     batches = np.indices(indices.shape[:-1], sparse=True)[: int(batch_dims)]
     return np.asarray(x[*batches, *np.moveaxis(indices, -1, 0)])
 
@@ -60,6 +63,7 @@ def scatter(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Array:
+    """Combine `updates` into the slices of `data` at `indices` along `axis`."""
     return _scattered(data, (*[slice(None)] * (int(axis) % data.ndim), indices), updates, mode)
 
 
@@ -72,6 +76,7 @@ def scatter_along_axis(
     mode: str = "add",
     validate_indices: bool = False,
 ) -> Array:
+    """Combine each of `updates` into one element along `axis`."""
     index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[int(axis)] = indices
     return _scattered(data, tuple(index), updates, mode)
@@ -81,4 +86,5 @@ def scatter_along_axis(
 def scatter_nd(
     data: Array, indices: Array, updates: Array, mode: str = "add", validate_indices: bool = False
 ) -> Array:
+    """Combine `updates` into the slices whose coordinates are on the last axis of `indices`."""
     return _scattered(data, tuple(np.moveaxis(indices, -1, 0)), updates, mode)

@@ -8,6 +8,7 @@ from coremill.formats.tensors import Array
 
 
 def standardize(x: Array, axes: tuple[int, ...], epsilon: Scalar) -> Array:
+    """Normalise to zero mean and unit variance over `axes`."""
     total = np.add.reduce(x, axes, keepdims=True)
     share = total.size / max(x.size, 1)
     centered = x - total * share
@@ -29,6 +30,7 @@ def layer_norm(
     beta: Array | None = None,
     epsilon: Scalar = 1e-5,
 ) -> Array:
+    """Normalise over `axes`, then scale and shift."""
     over = tuple(range(x.ndim)) if axes is None else tuple(axis % x.ndim for axis in ints(axes))
     return _affine(standardize(x, over, epsilon), gamma, beta, over)
 
@@ -37,6 +39,7 @@ def layer_norm(
 def instance_norm(
     x: Array, gamma: Array | None = None, beta: Array | None = None, epsilon: Scalar = 1e-5
 ) -> Array:
+    """Normalise each channel over its spatial axes, then scale and shift."""
     return _affine(standardize(x, tuple(range(2, x.ndim)), epsilon), gamma, beta, (1,))
 
 
@@ -49,12 +52,14 @@ def batch_norm(
     beta: Array | None = None,
     epsilon: Scalar = 1e-5,
 ) -> Array:
+    """Normalise each channel by a given mean and variance, then scale and shift."""
     deviation = np.sqrt(np.add(per_channel(variance, x), epsilon))
     return _affine((x - per_channel(mean, x)) / deviation, gamma, beta, (1,))
 
 
 @op
 def l2_norm(x: Array, epsilon: Scalar = 1e-6) -> Array:
+    """Divide by the L2 norm over the last three axes."""
     return np.asarray(x / np.sqrt(np.add(np.sum(x * x, (-3, -2, -1), keepdims=True), epsilon)))
 
 
@@ -62,6 +67,7 @@ def l2_norm(x: Array, epsilon: Scalar = 1e-6) -> Array:
 def local_response_norm(
     x: Array, size: Array, alpha: Scalar = 1e-4, beta: Scalar = 0.75, k: Scalar = 1.0
 ) -> Array:
+    """Divide by a power of the sum of squares over `size` neighbouring channels."""
     width = int(size)
     squares = np.pad(x * x, [(0, 0), (width // 2, (width - 1) // 2), *[(0, 0)] * (x.ndim - 2)])
     sums = np.lib.stride_tricks.sliding_window_view(squares, width, 1).sum(-1)

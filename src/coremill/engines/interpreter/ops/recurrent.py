@@ -33,7 +33,7 @@ def _scan(
     direction: str,
     output_sequence: bool,
 ) -> list[Array]:
-    """The outputs are in the order in which they are made, in either direction."""
+    """Run `step` over a sequence. The outputs are in the order in which they are made, in either direction."""
     order = slice(None, None, choose({"forward": 1, "reverse": -1}, direction))
     history = []
     for drive in driven[order]:
@@ -53,6 +53,8 @@ def rnn(
     output_sequence: bool = False,
     activation: str = "tanh",
 ) -> list[Array]:
+    """Run a plain recurrent layer, and return its outputs and last hidden state."""
+
     def step(drive: Array, hidden: Array) -> States:
         return [_activation(activation)(drive + hidden @ weight_hh.T)]
 
@@ -71,8 +73,9 @@ def gru(
     recurrent_activation: str = "sigmoid",
     activation: str = "tanh",
 ) -> list[Array]:
-    """The reset gate acts before the product, as in coremltools' tests and unlike in torch."""
-    gate, (to_reset, to_new, to_update) = _activation(recurrent_activation), np.split(weight_hh, 3)
+    """Run a GRU. The reset gate acts before the product, as in coremltools' tests and unlike in torch."""
+    gate = _activation(recurrent_activation)
+    to_reset, to_new, to_update = np.split(weight_hh, 3)
 
     def step(drive: Array, hidden: Array) -> States:
         reset, new, update = np.split(drive, 3, -1)
@@ -102,6 +105,7 @@ def lstm(
     activation: str = "tanh",
     clip: Scalar = np.inf,
 ) -> list[Array]:
+    """Run an LSTM in one direction or both, and return its outputs and last hidden and cell states."""
     gate, squash, emit = map(_activation, (recurrent_activation, cell_activation, activation))
 
     def one_way(

@@ -17,7 +17,7 @@ _GRIDS = {
 
 
 def _nearest(x: Array, sizes: Shape, within_pixel: float) -> Array:
-    """`sizes` are for the last axes. A new pixel copies the old one under its corner (0) or centre (0.5)."""
+    """Resize the last axes to `sizes`. A new pixel copies the old one under its corner (0) or centre (0.5)."""
     for axis, new in enumerate(sizes, -len(sizes)):
         x = x.take(((np.arange(new) + within_pixel) * x.shape[axis] / new).astype(np.intp), axis)
     return x
@@ -39,6 +39,7 @@ def _scaled(x: Array, height: Scalar, width: Scalar) -> Shape:
 
 @op
 def resize_nearest_neighbor(x: Array, target_size_height: Array, target_size_width: Array) -> Array:
+    """Resize to a given size by the nearest pixel."""
     return _nearest(x, (int(target_size_height), int(target_size_width)), 0.5)
 
 
@@ -46,6 +47,7 @@ def resize_nearest_neighbor(x: Array, target_size_height: Array, target_size_wid
 def upsample_nearest_neighbor(
     x: Array, scale_factor_height: Scalar = 1, scale_factor_width: Scalar = 1
 ) -> Array:
+    """Scale by given factors, by the nearest pixel."""
     return _nearest(x, _scaled(x, scale_factor_height, scale_factor_width), 0)
 
 
@@ -53,6 +55,7 @@ def upsample_nearest_neighbor(
 def resize_bilinear(
     x: Array, target_size_height: Scalar = 1, target_size_width: Scalar = 1, sampling_mode: str = "DEFAULT"
 ) -> Array:
+    """Resize to a given size by bilinear interpolation."""
     return _linear(x, (int(target_size_height), int(target_size_width)), sampling_mode)
 
 
@@ -64,6 +67,7 @@ def upsample_bilinear(
     align_corners: bool = True,
     half_pixel_centers: bool = True,
 ) -> Array:
+    """Scale by given factors, by bilinear interpolation."""
     mode = "STRICT_ALIGN_CORNERS" if align_corners else "UNALIGN_CORNERS" if half_pixel_centers else "DEFAULT"
     return _linear(x, _scaled(x, scale_factor_height, scale_factor_width), mode)
 
@@ -76,10 +80,9 @@ def resize(
     interpolation_mode: str = "LINEAR",
     sampling_mode: str = "DEFAULT",
 ) -> Array:
-    count, is_linear = (
-        int(resized_dims),
-        choose({"LINEAR": True, "NEAREST_NEIGHBOR": False}, interpolation_mode),
-    )
+    """Resize the last `resized_dims` axes. A size of 0 keeps the old one."""
+    count = int(resized_dims)
+    is_linear = choose({"LINEAR": True, "NEAREST_NEIGHBOR": False}, interpolation_mode)
     sizes = tuple(new or old for new, old in zip(ints(shape)[-count:], x.shape[-count:], strict=True))
     if not is_linear and sampling_mode != "DEFAULT":
         raise UnsupportedError(
@@ -110,7 +113,9 @@ def resample(
     coordinates_mode: str,
     align_corners: bool,
 ) -> Array:
-    (height, width), coordinates = x.shape[-2:], coordinates.astype(np.float32)
+    """Sample an image at given coordinates, as torch's `grid_sample` does."""
+    height, width = x.shape[-2:]
+    coordinates = coordinates.astype(np.float32)
     if coordinates_mode != "unnormalized":
         lowest = choose({"normalized_minus_one_to_one": -1, "normalized_zero_to_one": 0}, coordinates_mode)
         shares, sizes = (coordinates - lowest) / (1 - lowest), np.array([width, height], np.float32)
@@ -145,6 +150,7 @@ def affine(
     coordinates_mode: str,
     align_corners: bool,
 ) -> Array:
+    """Warp an image by an affine transform."""
     across, down = np.meshgrid(np.linspace(-1, 1, int(output_width)), np.linspace(-1, 1, int(output_height)))
     grid = np.stack([across, down, np.ones_like(down)], -1) @ transform_matrix.reshape(-1, 1, 2, 3).mT
     return resample(x, grid, sampling_mode, padding_mode, padding_value, coordinates_mode, align_corners)

@@ -16,6 +16,7 @@ def slice_index(
     end_mask: Array | None = None,
     squeeze_mask: Array | None = None,
 ) -> Index:
+    """Convert MIL's slice parameters to a numpy index."""
     rank = begin.size
     steps = [1] * rank if stride is None else stride.tolist()
     masks = (
@@ -32,7 +33,7 @@ def slice_index(
 
 
 def assign(target: Array, index: Index, update: Array) -> Array:
-    """Unlike numpy, never broadcast: a slice that runs past the end is an error."""
+    """Write `update` into a slice. Unlike numpy, never broadcast: a slice that runs past the end is an error."""
     place = target[*index, ...]
     if place.shape != update.shape and (place.size, update.size) != (1, 1):
         raise ValueError(f"the update has shape {list(update.shape)}, but the slice has {list(place.shape)}")
@@ -50,6 +51,7 @@ def slice_by_index(
     end_mask: Array | None = None,
     squeeze_mask: Array | None = None,
 ) -> Array:
+    """Slice by bounds and strides."""
     return x[*slice_index(begin, end, stride, begin_mask, end_mask, squeeze_mask), ...]
 
 
@@ -64,11 +66,13 @@ def slice_update(
     end_mask: Array | None = None,
     squeeze_mask: Array | None = None,
 ) -> Array:
+    """Return a copy of `x` with a slice replaced."""
     return assign(x.copy(), slice_index(begin, end, stride, begin_mask, end_mask, squeeze_mask), update)
 
 
 @moving_op
 def slice_by_size(x: Array, begin: Array, size: Array) -> Array:
+    """Slice by starts and sizes. A size of -1 runs to the end."""
     starts = [
         first + length if first < 0 else first for first, length in zip(ints(begin), x.shape, strict=True)
     ]
@@ -77,17 +81,20 @@ def slice_by_size(x: Array, begin: Array, size: Array) -> Array:
 
 @moving_op
 def crop(x: Array, crop_height: Array, crop_width: Array) -> Array:
+    """Crop the last two axes."""
     (top, bottom), (left, right) = ints(crop_height), ints(crop_width)
     return x[..., top : x.shape[-2] - bottom, left : x.shape[-1] - right]
 
 
 @moving_op
 def read_state(input: Array) -> Array:
+    """Return the state's own array."""
     return input
 
 
 @moving_op
 def write_state(input: Array, data: Array) -> list[Array]:
+    """Copy `data` into the state."""
     if data is not input:
         np.copyto(input, data.reshape(input.shape))
     return []

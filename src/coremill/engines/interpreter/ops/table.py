@@ -16,8 +16,11 @@ _Function = TypeVar("_Function", bound=OpFunction)
 
 
 class OpDefinition:
+    """An op's function and parameters. An op that `moves` only rearranges values."""
+
     def __init__(self, function: OpFunction, moves: bool) -> None:
-        self.function, self.moves = function, moves
+        self.function = function
+        self.moves = moves
         inputs = inspect.signature(function).parameters.values()
         self.parameters = {item.name for item in inputs}
         self.required = {item.name for item in inputs if item.default is item.empty}
@@ -28,25 +31,29 @@ OPS: dict[str, OpDefinition] = {}
 
 
 def define(name: str, function: OpFunction) -> None:
+    """Add an op to the table under `name`."""
     OPS[name] = OpDefinition(function, moves=False)
 
 
 def op(function: _Function) -> _Function:
+    """Add a function to the table, under its own name."""
     define(function.__name__, function)
     return function
 
 
 def moving_op(function: _Function) -> _Function:
-    """An op that only moves values. Its result needs no rounding, and may be a view of an argument."""
+    """Add an op that only moves values. Its result needs no rounding, and may be a view of an argument."""
     OPS[function.__name__] = OpDefinition(function, moves=True)
     return function
 
 
 def ints(values: Any) -> tuple[int, ...]:
+    """Return an array's values as a flat tuple."""
     return tuple(values.reshape(-1).tolist())
 
 
 def choose(options: dict[str, Any], mode: str) -> Any:
+    """Return the option for `mode`, which must be one of them."""
     if mode not in options:
         raise ValueError(f"{mode!r} is not one of {', '.join(options)}")
     return options[mode]
