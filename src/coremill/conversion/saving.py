@@ -75,7 +75,9 @@ def _table_piece(
 
     scales: tuple[Constant | None, ...]
     if isinstance(weight, Constant):
-        values, palettes, scales = weight, None, (None, None)
+        values = weight
+        palettes = None
+        scales = (None, None)
     else:
         values = weight.inputs.get("indices") or weight.inputs["quantized_data"]
         palettes = weight.inputs.get("lut")
@@ -99,7 +101,8 @@ def table_entries(bundle: BundleBuilder) -> dict[str, TableEntry]:
         entries[table.name] = TableEntry(shape=(count, width), scale=table.scale, pieces=tuple(pieces))
     for file, tables in bundle.tables.items():
         for name, table in tables.items():
-            rows, (count, width) = table.rows, table.rows.shape
+            rows = table.rows
+            count, width = table.rows.shape
             key, bits = (rows.codes.name, rows.bits) if isinstance(rows, AffineTensor) else (table.name, None)
             entries[name] = TableEntry(file=file, key=key, shape=(count, width), scale=table.scale, bits=bits)
     return entries

@@ -27,7 +27,7 @@ _ACTIVATION_SCALES = {
 
 def _block_shape(codes: StoredTensor, scales: StoredTensor, stated: list[Shape]) -> Shape:
     """Return the shape of the block that one scale covers. The last blocks may be cut short."""
-    (rows, columns) = codes.shape
+    rows, columns = codes.shape
     grid = (*scales.shape, 1)[:2]
     for height, width in (*stated, (rows, columns), (1, columns), (1, columns // max(grid[1], 1) or 1)):
         if len(scales.shape) <= 2 and grid == (-(-rows // height), -(-columns // width)):

@@ -58,7 +58,10 @@ class SpillFile:
 
 def fit_int8(tensor: LazyTensor, dtype: DataType) -> tuple[Array, Array, float]:
     """Quantise each row to int8. Return the codes, the row scales, and the RMS error relative to the weights' RMS."""
-    codes, scales, error, energy = [], [], 0.0, 0.0
+    codes = []
+    scales = []
+    error = 0.0
+    energy = 0.0
     for block in tensor.blocks():
         rows = block.astype(np.float32).reshape(len(block), -1)
         largest = np.abs(rows).max(axis=1, keepdims=True)

@@ -57,7 +57,7 @@ class Forms:
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Apply RoPE to the whole last axis."""
         straight = x * cos
-        (first, second) = x.split(3, *[x.shape[3] // 2] * 2)
+        first, second = x.split(3, *[x.shape[3] // 2] * 2)
         return straight + concat([-second, first], -1) * sin
 
     def from_state(self, layer: Tensor) -> Tensor:

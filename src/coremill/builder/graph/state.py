@@ -30,7 +30,7 @@ class StateVariable:
     def write_rows(self, update: Tensor, row: int, slot: Tensor) -> None:
         """Do `state[row, :heads, slot : slot + T] = update[0]`, with the bounds that coremltools traces for that."""
         graph = self._declared.graph
-        (_, heads, tokens, _) = update.shape
+        _, heads, tokens, _ = update.shape
         length = graph.constant(1 if tokens == 1 else [tokens], slot.dtype)
         stop = graph.once(slot, lambda: slot + length)
         whole = self.value

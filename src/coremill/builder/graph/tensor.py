@@ -233,8 +233,8 @@ class Tensor:
         padding: tuple[int, int],
     ) -> Tensor:
         """Convolve (N, in, rows, time) along time, with a weight of [out, in / groups, 1, kernel]."""
-        (rows, channels, _, kernel) = weight.shape
-        (batch, width, height, length) = self.shape
+        rows, channels, _, kernel = weight.shape
+        batch, width, height, length = self.shape
         assert width % channels == 0, (self.shape, weight.name, weight.shape)
         steps = (length + sum(padding) - (kernel - 1) * dilation - 1) // stride + 1
         settings = {

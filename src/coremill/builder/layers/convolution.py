@@ -39,7 +39,7 @@ class Upsampling:
 
     def __call__(self, x: Tensor) -> Tensor:
         graph = x.graph
-        (_, channels, kernel) = self.weight.shape
+        _, channels, kernel = self.weight.shape
         crop = (kernel - self.stride) // 2
         shape = (1, channels, 1, x.shape[3] * self.stride)
         return graph.emit(

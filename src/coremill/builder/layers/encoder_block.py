@@ -25,7 +25,7 @@ def additive_mask(visible: Tensor) -> Tensor:
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     """Return the softmax of the attention scores, times `WEIGHT_SUM`.
 
-    It is written out and scaled because probabilities over thousands of keys fall under fp16's normal range.
+    It is written out and scaled because probabilities over thousands of keys underflow fp16's normal range (N8).
     """
     scores = q.matmul(k, transpose_y=True).unscaled()
     if mask is not None:

@@ -182,7 +182,9 @@ class _BackwardPass:
         leaves = {
             v.name: torch.tensor(known[v.name], requires_grad=v.name not in given) for v in layer.inputs
         }
-        values, products, inputs = dict(leaves), {}, {}
+        values = dict(leaves)
+        products = {}
+        inputs = {}
         for operation, arguments, result in ops.run(values):
             if operation.name in convs:
                 products[operation.name] = result.requires_grad_()

@@ -15,8 +15,8 @@ from coremill.formats.tensors import Array
 from coremill.formats.tensors.casting import FP16_MAX
 from coremill.utils import progress
 
-_CEILING = 16384.0  # a quarter of fp16's range, as other inputs will peak higher than the sample
-_FLOOR = 2.0**-7  # at this RMS, fewer than 1% of normally distributed values are subnormal
+_CEILING = 16384.0  # N4: a quarter of fp16's range, as other inputs will peak higher than the sample
+_FLOOR = 2.0**-7  # N8: at this RMS, fewer than 1% of normally distributed values are subnormal
 _RAISED_CEILING = 1024.0
 _HIGHEST_EXPONENT = 8  # a norm's epsilon grows with the square of the scale, and must stay within fp16
 

@@ -62,7 +62,9 @@ def cut(
     """Split a function into slices, by default one for each conv. The values in `kept` outlive the last slice."""
     operations = function.operations
     starts = sorted({0, *(index for index, operation in enumerate(operations) if starts_at(operation))})
-    pieces, needed, stop = [], set(kept), len(operations)
+    pieces = []
+    needed = set(kept)
+    stop = len(operations)
     for start in reversed(starts):
         run = operations[start:stop]
         live = frozenset(variable.name for variable in needed)
