@@ -2,7 +2,7 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import coremill
-from coremill.checks.report import page as charts
+from coremill.checks.report import charts
 from coremill.checks.report.page import write_page
 from tests.checks.verification.test_layers import inflate
 from tests.support.commands import assert_refused, run
