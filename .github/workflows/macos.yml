@@ -46,5 +46,5 @@ jobs:
         with:
           name: doctor
           path: reports
-      - run: make test PYTHON=python
+      - run: make test-all PYTHON=python
         if: ${{ !cancelled() }}

@@ -22,16 +22,16 @@ def execute(tmp_path_factory):
     data = tmp_path_factory.mktemp("swift-data")
     environment = os.environ | {"COREMILL_PYTHON": sys.executable, "XDG_DATA_HOME": str(data)}
 
-    def execute(*command, stdin="", cwd=ROOT, **variables):
+    def execute(*command, stdin="", stdout=subprocess.PIPE, cwd=ROOT, **variables):
         done = subprocess.run(
             [*map(str, command)],
-            input=stdin,
-            capture_output=True,
-            text=True,
+            input=stdin.encode(),
+            stdout=stdout,
+            stderr=subprocess.PIPE,
             cwd=cwd,
             env=environment | variables,
         )
-        return Finished(done.returncode, done.stdout, done.stderr)
+        return Finished(done.returncode, (done.stdout or b"").decode(), done.stderr.decode())
 
     return execute
 

@@ -1,4 +1,4 @@
-"""Bundles for the Swift tests, with what Python and transformers make of them. The Swift tests run this."""
+"""Bundles for the Swift tests, with what Python and transformers make of them."""
 
 import json
 import sys
@@ -13,6 +13,8 @@ from tests.pipelines.text.test_parity import MODELS
 from tests.support import vocabularies
 from tests.support.checkpoints import SPECIAL_TOKENS, random_ids, save_tiny, save_tokenizer
 from tests.support.mlx_exports import WIDE, export
+from tests.swift import input_fixtures
+from tests.swift.draws import swifts_draws
 
 CONTEXT, BATCH = 44, 8
 MARGIN = 0.02  # between the two best logits, so that rounding to fp16 cannot change a token
@@ -115,14 +117,16 @@ def convert_all(folder):
         zipfile.ZipFile(stored).extractall(folder / "v1" / stored.stem)
         if not stored.stem.startswith(("pointer", "plapre", "surya", "native-speaker")):
             yield f"v1/{stored.stem}/bundle"
-    zipfile.ZipFile(stored.parents[1] / "v2" / "native-vision.zip").extractall(folder / "vision")
+    for stored in (Path(__file__).parents[1] / "formats" / "v2").glob("*.zip"):
+        zipfile.ZipFile(stored).extractall(folder / "v2" / stored.stem)
 
 
 def samples(folder):
     """The bundle's logits are fp32, so both hosts sample from the same scores."""
     bundle = coremill.load(folder / "fp32", "portable")
     for seed, options in enumerate(SAMPLINGS * 2):
-        made = bundle.generate([5, 6, 7], max_tokens=20, end_ids=[0], seed=seed, **options)
+        with swifts_draws():
+            made = bundle.generate([5, 6, 7], max_tokens=20, end_ids=[0], seed=seed, **options)
         yield {"seed": seed, "tokens": made.tokens, "text": made.text, **options}
 
 
@@ -163,9 +167,9 @@ def texts(folder):
         }
 
 
-if __name__ == "__main__":
+def write_all(root):
     transformers.logging.disable_progress_bar()
-    root = Path(sys.argv[1])
     expected = {"replies": {name: replies(root / name) for name in convert_all(root)}}
     expected |= {"samples": list(samples(root)), "toolPrompt": tool_prompt(root), "texts": list(texts(root))}
+    expected |= {name: list(getattr(input_fixtures, name)()) for name in ("danish", "strips", "backdrops")}
     (root / "expected.json").write_text(json.dumps(expected))

@@ -1,5 +1,11 @@
 """`coremill-swift` beside `coremill`. The library's own tests are in swift/Tests."""
 
+import os
+import pty
+import re
+from contextlib import suppress
+from functools import partial
+
 import pytest
 
 import coremill
@@ -7,8 +13,11 @@ from tests.conftest import SMOLLM2
 from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.sound import recording
+from tests.swift.comparing import stored, wav
 
 TIMES = {"prompt_seconds": 0, "decode_seconds": 0}
+CONTROL = r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 LONG = "A prompt of several blocks, with é and 語."
 
 
@@ -75,3 +84,52 @@ def test_bad_usage_and_bad_input_are_named(swift, tiny_bundle, tmp_path):
     assert_refused(swift("generate", tiny_bundle, "--prompt", "a", "--max-tokens", "many"), "--max-tokens")
     assert_refused(swift("generate", tmp_path, "--prompt", "a"), "has no coremill.json")
     assert_refused(swift("generate", tiny_bundle, "--prompt", "a" * 200), "context is 96")
+
+
+def test_control_codes_reach_a_pipe_but_not_a_terminal(swift, tiny_bundle):
+    asked = ["generate", tiny_bundle, "--prompt", "Hi", "--temperature", 1000, "--seed", 0, "--end-id", 0]
+    text = swift(*asked, "--json").json["text"]
+    assert re.search(CONTROL, text)
+    terminal, device = pty.openpty()
+    swift(*asked, stdout=device)
+    os.close(device)
+    shown = b""
+    with os.fdopen(terminal, "rb", buffering=0) as screen, suppress(OSError):  # its end is an error
+        while piece := screen.read(4096):
+            shown += piece
+    assert (
+        shown.decode().replace("\r\n", "\n")
+        == re.sub(CONTROL, lambda code: f"\\u{ord(code[0]):04x}", text) + "\n"
+    )
+    assert swift(*asked).out == text + "\n"
+    assert_refused(swift("generate", "\x1b[2J", "--prompt", "Hi"), "\\u001b[2J has no coremill.json")
+
+
+@pytest.fixture
+def speak(swift, tmp_path):
+    bundle = stored("v1/plapre-sound", tmp_path)
+    return partial(swift, "speak", bundle, "--max-tokens", 12, "--seed", 0)
+
+
+def test_an_output_never_replaces_an_input_or_a_bundles_file(speak, tmp_path):
+    voice = wav(tmp_path / "voice.wav", recording(30000), 24000)
+    owned = [next(tmp_path.rglob(name)) for name in ("coremill.json", "weight.bin", "tokenizer.json")]
+    for target in (voice, *owned):
+        before = target.read_bytes()
+        (link := tmp_path / f"to-{target.stem}.wav").symlink_to(target)
+        refused = speak("Hej", "--speaker", voice, "-o", link)
+        assert_refused(refused, "is also an input" if target == voice else "belongs to a bundle")
+        assert target.read_bytes() == before
+
+
+def test_an_output_keeps_links_and_modes(speak, tmp_path):
+    private, link, twin = (tmp_path / f"{name}.wav" for name in ("private", "link", "twin"))
+    private.touch(0o640)
+    link.symlink_to(private.name)
+    (abandoned := tmp_path / ".coremill-swift-0.tmp").touch()
+    assert len(speak("Hej du. Hej!", "-o", link, "--json").json["utterances"]) == 2
+    assert link.is_symlink() and private.stat().st_mode & 0o777 == 0o640 and not abandoned.exists()
+    longer = private.read_bytes()
+    twin.hardlink_to(private)
+    assert len(speak("Hej du. Hej!", "-o", twin, "--json", "--no-split-sentences").json["utterances"]) == 1
+    assert twin.samefile(private) and 44 < len(private.read_bytes()) < len(longer)

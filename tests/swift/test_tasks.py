@@ -19,46 +19,11 @@ from tests.support.mega_asr import recordings
 from tests.support.sound import recording
 from tests.support.speech import RATE, clip
 from tests.support.vision import noise, save_tiny_idefics
+from tests.swift.comparing import EXACTLY, assert_same, ppm, stored, wav
+from tests.swift.draws import swifts_draws
+from tests.swift.input_fixtures import receipt
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
-
-STORED = Path(__file__).parents[1] / "formats"
-# Core ML gives an output in its port's fp16, and `portable` gives Python more digits. On `fp16` both get the same.
-EXACTLY = {"within": 1e-6, "engine": "fp16"}
-TIMES = ("prompt_seconds", "decode_seconds", "latency_ms")
-
-
-def leaves(value, path=""):
-    if not isinstance(value, dict | list):
-        return {path: value}
-    if not value:
-        return {path: "empty"}
-    pairs = value.items() if isinstance(value, dict) else enumerate(value)
-    return {k: v for key, item in pairs if key not in TIMES for k, v in leaves(item, f"{path}/{key}").items()}
-
-
-def assert_same(swift, *arguments, within=0.002, engine="portable"):
-    """Ids and texts are equal, and other numbers near."""
-    ours = swift(*arguments, "--json", COREMILL_STAND_IN_ENGINE=engine)
-    pythons = run(*arguments, "--json", "--engine", engine)
-    assert ours.status == pythons.status == 0, ours.err + pythons.err
-    assert leaves(ours.json) == pytest.approx(leaves(pythons.json), abs=within)
-    return ours.json
-
-
-def wav(path, samples, rate=RATE):
-    soundfile.write(path, samples, rate, "FLOAT")
-    return path
-
-
-def ppm(path, picture):
-    picture.save(path)
-    return path
-
-
-def stored(name, tmp_path):
-    shutil.unpack_archive(STORED / f"{name}.zip", tmp_path / name)
-    return tmp_path / name / "bundle"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +47,7 @@ def test_embed_takes_a_file_and_names_what_is_wrong(swift, tmp_path):
     (lines := tmp_path / "lines.txt").write_bytes("one\r\n\r\ntwo".encode("utf-8-sig"))
     options = ["--file", lines, "--dimensions", 5, "--no-normalize"]
     assert np.shape(assert_same(swift, "embed", bundle, *options, **EXACTLY)) == (3, 5)
-    assert "was cut" in swift("embed", bundle, "word " * 99).err
+    assert_same(swift, "embed", bundle, "word " * 99, "--truncate", **EXACTLY)
     assert_refused(swift("embed", bundle, "a", "--prompt-name", "answer"), "query")
     assert_refused(swift("generate", bundle, "--raw", "--prompt", "a"), "generates no tokens")
 
@@ -90,8 +55,9 @@ def test_embed_takes_a_file_and_names_what_is_wrong(swift, tmp_path):
 def test_decide(swift, pointer_bundle, tmp_path):
     forged = {"state": {"é <|turn> <|image|>": [True, None, 1.5, {"a": []}]}, "use_case": " routing "}
     long = REQUEST | {"state": "word " * 99}
+    huge = REQUEST | {"state": "word " * 99_000}
     (file := tmp_path / "requests.jsonl").write_text(
-        "\n".join(map(json.dumps, [REQUEST, REQUEST | forged, long]))
+        "\n".join(map(json.dumps, [REQUEST, REQUEST | forged, long, huge]))
     )
     assert assert_same(swift, "decide", pointer_bundle, file, "--truncate", engine="fp16")[2][
         "state_truncated"
@@ -107,6 +73,12 @@ def test_ocr_on_a_grid(swift, qwen_bundle, surya_bundle, tmp_path):
     assert_same(swift, "ocr", qwen_bundle, *files, "--prompt", "Read <|im_end|>", "--max-tokens", 8)
     assert_same(swift, "ocr", surya_bundle, files[0], "--task", "block", "--max-tokens", 4)
     assert_refused(swift("ocr", qwen_bundle, files[0], "--task", "poem"), "layout")
+
+
+def test_a_receipt_is_read_in_pythons_strips(swift, qwen_bundle, tmp_path):
+    file = ppm(tmp_path / "receipt.ppm", receipt())
+    (found,) = assert_same(swift, "ocr", qwen_bundle, file, "--prompt", "Read", "--max-tokens", 2)
+    assert len(found["tokens"]) > 2
 
 
 @pytest.mark.parametrize("resample", range(6))
@@ -147,6 +119,17 @@ def test_transcribe_with_sound_in_the_prompt(swift, original_asr, tmp_path):
     assert_refused(swift("transcribe", bundle, wav(tmp_path / "nan.wav", clip(1) * np.nan)), "NaN")
 
 
+def test_a_piece_that_fills_the_context_is_halved_as_in_python(swift, original_asr, tmp_path):
+    bundle = coremill.convert(original_asr, tmp_path / "bundle", context=288).path
+    asked = ["transcribe", bundle, wav(tmp_path / "clip.wav", clip(10)), "--json"]
+    ours, pythons = (
+        [(each["start"], each["end"]) for each in done.json[0]["segments"]]
+        for done in (swift(*asked), run(*asked))
+    )
+    assert ours == pythons and len(ours) == 2
+    assert len(run(*asked, "--max-tokens", 1).json[0]["segments"]) == 1
+
+
 def test_the_router_chooses_as_in_python(swift, mega_bundle, tmp_path):
     files = [wav(tmp_path / f"{route}.wav", samples) for route, samples in recordings().items()]
     found = assert_same(swift, "transcribe", mega_bundle, *files, "--max-tokens", 4)
@@ -171,15 +154,27 @@ def test_transcribe_by_windows(swift, whisper_bundle, tmp_path, options):
     assert len(found["segments"]) > 1
 
 
+def test_whisper_follows_its_recipe(swift, whisper_bundle, tmp_path):
+    bundle = shutil.copytree(whisper_bundle, tmp_path / "bundle")
+    manifest = json.loads((bundle / "coremill.json").read_text())
+    manifest["recipe"]["translates"] = True
+    (bundle / "coremill.json").write_text(json.dumps(manifest))
+    loud = wav(tmp_path / "loud.wav", clip(1) * 32768)
+    asked = ["transcribe", bundle, loud, "--max-tokens", 4, "--no-fallback", "--no-timestamps"]
+    assert assert_same(swift, *asked) != assert_same(swift, *asked, "--no-translate")
+    assert_refused(swift(*asked, "--context-text", "a" * 60), "this model takes 47")
+
+    manifest["recipe"]["silence"]["floor"] = 1.0
+    (bundle / "coremill.json").write_text(json.dumps(manifest))
+    assert assert_same(swift, *asked)[0]["segments"] == []
+
+
 def test_every_audio_layout_records_what_diagnose_accepts(swift, whisper_bundle, asr_bundle, tmp_path):
     file = wav(tmp_path / "clip.wav", clip(1.5))
     for name, bundle in (("windowed", whisper_bundle), ("prompted", asr_bundle)):
         assert swift("record", bundle, "--audio", file, "--language", "de", "-o", tmp_path / name).status == 0
         assert (found := run("diagnose", bundle, tmp_path / name)).status == 0, found.out
     assert swift("self-test", whisper_bundle).status == 0
-    assert_same(
-        swift, "transcribe", stored("v2/whisperkit", tmp_path), file, "--max-tokens", 6, "--no-fallback"
-    )
 
 
 @pytest.mark.parametrize("layout", ["native", "plapre"])
@@ -188,7 +183,7 @@ def test_speak(swift, plapre, sound_sources, tmp_path, layout):
     voice = ["--voice", "ida"]
     if layout == "native":
         voice = ["--speaker", wav(tmp_path / "voice.wav", recording(30000), 24000)]
-    asked = ["Hej <audio> du.  – Jeg er 21 år!", "--split-sentences", "--seed", 3, "--max-tokens", 70, *voice]
+    asked = ["Hej <audio> du.  – Jeg er 21 år!", "--seed", 3, "--max-tokens", 70, *voice]
     ours = swift(
         "speak", bundle, *asked, "-o", tmp_path / "ours.wav", "--json", COREMILL_STAND_IN_ENGINE="fp16"
     )
@@ -196,24 +191,12 @@ def test_speak(swift, plapre, sound_sources, tmp_path, layout):
     speaker = {"voice": "ida"} if layout == "plapre" else {"speaker": recording(30000)}
     opened = coremill.load(bundle, engine="fp16")
     speaker = speaker if "voice" in speaker else {"speaker": opened.encode_voice(speaker["speaker"])}
-    speech = opened.speak(asked[0], split_sentences=True, seed=3, max_tokens=70, **speaker)
+    with swifts_draws():
+        speech = opened.speak(asked[0], seed=3, max_tokens=70, **speaker)
     said = [(each.text, each.tokens) for each in speech.utterances]
     assert [(each["text"], each["tokens"]) for each in ours.json["utterances"]] == said and len(said) == 2
     # The vocoder's ports are fp16, so a last bit of the source can move a sample by a step of that type.
     np.testing.assert_allclose(soundfile.read(tmp_path / "ours.wav")[0], speech.audio, atol=0.001)
-
-
-def test_a_bundle_of_the_first_release_is_to_be_converted_again(swift, tmp_path):
-    picture, sound = ppm(tmp_path / "a.ppm", noise(64, 64)), wav(tmp_path / "a.wav", clip(1))
-    for name, *asked in (
-        ("surya", "ocr", picture),
-        ("native-vision", "ocr", picture),
-        ("embeds", "transcribe", sound),
-        ("plapre", "speak", "Hej", "-o", tmp_path / "hej.wav"),
-        ("pointer", "decide", "-"),
-    ):
-        done = swift(asked[0], stored(f"v1/{name}", tmp_path), *asked[1:], stdin=json.dumps(REQUEST))
-        assert_refused(done, "Convert the model again")
 
 
 def test_a_task_that_the_bundle_lacks_is_named(swift, tiny_bundle, plapre_bundles, tmp_path):

@@ -10,12 +10,12 @@ public final class ModelBundle: Sendable {
         public var computeUnits: MLComputeUnits
         /// Where downloads and compiled models are kept.
         public var storage: URL
-        /// In place of the bundle's own.
+        /// A tokenizer to use in place of the bundle's own.
         public var tokenizer: (any TextTokenizer)?
         /// Whether Core ML is asked to write its outputs into the same arrays at each step.
         public var reusesOutputArrays = true
 
-        /// The defaults suit an app on an iPhone.
+        /// Creates a configuration. The defaults suit an app on an iPhone.
         public init(
             computeUnits: MLComputeUnits = .cpuAndNeuralEngine, storage: URL = .coreMillStorage,
             tokenizer: (any TextTokenizer)? = nil
@@ -28,7 +28,12 @@ public final class ModelBundle: Sendable {
     public struct Progress: Sendable, Equatable {
         /// What is being done. The stages come in this order.
         public enum Stage: Sendable {
-            case downloading, compiling, loading
+            /// Files are being fetched from the hub.
+            case downloading
+            /// Packages are being compiled.
+            case compiling
+            /// Core ML is loading the decoder.
+            case loading
         }
 
         /// What is being done.
@@ -39,19 +44,25 @@ public final class ModelBundle: Sendable {
 
     /// How many tokens a prompt and its reply may have together.
     public let contextLength: Int
-    let generator: Generator
+    let runner: Runner
+    let tokenizer: (any TextTokenizer)?
+    /// The rows of the LM head that have no token. Heads are often padded.
+    let tokenless: [Int]
     let folder: BundleFolder
-    let configuration: Configuration
-    /// In a bundle with a router, the model that was chosen last.
-    let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
-    /// The cache of the last call, whose prompt the next may start with. A call that finds none makes its own.
+    private let configuration: Configuration
+    private let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
     private let idle = Mutex<Session?>(nil)
 
-    var manifest: Manifest { generator.runner.manifest }
+    var manifest: Manifest { runner.manifest }
 
-    private init(generator: Generator, folder: BundleFolder, configuration: Configuration) {
-        (self.generator, self.folder, self.configuration) = (generator, folder, configuration)
-        contextLength = generator.runner.ladder.last ?? folder.manifest.context
+    private init(runner: Runner, tokenizer: (any TextTokenizer)?, folder: BundleFolder, configuration: Configuration) {
+        self.runner = runner
+        self.tokenizer = tokenizer
+        self.folder = folder
+        self.configuration = configuration
+        contextLength = runner.ladder.last ?? folder.manifest.context
+        let rows = 0..<(runner.ladder.isEmpty ? 0 : folder.manifest.vocabulary)
+        tokenless = tokenizer.map { known in rows.filter { known.kind(of: $0) == nil } } ?? []
     }
 
     /// Loads the bundle in a folder. Its packages are compiled on the first load only.
@@ -74,8 +85,9 @@ public final class ModelBundle: Sendable {
         let tokenizer =
             try configuration.tokenizer
             ?? manifest.text.tokenizer.map {
-                let (file, vision) = (folder.appendingPathComponent($0), try? manifest.recipes.vision?.result.get())
-                return try BundleTokenizer(file: file, settings: manifest.text, vision: vision)
+                try BundleTokenizer(
+                    file: folder.appendingPathComponent($0), settings: manifest.text,
+                    markup: Pipelines.promptMarkup(of: manifest))
             }
 
         var compiled: [String: URL] = [:]
@@ -91,8 +103,7 @@ public final class ModelBundle: Sendable {
             guard let shortest = runner.ladder.first else { return progress(Progress(stage: .loading, fraction: 1)) }
             _ = try runner.step(for: shortest) { progress(Progress(stage: .loading, fraction: $0)) }
         }
-        return ModelBundle(
-            generator: Generator(runner: runner, tokenizer: tokenizer), folder: bundle, configuration: configuration)
+        return ModelBundle(runner: runner, tokenizer: tokenizer, folder: bundle, configuration: configuration)
     }
 
     /// Loads a bundle from the hub. It is downloaded only if this device has no whole copy, so it then works offline.
@@ -111,46 +122,29 @@ public final class ModelBundle: Sendable {
         return try await load(contentsOf: folder, configuration: configuration, progress: progress)
     }
 
-    /// The sampling that the model's makers recommend, or the defaults if they name none.
-    public var recommendedOptions: GenerationOptions {
-        let own = manifest.text.sampling
-        var options = GenerationOptions(temperature: own?.temperature ?? 0, topK: own?.topK, topP: own?.topP ?? 1)
-        (options.minP, options.repetitionPenalty) = (own?.minP ?? 0, own?.repetitionPenalty ?? 1)
-        return options
-    }
-
-    /// The ids that ``generate(_:options:)`` would feed.
-    public func encode(_ prompt: Prompt, options: GenerationOptions = .init()) throws -> [Int] {
-        try generator.encode(prompt, options: options).ids
-    }
-
-    /// The whole reply. If its task is cancelled, it throws `CancellationError`.
-    public func generate(_ prompt: Prompt, options: GenerationOptions = .init()) async throws -> Generation {
-        try await stream(prompt, options: options).wholeResult()
-    }
-
-    /// The reply as it comes. Replies that run at once take turns, each with a KV cache of its own.
-    public func stream(_ prompt: Prompt, options: GenerationOptions = .init()) -> TextStream {
-        stream { [generator] in (try generator.encode(prompt, options: options), options) }
-    }
-
-    func stream(_ prepare: @escaping @Sendable () throws -> (EncodedPrompt, GenerationOptions)) -> TextStream {
-        TextStream { [self] emit in
-            let (prompt, options) = try prepare()
-            let session = idle.withLock { $0.take() } ?? Session()
-            defer { idle.withLock { $0 = session } }
-            return try await generator.reply(
-                to: prompt, options: options, in: session, on: generator.runner, emit: emit)
+    func neededTokenizer() throws -> any TextTokenizer {
+        guard let tokenizer else {
+            throw CoreMillError.unsupported("This bundle has no tokenizer. Give it ids, or a tokenizer of your own.")
         }
+        return tokenizer
     }
 
-    /// A conversation with a KV cache of its own.
-    /// - Parameters:
-    ///   - system: Instructions, which are kept however long it grows.
-    ///   - history: Earlier turns, such as those that an app has stored.
-    ///   - options: For every reply that is given no others.
-    /// - Returns: The chat, which has run nothing yet.
-    public func makeChat(system: String? = nil, history: [Message] = [], options: GenerationOptions = .init()) -> Chat {
-        Chat(self, messages: (system.map { [.system($0)] } ?? []) + history, options: options)
+    /// Lends `work` the KV cache of the last call, whose prompt the next may start with, or else a new one.
+    func withSession<Result>(_ work: (Session) async throws -> Result) async rethrows -> Result {
+        let session = idle.withLock { $0.take() } ?? Session()
+        defer { idle.withLock { $0 = session } }
+        return try await work(session)
+    }
+
+    /// Loads the bundle of one of the manifest's routes. Only the last one stays loaded.
+    func model(of route: String) async throws -> ModelBundle {
+        if let last = routed.withLock({ $0.take() }), last.route == route {
+            routed.withLock { $0 = last }
+            return last.model
+        }
+        let model = try await Self.load(
+            contentsOf: folder.url.appendingPathComponent(route), configuration: configuration)
+        routed.withLock { $0 = (route, model) }
+        return model
     }
 }

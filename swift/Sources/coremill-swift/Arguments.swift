@@ -13,6 +13,7 @@ struct Arguments {
     private static let switches = [
         "--raw", "--json", "--help", "--normalize", "--no-normalize", "--truncate", "--translate", "--word-times",
         "--timestamps", "--no-timestamps", "--fallback", "--no-fallback", "--carry-text", "--split-sentences",
+        "--no-split-sentences", "--no-translate",
     ]
 
     private var words: [String] = []
@@ -79,7 +80,7 @@ extension Arguments {
         let files = try all("--prompt-file") { try? String(contentsOfFile: $0, encoding: .utf8) }
         let (texts, system) = (try all("--prompt") { $0 } + files, try value("--system", as: String.self))
         guard texts.count == 1 else { throw UsageError("Give one of --prompt and --prompt-file.") }
-        let pictures = try all("--image") { $0 }.map(Media.picture)
+        let pictures = try all("--image") { $0 }.map(Inputs.picture)
         guard try has("--raw") else {
             return .messages((system.map { [.system($0)] } ?? []) + [.user(texts[0], pictures: pictures)])
         }

@@ -10,21 +10,23 @@ enum Commands {
         Commands:
           generate             Stream a reply to one prompt.
           chat                 Talk with the model, a line at a time.
-          embed TEXT...        --file FILE, --prompt, --prompt-name, --dimensions, --[no-]normalize
-          transcribe WAV...    At 16 kHz. --language, --context-text, --translate, --word-times, --no-timestamps,
+          embed TEXT...        --file FILE, --prompt, --prompt-name, --dimensions, --[no-]normalize, --truncate
+          transcribe SOUND...  --language, --context-text, --[no-]translate, --word-times, --no-timestamps,
                                --no-fallback, --carry-text, --route, --temperature, --max-tokens
-          ocr PPM...           --task, --prompt, --max-tokens
-          speak TEXT -o WAV    --voice, --speaker WAV_OR_JSON, --split-sentences, --max-tokens, --temperature,
+          ocr PICTURE...       --task, --prompt, --max-tokens
+          speak TEXT -o WAV    --voice, --speaker SOUND_OR_JSON, --no-split-sentences, --max-tokens, --temperature,
                                --top-k, --top-p, --seed
           decide REQUEST       A JSON or JSON Lines file, or - for standard input. --truncate
-          record -o FOLDER     Save every call for `coremill diagnose`: of a prompt, or of --audio WAV [--language].
+          record -o FOLDER     Save every call for `coremill diagnose`: of a prompt, or of --audio SOUND [--language].
           self-test            Replay the bundle's self-test, and exit 1 if it fails.
 
         The bundle:  a folder, or --hub OWNER/NAME [--endpoint URL]; --compute-units, --storage FOLDER
-        The prompt:  --prompt TEXT or --prompt-file FILE; --raw, --system TEXT, --image PPM, --template-var NAME=VALUE
+        The prompt:  --prompt TEXT or --prompt-file FILE; --raw, --system TEXT, --image PICTURE, --template-var NAME=VALUE
         The reply:   --max-tokens, --stop TEXT, --end-id, --temperature, --top-k, --top-p, --min-p, --seed,
                      --repetition-penalty, --presence-penalty, --frequency-penalty
         Results:     --json
+
+        On Linux, a PICTURE is a binary PPM file, and a SOUND is a WAV file at the model's rate.
 
         """
 
@@ -34,14 +36,10 @@ enum Commands {
         static let engine = "coreml"
     #endif
 
-    static func say(_ text: String, to file: FileHandle = .standardOutput) {
-        try? file.write(contentsOf: Data(text.utf8))
-    }
-
     static func main() async {
         do {
             var arguments = try Arguments(CommandLine.arguments.dropFirst())
-            if try arguments.has("--help") { return say(usage) }
+            if try arguments.has("--help") { return Console.say(usage) }
             switch try arguments.word("COMMAND") {
             case "generate": try await generate(&arguments)
             case "chat": try await chat(&arguments)
@@ -55,17 +53,17 @@ enum Commands {
             case let other: throw UsageError("There is no command \(other).")
             }
         } catch let error as UsageError {
-            say("Error: \(error.message) See coremill-swift --help.\n", to: .standardError)
+            Console.note("Error: \(error.message) See coremill-swift --help.")
             exit(2)
         } catch {
-            say("Error: \(error.localizedDescription)\n", to: .standardError)
+            Console.note("Error: \(error.localizedDescription)")
             exit(2)
         }
     }
 
     static func show(_ stream: TextStream) async throws -> Generation {
-        for try await piece in stream { say(piece) }
-        say("\n")
+        for try await piece in stream { Console.sayText(piece) }
+        Console.say("\n")
         return try await stream.result()
     }
 
@@ -73,19 +71,23 @@ enum Commands {
         let (prompt, options, asJSON) = try (arguments.prompt(), arguments.generationOptions(), arguments.has("--json"))
         let stream = try await arguments.bundle().stream(prompt, options: options)
         let reply = try await asJSON ? stream.result() : show(stream)
-        if asJSON { say("\(reply.json)\n") }
+        if asJSON { Console.say("\(reply.json)\n") }
     }
 
     static func chat(_ arguments: inout Arguments) async throws {
         let (system, options) = try (arguments.value("--system", as: String.self), arguments.generationOptions())
         let chat = try await arguments.bundle().makeChat(system: system, options: options)
+        var droppedBefore = 0
         while let line = readLine() {
             do {
                 let dropped = try await show(chat.stream(line)).droppedMessages
-                if dropped > 0 { say("The context was full, so \(dropped) old messages went.\n", to: .standardError) }
+                if dropped > droppedBefore {
+                    Console.note("The context is full, so the oldest \(dropped) messages have left the prompt.")
+                }
+                droppedBefore = dropped
             } catch let error as CoreMillError {
                 guard case .contextFull = error else { throw error }
-                say("\(error.localizedDescription)\n", to: .standardError)
+                Console.note(error.localizedDescription)
             }
         }
     }
@@ -93,7 +95,7 @@ enum Commands {
     static func record(_ arguments: inout Arguments) async throws {
         let (audio, count) = try (arguments.value("--audio", as: String.self), arguments.value("--max-tokens") ?? 4)
         guard let folder = try arguments.value("--output", as: String.self) else { throw UsageError("-o is missing.") }
-        if let samples = try audio.map(Media.speech) {
+        if let samples = try audio.map({ try Inputs.sound($0) }) {
             let language = try arguments.value("--language", as: String.self)
             try await arguments.bundle().record(
                 transcribing: samples, language: language, to: URL(fileURLWithPath: folder), maxTokens: count)
@@ -101,13 +103,13 @@ enum Commands {
             let prompt = try arguments.prompt()
             try await arguments.bundle().record(prompt, to: URL(fileURLWithPath: folder), maxTokens: count)
         }
-        say("Saved in \(folder), from the \(engine) engine.\n")
+        Console.say("Saved in \(folder), from the \(engine) engine.\n")
     }
 
     static func selfTest(_ arguments: inout Arguments) async throws {
         let result = try await arguments.bundle().selfTest()
         let figures = String(format: "%.3g, and may be %.3g", result.errors.max() ?? 0, result.tolerance)
-        say("\(result.passed ? "Passed" : "Failed") on the \(engine) engine: the worst error is \(figures).\n")
+        Console.say("\(result.passed ? "Passed" : "Failed") on the \(engine) engine: the worst error is \(figures).\n")
         if !result.passed { exit(1) }
     }
 }

@@ -1,9 +1,14 @@
 import CoreMill
 import Foundation
 
-/// The plainest files for pixels and samples, so that this example needs no framework.
-enum Media {
-    /// A file, or with "-" standard input.
+#if canImport(AVFAudio) && canImport(CoreImage)
+    import AVFAudio
+    import CoreImage
+#endif
+
+/// Reads the files that a command is given.
+enum Inputs {
+    /// Reads a file, or with "-" standard input.
     static func bytes(_ path: String) throws -> [UInt8] {
         let data =
             path == "-"
@@ -12,6 +17,7 @@ enum Media {
         return Array(data)
     }
 
+    /// Reads UTF-8 text, without a byte order mark or carriage returns before line feeds.
     static func text(_ path: String) throws -> String {
         guard let text = String(validating: try bytes(path), as: UTF8.self) else {
             throw CoreMillError.invalidInput("\(path) is not UTF-8 text.")
@@ -20,69 +26,32 @@ enum Media {
         return String(scalars.dropFirst(scalars.first == "\u{feff}" ? 1 : 0))
     }
 
-    /// From a binary PPM file.
+    /// Reads a picture: on a Mac in any format that ImageIO reads, and elsewhere from a PPM file.
     static func picture(_ path: String) throws -> Picture {
-        var (rest, fields) = (try bytes(path)[...], [String]())
-        while fields.count < 4, let first = rest.first {
-            let field = rest.prefix { first == UInt8(ascii: "#") ? $0 != 10 : $0 > 32 }
-            if !field.isEmpty && first != UInt8(ascii: "#") { fields.append(String(decoding: field, as: UTF8.self)) }
-            rest = rest.dropFirst(field.count + 1)
-        }
-        guard fields.count == 4, [fields[0], fields[3]] == ["P6", "255"], let width = Int(fields[1]),
-            let height = Int(fields[2])
-        else {
-            throw CoreMillError.invalidInput(
-                "\(path) is not a binary PPM file of 8 bits. `ffmpeg -i IN OUT.ppm` makes one.")
-        }
-        return try Picture(width: width, height: height, rgb: Array(rest))
+        #if canImport(CoreImage)
+            guard let image = CIImage(data: Data(try bytes(path)), options: [.applyOrientationProperty: true]) else {
+                throw CoreMillError.invalidInput("\(path) is damaged, or is not a picture.")
+            }
+            return try Picture(image)
+        #else
+            try PlainFormats.picture(fromPPM: bytes(path), named: path)
+        #endif
     }
 
-    /// From a WAV file of integers or 32-bit floats. Its channels are averaged.
-    static func sound(_ path: String) throws -> (samples: [Float], rate: Int) {
-        let file = try bytes(path)
-        func number(_ bytes: ArraySlice<UInt8>, at offset: Int, size: Int) -> Int {
-            bytes.dropFirst(offset).prefix(size).reversed().reduce(0) { $0 << 8 | Int($1) }
-        }
-
-        var (chunks, rest) = ([String: ArraySlice<UInt8>](), file.dropFirst(12))
-        while file.starts(with: "RIFF".utf8), rest.count >= 8 {
-            let size = number(rest, at: 4, size: 4)
-            chunks[String(decoding: rest.prefix(4), as: UTF8.self)] = rest.dropFirst(8).prefix(size)
-            rest = rest.dropFirst(8 + size + size % 2)
-        }
-        let format = chunks["fmt "] ?? []
-        let kind = number(format, at: number(format, at: 0, size: 2) == 0xfffe ? 24 : 0, size: 2)
-        let (channels, size) = (number(format, at: 2, size: 2), number(format, at: 14, size: 2) / 8)
-        guard let data = chunks["data"], channels > 0, kind == 1 && (2...4).contains(size) || kind == 3 && size == 4
-        else {
-            throw CoreMillError.invalidInput(
-                "\(path) is not a WAV file of 16 to 32 bits. `ffmpeg -i IN -ar \(Transcript.sampleRate) OUT.wav` makes one."
-            )
-        }
-        let samples = (0..<data.count / size / channels).map { frame in
-            (0..<channels).reduce(Float(0)) { sum, channel in
-                let bits = UInt32(number(data, at: (frame * channels + channel) * size, size: size)) << (32 - 8 * size)
-                return sum + (kind == 3 ? Float(bitPattern: bits) : Float(Int32(bitPattern: bits)) * 0x1p-31)
-            } / Float(channels)
-        }
-        return (samples, number(format, at: 4, size: 4))
-    }
-
-    static func speech(_ path: String) throws -> [Float] {
-        let (samples, rate) = try sound(path)
-        guard rate == Transcript.sampleRate else {
-            throw CoreMillError.invalidInput(
-                "\(path) is at \(rate) Hz. `ffmpeg -i IN -ar \(Transcript.sampleRate) OUT.wav` resamples it.")
-        }
-        return samples
-    }
-
-    /// As a WAV file of 32-bit floats.
-    static func save(_ samples: [Float], rate: Int, to path: String) throws {
-        func words(_ values: Int...) -> [UInt8] { values.map { UInt32(clamping: $0) }.withUnsafeBytes(Array.init) }
-
-        var file = Array("RIFF".utf8) + words(36 + 4 * samples.count) + "WAVEfmt ".utf8
-        file += words(16, 1 << 16 | 3, rate, 4 * rate, 32 << 16 | 4) + "data".utf8 + words(4 * samples.count)
-        try Data(file + samples.withUnsafeBytes(Array.init)).write(to: URL(fileURLWithPath: path), options: .atomic)
+    /// Reads one channel at `rate`: on a Mac in any format that AVFoundation reads, and elsewhere from a WAV file.
+    static func sound(_ path: String, at rate: Int = Transcript.sampleRate) throws -> [Float] {
+        #if canImport(AVFAudio)
+            guard let file = try? AVAudioFile(forReading: URL(fileURLWithPath: path)) else {
+                throw CoreMillError.invalidInput("\(path) is missing or damaged, or is not sound.")
+            }
+            return try file.monoSamples(at: rate)
+        #else
+            let found = try PlainFormats.sound(fromWAV: bytes(path), named: path)
+            guard found.rate == rate else {
+                throw CoreMillError.invalidInput(
+                    "\(path) is at \(found.rate) Hz. `ffmpeg -i IN -ar \(rate) OUT.wav` resamples it.")
+            }
+            return found.samples
+        #endif
     }
 }

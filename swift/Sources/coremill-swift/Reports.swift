@@ -54,7 +54,7 @@ extension Utterance {
     var json: JSONValue {
         [
             "text": .string(text), "codes": .init(codes), "tokens": .init(tokens),
-            "stop_reason": .string(stopReason.rawValue),
+            "stop_reason": .string(stopReason.rawValue), "prompt_tokens": .integer(promptTokens),
         ]
     }
 }

@@ -3,7 +3,7 @@ import Foundation
 
 /// The commands for what is not plain text.
 extension Commands {
-    private static func warn(_ text: String) { say("Warning: \(text)\n", to: .standardError) }
+    private static func warn(_ text: String) { Console.note("Warning: \(text)") }
 
     private static func warnIfCut(_ name: String, _ reason: Generation.StopReason) {
         if reason != .endOfSequence { warn("\(name) was cut short (\(reason.rawValue)).") }
@@ -23,48 +23,48 @@ extension Commands {
         var texts = arguments.wordsAfterBundle()
         let (file, asJSON) = try (arguments.value("--file", as: String.self), arguments.has("--json"))
         guard texts.isEmpty == (file != nil) else { throw UsageError("Give texts or --file, and not both.") }
-        if let lines = try file.map(Media.text)?.components(separatedBy: "\n") {
+        if let lines = try file.map(Inputs.text)?.components(separatedBy: "\n") {
             texts = try needed(lines.dropLast(lines.last == "" ? 1 : 0), "TEXT")
         }
         let options = try Embedding.Options(
             promptName: arguments.value("--prompt-name"), prompt: arguments.value("--prompt"),
-            dimensions: arguments.value("--dimensions"), normalizes: arguments.choice("normalize"))
+            dimensions: arguments.value("--dimensions"), normalizes: arguments.choice("normalize"),
+            truncates: arguments.has("--truncate"))
         let bundle = try await arguments.bundle()
         for (index, text) in texts.enumerated() {
             let embedding = try await bundle.embed(text, options: options)
-            if embedding.isTruncated { warn("Text \(index + 1) was cut to this bundle's limit.") }
-            say(asJSON ? "\(index == 0 ? "[" : ",\n ")\(embedding.vector)" : "\(embedding.vector)\n")
+            Console.say(asJSON ? "\(index == 0 ? "[" : ",\n ")\(embedding.vector)" : "\(embedding.vector)\n")
         }
-        if asJSON { say("]\n") }
+        if asJSON { Console.say("]\n") }
     }
 
     static func transcribe(_ arguments: inout Arguments) async throws {
-        let (files, asJSON) = try (needed(arguments.wordsAfterBundle(), "WAV"), arguments.has("--json"))
+        let (files, asJSON) = try (needed(arguments.wordsAfterBundle(), "SOUND"), arguments.has("--json"))
         var options = try Transcript.Options(
             language: arguments.value("--language"), context: arguments.value("--context-text"))
         (options.maxTokens, options.temperature) = try (
             arguments.value("--max-tokens"), arguments.value("--temperature") ?? 0
         )
-        (options.translates, options.timesWords) = try (arguments.has("--translate"), arguments.has("--word-times"))
+        (options.translates, options.timesWords) = try (arguments.choice("translate"), arguments.has("--word-times"))
         options.writesTimes = try arguments.choice("timestamps") ?? true
         options.fallsBack = try arguments.choice("fallback") ?? true
         (options.carriesText, options.route) = try (arguments.has("--carry-text"), arguments.value("--route"))
         let bundle = try await arguments.bundle()
         var results: [JSONValue] = []
         for file in files {
-            let transcript = try await bundle.transcribe(Media.speech(file), options: options)
+            let transcript = try await bundle.transcribe(Inputs.sound(file), options: options)
             warnIfCut(file, transcript.stopReason)
-            if !asJSON { say(transcript.text + "\n") }
+            if !asJSON { Console.sayText(transcript.text + "\n") }
             results.append(transcript.json.after(["audio": .string(file)]))
         }
-        if asJSON { say("\(JSONValue.array(results))\n") }
+        if asJSON { Console.say("\(JSONValue.array(results))\n") }
     }
 
     static func ocr(_ arguments: inout Arguments) async throws {
-        let (files, asJSON) = try (needed(arguments.wordsAfterBundle(), "PPM"), arguments.has("--json"))
+        let (files, asJSON) = try (needed(arguments.wordsAfterBundle(), "PICTURE"), arguments.has("--json"))
         let asked = try arguments.all("--task", OCRInstruction.task) + arguments.all("--prompt", OCRInstruction.prompt)
         guard asked.count < 2 else { throw UsageError("Give --task or --prompt, not both.") }
-        let (pictures, limit) = try (files.map(Media.picture), arguments.value("--max-tokens", as: Int.self))
+        let (pictures, limit) = try (files.map(Inputs.picture), arguments.value("--max-tokens", as: Int.self))
         let bundle = try await arguments.bundle()
         var results: [JSONValue] = []
         for (file, picture) in zip(files, pictures) {
@@ -73,7 +73,7 @@ extension Commands {
             warnIfCut(file, reply.stopReason)
             results.append(reply.json.after(["image": .string(file), "page": 1]))
         }
-        if asJSON { say("\(JSONValue.array(results))\n") }
+        if asJSON { Console.say("\(JSONValue.array(results))\n") }
     }
 
     static func speak(_ arguments: inout Arguments) async throws {
@@ -84,36 +84,38 @@ extension Commands {
         }
         var options = try Utterance.Options(
             voice: arguments.all("--voice", Voice.named).last, seed: arguments.value("--seed"))
-        options.splitsSentences = try arguments.has("--split-sentences")
+        options.splitsSentences = try arguments.choice("split-sentences") ?? true
         options.maxTokens = try arguments.value("--max-tokens") ?? options.maxTokens
         options.temperature = try arguments.value("--temperature") ?? options.temperature
         options.topK = try arguments.value("--top-k") ?? options.topK
         options.topP = try arguments.value("--top-p") ?? options.topP
         let speaker = try arguments.value("--speaker", as: String.self)
+        let file = try Output(output, inputs: [speaker].compactMap(\.self))
         let bundle = try await arguments.bundle()
         if let speaker, speaker.lowercased().hasSuffix(".json") {
-            options.voice = .vector(try JSONDecoder().decode([Float].self, from: Data(Media.bytes(speaker))))
-        } else if let (samples, rate) = try speaker.map(Media.sound) {
-            options.voice = .vector(try await bundle.encodeVoice(samples, sampleRate: rate))
+            options.voice = .vector(try JSONDecoder().decode([Float].self, from: Data(Inputs.bytes(speaker))))
+        } else if let speaker {
+            let rate = try bundle.speechSampleRate()
+            options.voice = .vector(try await bundle.encodeVoice(Inputs.sound(speaker, at: rate), sampleRate: rate))
         }
 
         let said = try await bundle.speak(text, options: options).reduce(into: []) { $0.append($1) }
         let reason = said.map(\.stopReason).first { $0 != .endOfSequence } ?? .endOfSequence
         warnIfCut("An utterance", reason)
-        try Media.save(said.flatMap(\.samples), rate: said[0].sampleRate, to: output)
+        try file.write(PlainFormats.wav(of: said.flatMap(\.samples), rate: said[0].sampleRate))
         let report: JSONValue = [
             "output": .string(output), "codes": .init(said.flatMap(\.codes)), "stop_reason": .string(reason.rawValue),
             "engine": .string(engine), "utterances": .array(said.map(\.json)),
         ]
-        say(asJSON ? "\(report)\n" : "Wrote \(output), on the \(engine) engine.\n")
+        Console.say(asJSON ? "\(report)\n" : "Wrote \(output), on the \(engine) engine.\n")
     }
 
     static func decide(_ arguments: inout Arguments) async throws {
         let file = try only(arguments.wordsAfterBundle(), "REQUEST")
-        let (text, truncating, asJSON) = try (Media.text(file), arguments.has("--truncate"), arguments.has("--json"))
+        let (text, truncating, asJSON) = try (Inputs.text(file), arguments.has("--truncate"), arguments.has("--json"))
         let bundle = try await arguments.bundle()
         if let request = JSONValue(parsing: text), !file.lowercased().hasSuffix(".jsonl") {
-            return say("\(try await bundle.decide(request, truncating: truncating).json)\n")
+            return Console.say("\(try await bundle.decide(request, truncating: truncating).json)\n")
         }
         var (responses, failure) = ([JSONValue](), String?.none)
         for (number, line) in zip(1..., text.components(separatedBy: "\n")) where !line.allSatisfy(\.isWhitespace) {
@@ -126,9 +128,9 @@ extension Commands {
                 responses.append(["error": .string(error.localizedDescription), "line": .integer(number)])
                 failure = failure ?? "Line \(number) of \(file): \(error.localizedDescription)"
             }
-            if !asJSON { say("\(responses[responses.count - 1])\n") }
+            if !asJSON { Console.say("\(responses[responses.count - 1])\n") }
         }
-        if asJSON { say("\(JSONValue.array(responses))\n") }
+        if asJSON { Console.say("\(JSONValue.array(responses))\n") }
         if let cause = responses.isEmpty ? "\(file) is empty." : failure { throw CoreMillError.invalidInput(cause) }
     }
 }

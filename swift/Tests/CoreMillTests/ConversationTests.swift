@@ -24,7 +24,7 @@ struct ConversationTests {
     }
 
     @Test func aChatEncodesEachPictureOnce() async throws {
-        let (bundle, calls) = (try await load("vision/bundle"), Log<String>())
+        let (bundle, calls) = (try await load("v2/native-vision/bundle"), Log<String>())
         let pictures = try [3, 7].map { step in
             try Picture(width: 64, height: 64, rgb: (0..<64 * 64 * 3).map { UInt8($0 * step % 251) })
         }
@@ -34,7 +34,8 @@ struct ConversationTests {
         let messages = chat.messages + [.user("B", pictures: [pictures[1]])]
         let reply = try await chat.send([messages[2]], options: .tokens(2).logging(to: reused))
         #expect(reply.cachedTokens > 0 && calls.values.count { $0 == "vision.mlpackage" } == 2)
-        _ = try await load("vision/bundle").generate(.messages(messages), options: .tokens(2).logging(to: fresh))
+        _ = try await load("v2/native-vision/bundle").generate(
+            .messages(messages), options: .tokens(2).logging(to: fresh))
         #expect(worstError(reused.values, fresh.values) < 0.005)
     }
 
@@ -73,16 +74,41 @@ struct ConversationTests {
         #expect(chat.messages == [.system("Be brief.")])
     }
 
-    @Test func aFullChatDropsItsOldestTurnsAndKeepsTheSystemMessage() async throws {
+    @Test func aFullChatKeepsItsHistoryAndOldTurnsLeaveOnlyThePrompt() async throws {
         let bundle = try await load("tools")
         let chat = bundle.makeChat(system: "Rules", options: try GenerationOptions().saying("ok", in: bundle))
         let said = ["a", "b", "c"].map { String(repeating: $0, count: 140) }
         var dropped: [Int] = []
         for text in said { dropped.append(try await chat.send(text).droppedMessages) }
-        let kept: [Message] = [.system("Rules"), .user(said[1]), .assistant("ok"), .user(said[2]), .assistant("ok")]
-        #expect(dropped == [0, 0, 2] && chat.messages == kept)
+        let history: [Message] = [.system("Rules")] + said.flatMap { [.user($0), .assistant("ok")] }
+        #expect(dropped == [0, 0, 2] && chat.messages == history)
+        let prompt = try bundle.encode(.messages([history[0]] + history[3...5]))
+        #expect(chat.session.ids.starts(with: prompt))
         await expectRefusal("context is 512") { try await chat.send(String(repeating: "d", count: 600)) }
-        #expect(chat.messages == kept)
+        #expect(chat.messages == history)
+    }
+
+    @Test func findingTheTurnsThatFitCostsTheSameForAnyHistory() {
+        let trials = [20, 20_000].map { turns in
+            var history = History([.system("Rules")] + (0..<turns).flatMap { [.user("\($0)"), .assistant("ok")] })
+            var sizes: [Int] = []
+            for _ in 0..<2 {
+                history.keptTurns = history.turnCount(adding: [.user("Now")]) { count in
+                    sizes.append(history.recent(count, adding: [.user("Now")]).count)
+                    return count <= 5
+                }
+                #expect(history.keptTurns == 5)
+            }
+            #expect(history.recent(2, adding: [.user("Now")]).map(\.content) == ["Rules", "\(turns - 1)", "ok", "Now"])
+            return sizes
+        }
+        #expect(trials[0] == trials[1] && trials[0] == [4, 8, 16, 12, 10, 12, 6, 8, 10])
+
+        let greeted = History([.assistant("Hi")])
+        let new: [Message] = [.user("a"), .system("s"), .user("b")]
+        #expect(
+            greeted.recent(2, adding: new) == greeted.messages + new
+                && greeted.recent(1, adding: new) == Array(new[1...]))
     }
 
     /// Options that call `action` as the third token is chosen.

@@ -22,7 +22,7 @@ struct LoadingTests {
     }
 
     @Test(arguments: [
-        (#""format_version": 1"#, #""format_version": 99"#, "Upgrade CoreMill"),
+        (#""format_version": 3"#, #""format_version": 99"#, "Upgrade CoreMill"),
         (#""kind": "write_index""#, #""kind": "novel""#, "the role novel"),
         (#""context": 44"#, #""context": 4400"#, "does not fit its role"),
         (#""context": 44"#, #""context": -1"#, "a size that no model has"),
@@ -67,7 +67,7 @@ struct LoadingTests {
 
     @Test func aLengthOfALadderIsUnloadedOnceNoSequenceUsesIt() async throws {
         let bundle = try await load("llama-state-ladder")
-        let shortest = try await bundle.generator.runner.perform { runner in
+        let shortest = try await bundle.runner.perform { runner in
             weak var shortest = try runner.step(for: runner.ladder[0])
             let session = Session()
             try await session.start([5, 6], on: runner)
@@ -90,11 +90,11 @@ struct LoadingTests {
         let (folder, storage) = (try Fixtures.copy(name), Fixtures.scratch())
         let file = folder.appendingPathComponent("coremill.json")
         let json = try String(contentsOf: file, encoding: .utf8)
-        var (random, refused) = (RandomNumbers(seed: 0), 0)
+        var (random, refused) = (SeededGenerator(seed: 0), 0)
         let numbers = json.ranges(of: /[ \[]\d+[,\]]/)
         for wrong in ["0", "-1", "1", "3", "100", "9223372036854775807"] {
             for _ in 0..<12 {
-                let place = numbers[Int(random.next() * Double(numbers.count))]
+                let place = numbers[Int(random.uniform() * Double(numbers.count))]
                 let digits = json.index(after: place.lowerBound)..<json.index(before: place.upperBound)
                 try Data(json.replacingCharacters(in: digits, with: wrong).utf8).write(to: file)
                 do {
@@ -120,7 +120,7 @@ struct LoadingTests {
             "maxTokens": { $0.maxTokens = 0 }, "temperature": { $0.temperature = .nan }, "topK": { $0.topK = -1 },
             "topP": { $0.topP = 0 }, "minP": { $0.minP = 2 }, "repetitionPenalty": { $0.repetitionPenalty = 0 },
             "logitBias": { $0.logitBias = [999: 1] }, "stop": { $0.stop = [""] }, "logprobs": { $0.logprobs = -1 },
-            "no tool calls": { $0.tools = [TextTests.weather] },
+            "leaves tools out": { $0.tools = [TextTests.weather] },
             "must keep": { $0.logitProcessors = [{ scores, _ in scores = [] }] },
             "leave no token": { $0.logitProcessors = [{ scores, _ in scores = scores.map { _ in -.infinity } }] },
         ]

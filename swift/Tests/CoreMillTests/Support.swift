@@ -4,7 +4,8 @@ import Testing
 
 @testable import CoreMill
 
-/// What `tests/swift/fixtures.py` writes. It runs once, in the interpreter that `COREMILL_PYTHON` names.
+/// What `tests/swift/fixtures.py` writes. It runs in the interpreter that `COREMILL_PYTHON` names, and only
+/// if the Python sources have changed since the last time.
 struct Fixtures: Decodable {
     struct Reply: Decodable {
         let prompt: [Int]
@@ -33,22 +34,48 @@ struct Fixtures: Decodable {
         let encoded, decoded: [Pair]
     }
 
+    struct Danish: Decodable {
+        let text: String
+        let splits: Bool
+        let utterances: [String]
+    }
+
+    struct Pixels: Decodable {
+        let width, height: Int
+        let bytes: [UInt8]
+    }
+
+    struct Strips: Decodable {
+        let picture: Pixels
+        /// Left, top, right, bottom, and 1 for an overlap.
+        let strips: [[Int]]
+    }
+
+    struct Backdrop: Decodable {
+        let picture: Pixels
+        let rgb: [UInt8]
+    }
+
+    let danish: [Danish]
+    let strips: [Strips]
+    let backdrops: [Backdrop]
     let replies: [String: [Reply]]
     let samples: [Sample]
     let toolPrompt: [Int]
     let texts: [Texts]
 
-    private static let root = (0..<4).reduce(URL(fileURLWithPath: #filePath)) { url, _ in
+    static let root = (0..<4).reduce(URL(fileURLWithPath: #filePath)) { url, _ in
         url.deletingLastPathComponent()
     }
     static let folder = root.appendingPathComponent(".build/fixtures")
 
     static let shared: Fixtures = {
         setenv("COREMILL_PYTHON", root.appendingPathComponent(".venv/bin/python").path, 0)
-        try? FileManager.default.removeItem(at: folder)
         let python = Process()
         (python.executableURL, python.currentDirectoryURL) = (URL(fileURLWithPath: "/usr/bin/env"), root)
-        python.arguments = [String(cString: getenv("COREMILL_PYTHON")), "-m", "tests.swift.fixtures", folder.path]
+        python.arguments = [
+            String(cString: getenv("COREMILL_PYTHON")), "-m", "tests.swift.cached_fixtures", folder.path,
+        ]
         do {
             try python.run()
             python.waitUntilExit()
@@ -56,7 +83,7 @@ struct Fixtures: Decodable {
             decoder.keyDecodingStrategy = .convertFromSnakeCase
             return try decoder.decode(Self.self, from: Data(contentsOf: folder.appendingPathComponent("expected.json")))
         } catch {
-            fatalError("Python wrote no fixtures. Run `make test`, or set COREMILL_PYTHON. \(error)")
+            fatalError("Python wrote no fixtures. Run `make test-all`, or set COREMILL_PYTHON. \(error)")
         }
     }()
 
@@ -81,6 +108,21 @@ func load(_ name: String) async throws -> ModelBundle { try await load(Fixtures.
 
 func load(_ folder: URL) async throws -> ModelBundle {
     try await .load(contentsOf: folder, configuration: .init(storage: Fixtures.scratch()))
+}
+
+/// Returns the text settings that a manifest of format 2 with this chat template is migrated to.
+func settings(template: String) throws -> Manifest.Text {
+    var manifest: [String: Any] = ["text": ["chat_template": template]]
+    OldFormats.migrate(&manifest)
+    return try JSONDecoder().decode(
+        Manifest.Text.self, from: JSONSerialization.data(withJSONObject: manifest["text"] ?? [:]))
+}
+
+func tokenizer(_ folder: String, template: String) throws -> BundleTokenizer {
+    let settings = try settings(template: template)
+    return try BundleTokenizer(
+        file: Fixtures.url("\(folder)/tokenizer.json"), settings: settings,
+        markup: .init(replyMarks: ReplyFormat(settings).marks))
 }
 
 /// Collects values from any thread.

@@ -10,9 +10,7 @@ struct TextTests {
     static let arguments: JSONValue = ["zone": 1, "city": "Århus"]
 
     private func tokenizer(_ texts: Fixtures.Texts) throws -> BundleTokenizer {
-        let settings = Manifest.Text(
-            tokenizer: nil, chatTemplate: texts.template, specialTokens: nil, startID: nil, endIDs: nil, sampling: nil)
-        return try BundleTokenizer(file: Fixtures.url("\(texts.kind)/tokenizer.json"), settings: settings)
+        try CoreMillTests.tokenizer(texts.kind, template: texts.template)
     }
 
     @Test(arguments: 0..<4)
@@ -60,42 +58,34 @@ struct TextTests {
         #expect(reply.toolCalls.map(\.name) == ["weather"] && reply.toolCalls.first?.arguments == Self.arguments)
     }
 
-    private func parse(_ reply: String, template: String) -> (text: String, parser: ReplyParser) {
-        var parser = ReplyParser(stop: [], format: ReplyFormat(template: template), tools: [Self.weather])
-        return (reply.unicodeScalars.map { parser.add(String($0)) }.joined() + parser.add("", isLast: true), parser)
+    @Test func theManifestDecidesTheFormatsAndTheTemplatesTokens() async throws {
+        let options = GenerationOptions(tools: [Self.weather])
+        let pythonic = try await load(Fixtures.copy("tools", replacing: #""hermes""#, with: #""llama""#))
+        let reply = try await pythonic.generate(
+            "Rain?", options: options.saying("[weather(zone='1', city='Århus')]", in: pythonic))
+        #expect(reply.toolCalls.map(\.arguments) == [Self.arguments])
+        let plain = try await load(Fixtures.copy("tools", replacing: #""think""#, with: "null"))
+        #expect(
+            try await plain.generate("Hi", options: options.saying("<think>a</think>b", in: plain)).text
+                == "<think>a</think>b")
+
+        let bundle = try await load("tools")
+        let mark = try #require(bundle.tokenizer?.id(of: "<tool_call>"))
+        let unguarded = try await load(
+            Fixtures.copy("tools", replacing: #""template_ids": ["#, with: #""template_ids": [], "x": ["#))
+        #expect(try !bundle.encode("<tool_call>").contains(mark) && unguarded.encode("<tool_call>").contains(mark))
     }
 
-    @Test(arguments: [
-        (
-            "<tool_call>",
-            #"<tool_call>\#n{"name": "weather", "arguments": {"zone": 1, "city": "Århus"}}\#n</tool_call>"#
-        ),
-        (
-            "<tool_call>",
-            "<tool_call>\n<function=weather>\n<parameter=zone>\n1\n</parameter>\n<parameter=city>\nÅrhus\n</parameter>\n"
-                + "</function>\n</tool_call>"
-        ),
-        ("<|tool_call_start|>", "<|tool_call_start|>[weather(zone=1, city='Århus')]<|tool_call_end|>"),
-        ("<|tool_call>", #"<|tool_call>call:weather{zone:1,city:<|"|>Århus<|"|>}<tool_call|>"#),
-        ("[TOOL_CALLS]", #"[TOOL_CALLS]weather[ARGS]{"zone": 1, "city": "Århus"}"#),
-        (#""parameters": "#, #" {"name": "weather", "parameters": {"zone": 1, "city": "\u00c5rhus"}}"#),
-    ])
-    func eachNotationOfACallIsRead(sign: String, reply: String) {
-        let (text, parser) = parse(reply, template: sign)
-        #expect(text.isEmpty && parser.toolCalls.map(\.name) == ["weather"])
-        #expect(parser.toolCalls.first?.arguments == Self.arguments)
-
-        // Cut anywhere within the call, it is text, and none of it is lost.
-        for length in 0..<reply.count - 25 {
-            let (text, parser) = parse(String(reply.prefix(length)), template: sign)
-            #expect(text == reply.prefix(length) && parser.toolCalls.isEmpty)
-        }
-    }
-
-    @Test func anArgumentMaySpellTheClosingMark() {
-        let reply = #"<think> a </think>b<tool_call>{"name": "f", "arguments": {"x": "</tool_call>"}}</tool_call> c"#
-        let (text, parser) = parse(reply, template: "<think><tool_call>")
-        #expect(text == "bc" && parser.reasoning == "a" && parser.toolCalls.first?.arguments == ["x": "</tool_call>"])
+    @Test(
+        arguments: [
+            ("<|tool_call> <|channel>", "gemma", "gemma"), ("<tool_call> <parameter= </think>", "tagged", "think"),
+            ("<tool_call>", "hermes", nil), ("List of tools: ", "pythonic", nil),
+            ("[TOOL_CALLS] [THINK]", "mistral", "mistral"),
+            (#""parameters": "#, "llama", nil), ("", nil, nil),
+        ] as [(String, String?, String?)])
+    func anOldManifestsFormatsAreFoundInItsTemplate(template: String, calls: String?, thinking: String?) throws {
+        let found = try settings(template: template)
+        #expect(found.callFormat == calls && found.thinkingFormat == thinking)
     }
 
     @Test(arguments: ["", "{", "[1,]", "{\"a\" 1}", "\"\\", "01", "nan", "1 2", String(repeating: "[", count: 100_000)])

@@ -4,15 +4,22 @@ import Foundation
 ///
 /// Write one as a literal, such as `["type": "object", "required": ["city"]]`.
 public enum JSONValue: Sendable {
+    /// JSON's `null`.
     case null
+    /// A boolean.
     case bool(Bool)
+    /// A number with no fraction or exponent.
     case integer(Int)
+    /// Any other number.
     case number(Double)
+    /// A string.
     case string(String)
+    /// An array.
     case array([JSONValue])
+    /// An object, whose members keep their order.
     case object([(key: String, value: JSONValue)])
 
-    /// An object's last member of that name.
+    /// Returns an object's last member of that name, or nil.
     public subscript(key: String) -> JSONValue? {
         if case .object(let members) = self { members.last { $0.key == key }?.value } else { nil }
     }
@@ -35,12 +42,16 @@ public enum JSONValue: Sendable {
         if case .object(let members) = self { members } else { nil }
     }
 
-    /// An object, with another value for one of its members.
+    var items: [JSONValue]? {
+        if case .array(let items) = self { items } else { nil }
+    }
+
+    /// Returns this object with another value for one of its members.
     func setting(_ key: String, to value: JSONValue) -> JSONValue {
         .object((members ?? []).map { ($0.key, $0.key == key ? value : $0.value) })
     }
 
-    /// With `change` applied to every string and key.
+    /// Applies `change` to every string and key.
     func mapStrings(_ change: (String) -> String) -> JSONValue {
         switch self {
         case .string(let text): .string(change(text))
@@ -54,16 +65,22 @@ public enum JSONValue: Sendable {
 extension JSONValue: ExpressibleByBooleanLiteral, ExpressibleByIntegerLiteral, ExpressibleByFloatLiteral,
     ExpressibleByStringLiteral, ExpressibleByArrayLiteral, ExpressibleByDictionaryLiteral
 {
+    /// Creates a boolean from a literal.
     public init(booleanLiteral value: Bool) { self = .bool(value) }
+    /// Creates an integer from a literal.
     public init(integerLiteral value: Int) { self = .integer(value) }
+    /// Creates a number from a literal.
     public init(floatLiteral value: Double) { self = .number(value) }
+    /// Creates a string from a literal.
     public init(stringLiteral value: String) { self = .string(value) }
+    /// Creates an array from a literal.
     public init(arrayLiteral items: JSONValue...) { self = .array(items) }
+    /// Creates an object from a literal, in the literal's order.
     public init(dictionaryLiteral members: (String, JSONValue)...) { self = .object(members) }
 }
 
 extension JSONValue: Equatable, CustomStringConvertible {
-    /// Two values are equal when their texts are, so an object's order counts.
+    /// Compares two values by their JSON texts, so an object's order counts.
     public static func == (left: JSONValue, right: JSONValue) -> Bool { left.description == right.description }
 
     /// The JSON text, spaced as Python writes it. That is the form which models were trained on.
@@ -100,9 +117,9 @@ extension JSONValue: Equatable, CustomStringConvertible {
 }
 
 extension JSONValue {
-    /// Nil unless `text` is one JSON value, nested at most 100 deep.
+    /// Parses JSON. Returns nil unless `text` is one value, nested at most 100 deep.
     public init?(parsing text: String) {
-        var scanner = LiteralScanner(Array(text.utf8)[...])
+        var scanner = JSONScanner(text)
         guard let value = scanner.value(), scanner.isAtEnd else { return nil }
         self = value
     }

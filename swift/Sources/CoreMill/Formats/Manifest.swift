@@ -3,7 +3,7 @@ import Foundation
 /// `coremill.json`, as docs/bundle-format.md specifies it.
 struct Manifest: Decodable, Sendable {
     static let fileName = "coremill.json"
-    static let newestFormat = 2
+    static let newestFormat = 3
 
     struct Port: Decodable, Sendable {
         let name: String
@@ -17,7 +17,7 @@ struct Manifest: Decodable, Sendable {
             case otherShapes = "other_shapes"
         }
 
-        /// Of enumerated shapes, the one that has a step's tokens where the first has its own.
+        /// Returns the one among the port's enumerated shapes that holds `tokens` tokens.
         func shape(forTokens tokens: Int) -> [Int] {
             let fitting = otherShapes?.first { other in zip(other, shape).contains { $0 == tokens && $0 != $1 } }
             return fitting ?? shape
@@ -109,6 +109,10 @@ struct Manifest: Decodable, Sendable {
         let startID: Int?
         let endIDs: [Int]?
         let sampling: SamplingDefaults?
+        /// The names of the forms in which the model writes tool calls and thinking.
+        let callFormat, thinkingFormat: String?
+        /// Added tokens that the chat template writes, and that a user's text must not spell.
+        let templateIDs: [Int]?
 
         enum CodingKeys: String, CodingKey {
             case tokenizer, sampling
@@ -116,6 +120,9 @@ struct Manifest: Decodable, Sendable {
             case specialTokens = "special_tokens"
             case startID = "start_id"
             case endIDs = "end_ids"
+            case callFormat = "call_format"
+            case thinkingFormat = "thinking_format"
+            case templateIDs = "template_ids"
         }
     }
 
@@ -142,6 +149,9 @@ struct Manifest: Decodable, Sendable {
         }
     }
 
+    let pipeline: String
+    /// Folders that each hold a whole bundle, among which this one chooses.
+    let routes: [String]?
     let layout: String
     let source: Source?
     let precision: Scalar?
@@ -153,29 +163,20 @@ struct Manifest: Decodable, Sendable {
     let packages: [Package]
     let files: [String: File]?
     let selfTest: SelfTest?
-    private(set) var recipes = Recipes()
+    /// The recipe, which its own pipeline decodes. So a bad one fails only the task that needs it.
+    private(set) var recipeJSON: Data?
+    /// Whether the file is in an earlier format.
+    private(set) var wasMigrated = false
 
     enum CodingKeys: String, CodingKey {
-        case layout, source, precision, context, vocabulary, text, plans, tables, packages, files
+        case pipeline, routes, layout, source, precision, context, vocabulary, text, plans, tables, packages, files
         case selfTest = "self_test"
     }
 
-    /// The plan of that name, after any that stand in for it on a context ladder. Shortest first.
+    /// Returns the plans for a phase such as "decode", one for each context length, shortest first.
     func plans(of phase: String) -> [(plan: Plan, context: Int)] {
         let own = plans.filter { $0.value.phase ?? $0.key == phase }.values
         return own.map { ($0, $0.context ?? context) }.sorted { $0.context < $1.context }
-    }
-
-    /// The recipe for a task. `purpose` follows "cannot".
-    func recipe<Recipe>(_ name: KeyPath<Recipes, Stored<Recipe>?>, to purpose: String) throws -> Recipe {
-        guard let stored = recipes[keyPath: name] else {
-            if let routes = try? recipes.router?.result.get().routes {
-                throw CoreMillError.unsupported("This bundle only transcribes. Load one of its folders \(routes).")
-            }
-            throw CoreMillError.unsupported(
-                "This bundle cannot \(purpose): it holds \(source?.model ?? "a model") in the \(layout) layout.")
-        }
-        return try stored.result.get()
     }
 
     func plan(named name: String) throws -> Plan {
@@ -204,7 +205,7 @@ extension Manifest {
         }
     }
 
-    /// Refuses a newer format, and any size or path that later code could not safely use.
+    /// Decodes a manifest. Refuses a newer format, and any size or path that later code could not safely use.
     init(json: Data, origin: String) throws {
         do {
             let version = try JSONDecoder().decode(Version.self, from: json).number
@@ -213,10 +214,16 @@ extension Manifest {
                     "\(origin) is in format version \(version), and this CoreMill reads up to \(Self.newestFormat). "
                         + "Upgrade CoreMill.")
             }
-            self = try JSONDecoder().decode(Self.self, from: json)
-            recipes = try Recipes(ofManifest: json)
-        } catch let error as DecodingError {
-            throw CoreMillError.damagedBundle("\(origin) is not a valid manifest: \(error.place).")
+            var fields = try JSONSerialization.jsonObject(with: json) as? [String: Any] ?? [:]
+            let isOld = version < Self.newestFormat
+            if isOld { OldFormats.migrate(&fields) }
+            self = try JSONDecoder().decode(
+                Self.self, from: isOld ? JSONSerialization.data(withJSONObject: fields) : json)
+            recipeJSON = try (fields["recipe"] as? [String: Any]).map { try JSONSerialization.data(withJSONObject: $0) }
+            wasMigrated = isOld
+        } catch let error where !(error is CoreMillError) {
+            let cause = (error as? DecodingError)?.place ?? error.localizedDescription
+            throw CoreMillError.damagedBundle("\(origin) is not a valid manifest: \(cause).")
         }
         let functions = packages.flatMap(\.functions)
         let shapes = functions.flatMap { $0.inputs + $0.outputs }.flatMap { [$0.shape] + ($0.otherShapes ?? []) }
@@ -226,7 +233,8 @@ extension Manifest {
             (files ?? [:]).values.allSatisfy({ (0...1 << 40).contains($0.size) })
         else { throw CoreMillError.damagedBundle("\(origin) has a size that no model has.") }
         let tablePaths = tables.values.flatMap { [$0.file ?? "x"] + ($0.pieces ?? []).map(\.package) }
-        let paths = packages.map(\.path) + tablePaths + (files ?? [:]).keys + [text.tokenizer ?? "x"]
+        var paths = packages.map(\.path) + tablePaths + (files ?? [:]).keys
+        paths += [text.tokenizer ?? "x"] + (routes ?? [])
         if let path = paths.first(where: { !Self.staysInside($0) }) {
             throw CoreMillError.damagedBundle("\(origin) names \"\(path)\", which is not a path inside the bundle.")
         }
@@ -237,7 +245,7 @@ extension Manifest {
     }
 }
 
-/// Nil for a shape that is empty, has an empty axis, or is absurdly large.
+/// Counts a shape's elements. Returns nil for a shape that is empty, has an empty axis, or is absurdly large.
 func elementCount(of shape: [Int]) -> Int? {
     let count = shape.reduce(1.0) { $0 * Double($1) }
     return !shape.isEmpty && shape.allSatisfy { $0 > 0 } && count <= 0x1p36 ? Int(count) : nil

@@ -1,74 +1,65 @@
 import Foundation
 
-/// The manifest's `settings`: what each task needs beyond the ports' roles. docs/bundle-format.md has their meanings.
-struct Recipes: Decodable, Sendable {
-    var vision: Stored<VisionRecipe>?
-    var audio: Stored<AudioRecipe>?
-    var router: Stored<RouterRecipe>?
-    var speaker: Stored<SpeakerRecipe>?
-    var codec: Stored<CodecRecipe>?
-    var pitch: Stored<PitchRecipe>?
-    var vocoder: Stored<VocoderRecipe>?
-    var voice: Stored<VoiceRecipe>?
-    var decide: Stored<DecideRecipe>?
-    var embed: Stored<EmbedRecipe>?
-}
-
-extension Recipes {
-    private struct Holder: Decodable {
-        let settings: Recipes?
-    }
-
-    init(ofManifest json: Data) throws {
-        let decoder = JSONDecoder()
-        decoder.keyDecodingStrategy = .convertFromSnakeCase
-        self = try decoder.decode(Holder.self, from: json).settings ?? Recipes()
-    }
-}
-
+/// The constants that a pipeline needs beyond the ports' roles. docs/bundle-format.md has their meanings.
 protocol Recipe: Decodable, Sendable {
-    /// The values of `kind` that it reads.
+    /// The manifest's name for the pipeline.
+    static var pipeline: String { get }
+    /// The values of `kind` that this type reads.
     static var kinds: [String] { get }
 }
 
-/// Its component has a plan for each of `windows`, and an input `valid` that is 0 in padding.
-protocol WindowedRecipe: Recipe {
-    var windows: [Count] { get }
-}
+extension Manifest {
+    /// Decodes the recipe. `purpose` follows "cannot" in the error for a bundle of another pipeline.
+    func recipe<Value: Recipe>(_: Value.Type, to purpose: String) throws -> Value {
+        guard pipeline == Value.pipeline, let recipeJSON else { throw cannot(purpose) }
+        let decoder = JSONDecoder()
+        decoder.keyDecodingStrategy = .convertFromSnakeCase
+        do {
+            try decoder.decode(Tagged.self, from: recipeJSON).check(among: Value.kinds)
+            return try decoder.decode(Value.self, from: recipeJSON)
+        } catch DecodingError.keyNotFound(let key, _) where wasMigrated {
+            throw CoreMillError.unsupported(
+                "The \(pipeline) recipe has no \(key.stringValue), as in the bundles of coremill 0.1.0. "
+                    + "Run `coremill upgrade` on the bundle.")
+        } catch let error as DecodingError {
+            throw CoreMillError.damagedBundle("The \(pipeline) recipe is not valid: \(error.place).")
+        }
+    }
 
-extension WindowedRecipe {
-    /// The smallest that holds `length`, or else the largest.
-    func window(for length: Int) -> Int {
-        let sizes = windows.map(\.wrappedValue).sorted()
-        return sizes.first { $0 >= length } ?? sizes.last ?? 1
+    /// Makes the error for a task that this bundle lacks.
+    func cannot(_ purpose: String) -> CoreMillError {
+        if let routes, !routes.isEmpty {
+            return .unsupported("This bundle cannot \(purpose) itself. Load one of its folders \(routes).")
+        }
+        return .unsupported(
+            "This bundle cannot \(purpose): it holds \(source?.model ?? "a model") in the \(layout) layout.")
     }
 }
 
-/// A recipe, or why it cannot be used. That is told only to the task that needs it.
-struct Stored<Value: Recipe>: Decodable, Sendable {
-    let result: Result<Value, CoreMillError>
+/// The `kind` of a recipe, or of a part of one.
+struct Tagged: Decodable {
+    let kind: String
 
-    init(from decoder: any Decoder) {
-        let name = decoder.codingPath.last?.stringValue ?? ""
-        do {
-            let kind = try decoder.kind
-            guard Value.kinds.contains(kind) else {
-                let message = "The \(name) recipe is of the kind \(kind), which this CoreMill does not know."
-                result = .failure(.unsupported("\(message) Upgrade CoreMill."))
-                return
-            }
-            result = .success(try Value(from: decoder))
-        } catch DecodingError.keyNotFound(let key, _) {
-            let cause = "The \(name) recipe has no \(key.stringValue), as in the bundles of coremill's first release."
-            result = .failure(.unsupported("\(cause) Convert the model again."))
-        } catch {
-            result = .failure(.damagedBundle("A recipe is not valid: \((error as? DecodingError)?.place ?? name)."))
+    /// Refuses a kind that a newer coremill wrote.
+    func check(among known: [String]) throws {
+        guard known.contains(kind) else {
+            throw CoreMillError.unsupported(
+                "A recipe is of the kind \(kind), which this CoreMill does not know. Upgrade CoreMill.")
         }
     }
 }
 
-private struct Tagged: Decodable {
-    let kind: String
+/// Describes a package that has a plan for each input length in `windows`, and an input `valid` that is 0 in padding.
+protocol WindowedRecipe: Decodable, Sendable {
+    var windows: [Count] { get }
+}
+
+extension WindowedRecipe {
+    /// Returns the smallest window that holds `length`, or else the largest.
+    func window(for length: Int) -> Int {
+        let sizes = windows.map(\.wrappedValue).sorted()
+        return sizes.first { $0 >= length } ?? sizes.last ?? 1
+    }
 }
 
 extension Decoder {
@@ -103,7 +94,7 @@ struct Whole: Decodable, Sendable {
 }
 
 extension String {
-    /// A recipe's template, with each `{name}` of `values` filled in. Braces in the values stay as they are.
+    /// Fills in each `{name}` of a recipe's template. Braces in the values stay as they are.
     func filled(_ values: [String: String]) -> String {
         replacingMatches(of: #"\{(\w+)\}"#) { values[$0[1]] ?? $0[0] }
     }

@@ -1,4 +1,4 @@
-/// What a port means. T is the step's tokens, and C the cache's slots.
+/// What a model's input or output means, as docs/bundle-format.md defines it.
 enum Role: Hashable, Sendable {
     enum Span: String, Decodable, Sendable {
         case cache, block

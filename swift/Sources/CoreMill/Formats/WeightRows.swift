@@ -1,6 +1,6 @@
 import Foundation
 
-/// Rows of a matrix in a package's `weight.bin`: plain, int8, or codes into a palette for each group of rows.
+/// Rows of a matrix in a package's `weight.bin`: plain, int8, or palettized with a table for each group of rows.
 struct WeightRows: Rows {
     private enum Form {
         case plain(StoredMatrix)

@@ -3,7 +3,7 @@ import CryptoKit
 import Foundation
 
 extension URL {
-    /// Where downloads and compiled models last: in Application Support, which the system does not purge.
+    /// The default folder for downloads and compiled models. It is in Application Support, which is never purged.
     public static var coreMillStorage: URL {
         let support = FileManager.default.urls(for: .applicationSupportDirectory, in: .userDomainMask).first
         return (support ?? FileManager.default.temporaryDirectory).appendingPathComponent("CoreMill")
@@ -29,7 +29,7 @@ extension URL {
         #endif
     }
 
-    /// In hexadecimal. It can be cancelled.
+    /// Hashes this file, and returns the digest in hexadecimal. It can be cancelled.
     func sha256() throws -> String {
         let file = try FileHandle(forReadingFrom: self)
         defer { try? file.close() }
@@ -92,7 +92,7 @@ struct BundleFolder {
         url.appendingPathComponent(path).deletingPathExtension().appendingPathExtension("mlmodelc")
     }
 
-    /// A package's weights. If only its compiled form was shipped, the compiler must have left them as they were.
+    /// Finds a package's weights. If only its compiled form was shipped, the compiler must have left them unchanged.
     func weightFile(of path: String) throws -> URL {
         let name = path + "/Data/com.apple.CoreML/weights/weight.bin"
         guard !url.appendingPathComponent(name).exists, compiledBeside(path).exists else {
@@ -108,7 +108,7 @@ struct BundleFolder {
         return file
     }
 
-    /// The package's compiled form: one beside it, as Xcode and `coremill compile` leave it, or one in `storage`.
+    /// Finds the compiled model beside a package, or else compiles the package into `storage`.
     ///
     /// Core ML remembers its slow work for a device by the compiled model's path, so the path must last.
     func compiled(_ path: String, in storage: URL) async throws -> URL {
@@ -142,7 +142,7 @@ struct BundleFolder {
         return target
     }
 
-    /// Changes whenever the package does. An older manifest lists no hashes, and then sizes and dates serve.
+    /// Returns a text that changes with the package. An older manifest lists no hashes, and then sizes and dates serve.
     private func fingerprint(of path: String) -> String {
         let hashes = listedFiles(under: path).map(\.value.sha256)
         guard hashes.isEmpty else { return hashes.joined() }

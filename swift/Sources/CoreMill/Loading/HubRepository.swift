@@ -7,13 +7,13 @@ import Foundation
 
 /// A bundle on the Hugging Face hub, and its copy on this device.
 public struct HubRepository: Sendable {
-    /// Such as `owner/name`.
+    /// The repository's id, such as `owner/name`.
     public var id: String
     /// A branch, a tag or a commit. Name a commit in an app that you ship, so that its model cannot change.
     public var revision: String
     /// The bundle's folder within the repository, if it is not the root.
     public var subfolder: String?
-    /// For a private or gated repository. It is sent to `endpoint` alone.
+    /// The access token for a private or gated repository. It is sent to `endpoint` alone.
     public var token: String?
     /// The hub, or a server with the same paths.
     public var endpoint: URL
@@ -26,13 +26,13 @@ public struct HubRepository: Sendable {
         (self.id, self.revision, self.subfolder, self.token, self.endpoint) = (id, revision, subfolder, token, endpoint)
     }
 
-    /// Where the copy lies. Delete that folder to free its space.
+    /// Returns the folder of this device's copy. Delete it to free its space.
     public func folder(in storage: URL = .coreMillStorage) -> URL {
         let name = SHA256.name(for: [id, revision, subfolder ?? ""].joined(separator: "\n"))
         return storage.appendingPathComponent("downloads").appendingPathComponent(name)
     }
 
-    /// Whether the copy is whole, so that loading needs no network.
+    /// Returns whether the copy is whole, so that loading needs no network.
     public func isDownloaded(in storage: URL = .coreMillStorage) -> Bool {
         folder(in: storage).appendingPathComponent(Manifest.fileName).exists
     }

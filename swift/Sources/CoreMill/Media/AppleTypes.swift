@@ -5,7 +5,9 @@
     import CoreImage
 
     extension Picture {
-        /// Its pixels in sRGB, over white. For a photo, load it with the option `applyOrientationProperty`.
+        /// Renders an image in sRGB. Transparent parts get a backdrop that contrasts with what is drawn.
+        ///
+        /// Load a photo with the option `applyOrientationProperty`.
         public init(_ image: CIImage) throws {
             let bounds = image.extent.integral
             guard !bounds.isInfinite, !bounds.isEmpty else {
@@ -14,14 +16,14 @@
             let (width, height) = (Int(bounds.width), Int(bounds.height))
             var rgba = [UInt8](repeating: 0, count: 4 * width * height)
             CIContext().render(
-                image.composited(over: .white), toBitmap: &rgba, rowBytes: 4 * width, bounds: bounds, format: .RGBA8,
+                image, toBitmap: &rgba, rowBytes: 4 * width, bounds: bounds, format: .RGBA8,
                 colorSpace: CGColorSpace(name: CGColorSpace.sRGB))
-            try self.init(width: width, height: height, rgb: (0..<3 * width * height).map { rgba[$0 + $0 / 3] })
+            try self.init(width: width, height: height, rgba: rgba, isPremultiplied: true)
         }
     }
 
     extension AVAudioFile {
-        /// The rest of the file as one channel at `sampleRate`.
+        /// Reads the rest of the file as one channel at `sampleRate`.
         public func monoSamples(at sampleRate: Int = Transcript.sampleRate) throws -> [Float] {
             let count = Double(length) * Double(sampleRate) / processingFormat.sampleRate
             guard let format = AVAudioFormat(standardFormatWithSampleRate: Double(sampleRate), channels: 1),

@@ -1,6 +1,6 @@
 import Foundation
 
-/// Slaney mel bands of a centred STFT's power, with a periodic Hann window.
+/// Makes log-mel spectrograms: Slaney mel bands of a centred STFT's power, with a periodic Hann window.
 struct LogMel: Decodable, Sendable {
     @Count var window: Int
     @Count var hop: Int
@@ -11,7 +11,7 @@ struct LogMel: Decodable, Sendable {
 
     func frameCount(ofSamples count: Int) -> Int { max(count, minSamples) / hop + (lastFrame == true ? 1 : 0) }
 
-    /// [bands][frames]
+    /// Returns the spectrogram, as [bands][frames].
     func features(of samples: ArraySlice<Float>, bands: Int) -> [[Float]] {
         let (count, filters) = (max(samples.count, minSamples), filters(bands: bands))
         let hann = (0..<window).map { 0.5 - 0.5 * cos(2 * .pi * Double($0) / Double(window)) }
@@ -50,7 +50,7 @@ struct LogMel: Decodable, Sendable {
     }
 }
 
-/// An index past either end is reflected, and the end itself is not repeated.
+/// Reflects an index that lies past either end. The end itself is not repeated.
 func mirrored(_ index: Int, within count: Int) -> Int {
     let period = max(1, 2 * count - 2)
     return min(abs(index) % period, period - abs(index) % period)
@@ -69,7 +69,7 @@ private struct Fourier {
         (input, output, column) = (Array(repeating: 0, count: size), roots, roots)
     }
 
-    /// Up to half the sample rate.
+    /// Returns one frame's power spectrum, up to half the sample rate.
     mutating func power(of sample: (Int) -> Double) -> [Double] {
         for index in input.indices { input[index] = sample(index) }
         if input.allSatisfy({ $0 == 0 }) { return input }  // most of a short clip's window
@@ -77,7 +77,7 @@ private struct Fourier {
         return output[...(roots.count / 2)].map { $0.re * $0.re + $0.im * $0.im }
     }
 
-    /// Every `step`th input from `first` on, into the outputs from `start` on.
+    /// Transforms every `step`th input from `first` on, into the outputs from `start` on.
     private mutating func transform(from first: Int, step: Int, to start: Int) {
         let size = roots.count / step
         guard size > 1 else {

@@ -1,14 +1,17 @@
 import Foundation
 
-/// Plain pixels, the right way up.
+typealias Size = (height: Int, width: Int)
+
+/// An upright image of 8-bit RGB pixels.
 public struct Picture: Sendable, Equatable {
-    /// In pixels.
+    /// The width in pixels.
     public let width: Int
-    /// In pixels.
+    /// The height in pixels.
     public let height: Int
     /// Red, green and blue for each pixel, in rows from the top, with no gap between rows.
     public let rgb: [UInt8]
 
+    /// Creates a picture from rows of RGB bytes.
     /// - Throws: ``CoreMillError/invalidInput(_:)`` unless there are three bytes for each pixel.
     public init(width: Int, height: Int, rgb: [UInt8]) throws {
         guard elementCount(of: [width, height, 3]) == rgb.count else {
@@ -53,8 +56,19 @@ enum Resampling: Int, Decodable, Sendable {
     }
 }
 
+/// Converts the colour that starts at `index` to a level of grey, as Pillow does.
+func luma(of bytes: [UInt8], at index: Int) -> Int {
+    (19595 * Int(bytes[index]) + 38470 * Int(bytes[index + 1]) + 7471 * Int(bytes[index + 2]) + 0x8000) >> 16
+}
+
 extension Picture {
-    /// Gives the bytes that Pillow gives: across and then down, each rounded to 8 bits. Models were trained on those.
+    /// Returns the part of the picture in those columns and rows.
+    func cropped(columns: Range<Int>, rows: Range<Int>) throws -> Picture {
+        let kept = rows.flatMap { rgb[(3 * ($0 * width + columns.lowerBound))...].prefix(3 * columns.count) }
+        return try Picture(width: columns.count, height: rows.count, rgb: kept)
+    }
+
+    /// Resizes to the bytes that Pillow gives, on which models were trained: across and then down, each in 8 bits.
     func resized(to size: Size, by filter: Resampling) throws -> Picture {
         guard size.width * size.height <= 1 << 28, size.width * height <= 1 << 28 else {
             throw CoreMillError.invalidInput("A picture cannot be resized to \(size.width) by \(size.height).")
@@ -66,7 +80,7 @@ extension Picture {
 }
 
 extension [UInt8] {
-    /// From [lines, old, run] to [lines, new, run].
+    /// Resamples the middle axis, from [lines, old, run] to [lines, new, run].
     fileprivate func resampled(lines: Int, from old: Int, to new: Int, run: Int, by filter: Resampling) -> [UInt8] {
         guard old != new else { return self }
         let taps = filter.taps(from: old, to: new)

@@ -1,6 +1,6 @@
 /// One input array, which is allocated once, and brought up to date for each step from its role.
 final class Feeder {
-    /// What a mask adds where a token may not look.
+    /// What an attention mask adds where a token may not attend. It is finite, so that fp16 gives no NaN.
     static let hidden: Float = -30000
 
     let tensor: Tensor
@@ -90,7 +90,7 @@ final class Feeder {
         }
     }
 
-    /// `axes` has each column's position axis.
+    /// Writes RoPE's cos or sin rows. For multimodal RoPE, `axes` has each column's position axis.
     private func writeRotaryRows(of step: Step, _ axes: [Int], with writer: Tensor.Writer) {
         guard let table else { return }
         withRow { values in
@@ -111,7 +111,7 @@ final class Feeder {
         }
     }
 
-    /// For a single pass, which has no cache. Every token sees itself, so no row is empty.
+    /// Writes the mask of a single pass, which has no KV cache. Every token sees itself, so no row is empty.
     private func writeSquareMask(of step: Step, _ span: Role.Span, _ window: Int, with writer: Tensor.Writer) {
         let (segments, positions) = (step.conditioning.segments, (0..<width).map { step.position(at: $0).x })
         func sees(_ token: Int, _ key: Int) -> Bool {
@@ -142,7 +142,7 @@ final class Feeder {
         var block = 0..<0
     }
 
-    /// What `token` sees when its step starts at `slot`.
+    /// Returns the keys that `token` attends to when its step starts at `slot`.
     private func visible(to token: Int, at slot: Int, _ span: Role.Span, _ window: Int?) -> Visible {
         let oldest = max(0, slot + token + 1 - (window ?? 1 << 30))
         let places = span == .cacheAndBlock ? perToken - width : 0

@@ -1,11 +1,11 @@
-/// How a reply is made. The defaults take the best token until the model ends or the context is full.
+/// How a reply is made. The defaults decode greedily until the model ends or the context is full.
 public struct GenerationOptions: Sendable {
-    /// Changes the scores before a token is chosen. It also gets the reply's ids so far. -∞ forbids a token.
+    /// Changes the logits before a token is chosen. It also gets the reply's ids so far. -∞ forbids a token.
     public typealias LogitProcessor = @Sendable (_ scores: inout [Float], _ tokens: [Int]) throws -> Void
 
-    /// The longest reply. Nil is up to the context.
+    /// The most tokens in the reply. Nil is up to the context.
     public var maxTokens: Int?
-    /// 0 takes the best token.
+    /// The sampling temperature. 0 decodes greedily.
     public var temperature: Double
     /// Samples among this many tokens.
     public var topK: Int?
@@ -13,30 +13,30 @@ public struct GenerationOptions: Sendable {
     public var topP: Double
     /// Leaves out tokens whose probability is under this share of the best one's.
     public var minP = 0.0
-    /// Makes sampling repeatable. The draws are those that Python's coremill makes with the same seed.
+    /// Makes sampling repeatable. Python's coremill makes other draws from the same seed.
     public var seed: UInt64?
-    /// Above 1, it discourages the tokens of the prompt and of the reply so far.
+    /// Discourages the tokens of the prompt and of the reply so far, if it is above 1.
     public var repetitionPenalty = 1.0
-    /// Taken once from the score of each token that the reply has.
+    /// The amount that is taken once from the logit of each token that the reply has.
     public var presencePenalty = 0.0
-    /// Taken from a token's score for each time that the reply has it.
+    /// The amount that is taken from a token's logit for each time that the reply has it.
     public var frequencyPenalty = 0.0
-    /// Added to the scores of these ids.
+    /// The amounts that are added to the logits of these ids.
     public var logitBias: [Int: Double] = [:]
-    /// They run in order, after the biases and penalties.
+    /// Functions that change the logits. They run in order, after the biases and penalties.
     public var logitProcessors: [LogitProcessor] = []
-    /// The reply ends before the first of these texts.
+    /// Stop strings: the reply ends before the first of them.
     public var stop: [String]
     /// The ids that end a reply. Nil is the model's own.
     public var endIDs: Set<Int>?
-    /// What the model may call.
+    /// The tools that the model may call.
     public var tools: [Tool]
-    /// For the chat template, such as `["enable_thinking": false]`.
+    /// Variables for the chat template, such as `["enable_thinking": false]`.
     public var templateVariables: [String: JSONValue]
     /// Keeps each token's log-probability, and those of this many of the best tokens in its place.
     public var logprobs: Int?
 
-    /// Takes the options that are used most. Set the others as properties.
+    /// Creates options from those that are used most. Set the others as properties.
     public init(
         maxTokens: Int? = nil, temperature: Double = 0, topK: Int? = nil, topP: Double = 1, seed: UInt64? = nil,
         stop: [String] = [], tools: [Tool] = [], templateVariables: [String: JSONValue] = [:]
@@ -61,6 +61,11 @@ public struct GenerationOptions: Sendable {
             (endIDs?.allSatisfy(ids.contains) ?? true, "endIDs must be ids below \(vocabulary)"),
             (!stop.contains(""), "stop must have no empty text"),
             ((0...vocabulary).contains(logprobs ?? 0), "logprobs must be from 0 to \(vocabulary)"),
+            (
+                tools.allSatisfy { $0.name.hasMatch(of: #"\A[\w.-]+\z"#) },
+                "tools must have names of letters, digits, _, . and -"
+            ),
+            (Set(tools.map(\.name)).count == tools.count, "tools must not have a name twice"),
             (templateVariables["messages"] == nil, "templateVariables cannot replace the messages"),
             (templateVariables["tools"] == nil, "templateVariables cannot replace the tools"),
         ]

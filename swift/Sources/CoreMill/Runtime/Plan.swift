@@ -11,7 +11,7 @@ final class HostState {
 struct Results: @unchecked Sendable {
     var tensors: [String: Tensor] = [:]
 
-    /// The first `count` values of one, or all of them.
+    /// Returns the first `count` values of a result, or all of them.
     func floats(_ key: String, count: Int? = nil) throws -> [Float] {
         guard let tensor = tensors[key], tensor.count >= count ?? 0 else {
             throw CoreMillError.damagedBundle("The result \(key) is missing, or smaller than the recipe says.")
@@ -19,7 +19,7 @@ struct Results: @unchecked Sendable {
         return Array(tensor.floats.prefix(count ?? .max))
     }
 
-    /// The first `rows` rows of one.
+    /// Returns the first `rows` rows of a result.
     func floats(_ key: String, rows: Int) throws -> [Float] {
         try floats(key, count: rows * (tensors[key]?.shape.last ?? 0))
     }
@@ -78,7 +78,7 @@ final class Plan {
         }
     }
 
-    /// Whether there are logits. If so, their pieces must make up the vocabulary.
+    /// Returns whether there are logits, and checks that their pieces make up the vocabulary.
     private static func checkLogits(of outputs: [Manifest.Port], vocabulary: Int) throws -> Bool {
         let pieces = outputs.compactMap { port in
             if case .logits(let first) = port.role { (first: first, count: port.shape.last ?? 0) } else { nil }
@@ -146,7 +146,7 @@ final class Plan {
         return fresh
     }
 
-    /// On a ladder, a new state takes over from the one with the same names at another length.
+    /// Returns the Core ML state with the KV cache. A new one copies that of another context length, if there is one.
     private func cache(for declared: [Manifest.State], of model: MLModel, in state: HostState) throws -> MLState {
         if let kept = state.states[declared] { return kept }
         let fresh = model.makeState()
@@ -201,7 +201,7 @@ final class Plan {
         return outputs
     }
 
-    /// `rows` is [heads, T, head_dim], and `cache` [heads, C, head_dim]. Padding is left out, and a ring wraps.
+    /// Appends [heads, tokens, head_dim] to a KV cache of [heads, slots, head_dim], without padding. A ring wraps.
     private func append(_ rows: Tensor, to cache: Tensor, named key: String, at step: Step) throws {
         let (slots, dim) = (cache.slots, cache.shape.last ?? 1)
         guard rows.count * slots == cache.count * width else { throw misfit(key) }
@@ -219,7 +219,7 @@ final class Plan {
         }
     }
 
-    /// `columns` is [channels, T], and `cache` [channels, C].
+    /// Appends [channels, tokens] to a KV cache of [channels, slots].
     private func append(columns: Tensor, to cache: Tensor, named key: String, at step: Step) throws {
         let (slots, values) = (cache.shape.last ?? 1, columns.floats)
         guard values.count * slots == cache.count * width, step.slot + step.ids.count <= slots else {
@@ -235,7 +235,7 @@ final class Plan {
 }
 
 extension Role {
-    /// Whether an input with this role comes from the task, or from an earlier call or step, and not from the step's tokens.
+    /// Whether an input with this role comes from the task or an earlier call or step, and not from the tokens.
     fileprivate var isPassedOn: Bool {
         switch self {
         case .link, .memory, .newRows, .given: true

@@ -35,7 +35,7 @@ actor Runner {
     private let compiled: [String: URL]
     let tables: [String: Table]
     private let configuration: ModelBundle.Configuration
-    /// Those that every length uses, such as the head.
+    /// The models that every context length uses, such as the LM head.
     private var sharedModels: [Manifest.Call: MLModel] = [:]
     private var loaded: [Int: Loaded] = [:]
     private var latest: LadderStep?
@@ -63,7 +63,7 @@ actor Runner {
         }
     }
 
-    /// Loads it if need be. `progress` gets the share of its functions that are loaded.
+    /// Returns the plans for a context length, loading them if need be. `progress` gets the share that is loaded.
     func step(for context: Int, progress: (Double) -> Void = { _ in }) throws -> LadderStep {
         latest = loaded[context]?.step
         if let latest { return latest }
@@ -119,7 +119,7 @@ actor Runner {
     }
 }
 
-/// Core ML's results are autoreleased, and would otherwise pile up for as long as the queue is busy.
+/// Runs `work` in an autorelease pool, as Core ML's results would otherwise pile up while the queue is busy.
 func autoreleasing<Result>(_ work: () throws -> Result) rethrows -> Result {
     #if canImport(ObjectiveC)
         try autoreleasepool(invoking: work)

@@ -7,17 +7,17 @@ struct Sampler {
     private var seen: Set<Int>
     private var chosen: [Int] = []
     private var counts: [Int: Int] = [:]
-    var random: RandomNumbers
+    var random: SeededGenerator
     private var distribution = Distribution()
 
     /// `options` are checked. `tokenless` are the rows of the head that may never be chosen.
     init(_ options: GenerationOptions, prompt: [Int], tokenless: [Int]) {
         (self.options, self.tokenless) = (options, tokenless)
         seen = options.repetitionPenalty == 1 ? [] : Set(prompt)
-        random = RandomNumbers(seed: options.seed ?? .random(in: 0 ... .max))
+        random = SeededGenerator(seed: options.seed)
     }
 
-    /// It changes `scores`.
+    /// Chooses the next token. It leaves the biases, penalties and processors applied to `scores`.
     mutating func choose(from scores: inout [Float]) throws -> Int {
         guard scores.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.notFinite }
         try adjust(&scores)
@@ -56,14 +56,14 @@ struct Sampler {
             var total = distribution.total
             if options.topP < 1 { total = distribution.token(reaching: options.topP * total, in: scores).sum }
             if options.minP > 0 { total = min(total, distribution.sum(ofWeightsFrom: Float(options.minP))) }
-            return distribution.token(reaching: random.next() * total, in: scores).id
+            return distribution.token(reaching: random.uniform() * total, in: scores).id
         }
         let ids = scores.indicesOfLargest(count)
         let weights = ids.map { exp((Double(scores[$0]) - Double(best)) / options.temperature) }
         let sums = weights.reduce(into: [Double]()) { $0.append(($0.last ?? 0) + $1) }
         func index(reaching sum: Double) -> Int { sums.firstIndex { $0 >= sum } ?? sums.count - 1 }
         let last = min(index(reaching: options.topP * sums[sums.count - 1]), weights.count { $0 >= options.minP } - 1)
-        return ids[index(reaching: random.next() * sums[last])]
+        return ids[index(reaching: random.uniform() * sums[last])]
     }
 }
 
@@ -77,7 +77,7 @@ private struct Distribution {
 
     var total: Double { sums.reduce(0, +) }
 
-    /// The best token weighs 1.
+    /// Computes each token's unnormalised probability, where the best token's is 1.
     mutating func weigh(_ scores: [Float], best: Float, temperature: Double) {
         if weights.isEmpty { (weights, band) = (scores, [Int16](repeating: 0, count: scores.count)) }
         let (factor, lowest) = (
@@ -142,7 +142,7 @@ private func exponential(ofMinus x: Float) -> Float {
 }
 
 extension [Float] {
-    /// False if any is NaN.
+    /// Returns whether all values, or their magnitudes, are below `limit`. A NaN is not.
     func areAllBelow(_ limit: Float, inMagnitude: Bool) -> Bool {
         withUnsafeBufferPointer { values in
             let mask = inMagnitude ? 0x7fff_ffff : UInt32.max
@@ -152,7 +152,7 @@ extension [Float] {
         }
     }
 
-    /// None may be NaN. They are compared as integers of the same order, which becomes vector code.
+    /// The maximum, if none is NaN. They are compared as integers of the same order, which becomes vector code.
     var largest: Float {
         func ordered(_ bits: Int32) -> Int32 { bits ^ (bits &>> 31 & .max) }
         return withUnsafeBufferPointer { values in
@@ -162,7 +162,7 @@ extension [Float] {
         }
     }
 
-    /// Best first, and of equals the first. None of them is -∞.
+    /// Returns the top-k indices, best first, and of equals the first. It leaves out -∞.
     func indicesOfLargest(_ wanted: Int) -> [Int] {
         var (kept, bar) = ([Int](), -Float.infinity)
         func trim() {
@@ -180,7 +180,7 @@ extension [Float] {
 }
 
 extension ArraySlice<Float> {
-    /// What turns these scores into log-probabilities, when it is taken from each.
+    /// The log of the softmax's denominator. Taking it from each logit gives log-probabilities.
     var logSumExp: Double {
         guard let best = self.max(), best > -.infinity else { return -.infinity }
         return Double(best) + log(reduce(0) { $0 + Double(exp($1 - best)) })

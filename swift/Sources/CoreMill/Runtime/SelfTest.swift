@@ -2,7 +2,7 @@ import Foundation
 
 /// How near this device comes to the logits that the bundle's self-test expects.
 public struct SelfTestResult: Sendable {
-    /// For each probed token, the RMS error of its best logits. It is infinite where a logit is not finite.
+    /// The RMS error of the top logits, for each probed token. It is infinite where a logit is not finite.
     public let errors: [Double]
     /// The most that an error may be.
     public let tolerance: Double
@@ -14,7 +14,7 @@ public struct SelfTestResult: Sendable {
 extension ModelBundle {
     /// Replays the probe that `coremill convert --self-test` stored, to show whether this device runs the model right.
     public func selfTest() async throws -> SelfTestResult {
-        if let routes = try manifest.recipes.router?.result.get().routes {
+        if let routes = manifest.routes {
             var results: [SelfTestResult] = []
             for route in routes { results.append(try await model(of: route).selfTest()) }
             if let result = results.first(where: { !$0.passed }) ?? results.last { return result }
@@ -28,7 +28,7 @@ extension ModelBundle {
             test.topIDs.allSatisfy({ !$0.isEmpty && $0.allSatisfy(known.contains) })
         else { throw CoreMillError.damagedBundle("The self-test's expected logits do not fit its ids.") }
 
-        return try await generator.runner.perform { runner in
+        return try await runner.perform { runner in
             var (session, errors) = (Session(), [Double]())
             try session.check(test.ids, on: runner)
             session.conditioning = try runner.silentEncoder()
@@ -42,61 +42,15 @@ extension ModelBundle {
             return SelfTestResult(errors: errors, tolerance: test.tolerance)
         }
     }
-
-    /// Generates greedily from an empty cache, and saves every call to Core ML for `coremill diagnose`.
-    /// - Parameters:
-    ///   - prompt: Best longer than one prefill block.
-    ///   - folder: A new or empty folder.
-    ///   - maxTokens: Each token adds its logits to the recording, so keep it small.
-    /// - Returns: The reply.
-    /// - Throws: ``CoreMillError``, or `CancellationError`. If the logits are not finite, the recording is still whole.
-    @discardableResult
-    public func record(_ prompt: Prompt, to folder: URL, maxTokens: Int = 4) async throws -> Generation {
-        let encoded = try generator.encode(prompt, options: .init())
-        return try await record(to: folder, maxTokens: maxTokens, on: generator.runner) { recorder, _ in
-            try recorder.describe(prompt)
-            return encoded
-        }
-    }
-
-    /// The same for a short clip at ``Transcript/sampleRate``. No times are asked for, and no token is suppressed.
-    @discardableResult
-    public func record(transcribing samples: [Float], language: String? = nil, to folder: URL, maxTokens: Int = 4)
-        async throws -> Generation
-    {
-        let listener = try listener(for: samples, .init(language: language))
-        return try await record(to: folder, maxTokens: maxTokens, on: generator.runner) { recorder, runner in
-            try recorder.describe(samples, language: language)
-            return try listener.prompt(for: samples, on: runner, listener: recorder.add)
-        }
-    }
-
-    private func record(
-        to folder: URL, maxTokens: Int, on runner: isolated Runner,
-        prepare: @Sendable (Recorder, isolated Runner) throws -> EncodedPrompt
-    ) async throws -> Generation {
-        let (session, recorder) = (Session(), try Recorder(folder: folder, for: manifest))
-        let prompt = try prepare(recorder, runner)
-        (recorder.index.promptIDs, session.listener) = (prompt.ids, recorder.add)
-        do {
-            let reply = try await generator.reply(
-                to: prompt, options: .init(maxTokens: maxTokens), in: session, on: runner, scored: recorder.add)
-            try Task.checkCancellation()
-            recorder.index.tokens = reply.tokens
-            try recorder.finish()
-            return reply
-        } catch CoreMillError.notFinite {
-            recorder.index.tokens = Array(session.ids.dropFirst(prompt.ids.count))
-            try recorder.finish()
-            throw CoreMillError.notFinite
-        }
-    }
 }
 
 extension Runner {
-    /// A decoder that attends over an encoder is probed with that encoder's results for inputs of zero.
+    /// Returns the encoder's results for inputs of zero, if the decoder has cross-attention. It is probed with those.
     fileprivate func silentEncoder() throws -> Conditioning {
-        guard case .windowed? = try? manifest.recipes.audio?.result.get() else { return Conditioning() }
+        let inputs = try (manifest.plans["decode"]?.calls ?? []).flatMap { try manifest.function($0).inputs }
+        guard inputs.contains(where: { if case .given = $0.role { true } else { false } }) else {
+            return Conditioning()
+        }
         var zeros: [String: [Float]] = [:]
         for port in try manifest.plan(named: "audio").calls.flatMap({ try manifest.function($0).inputs }) {
             if case .given(let key) = port.role {

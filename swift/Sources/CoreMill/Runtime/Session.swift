@@ -8,14 +8,14 @@ final class Session: @unchecked Sendable {
         let arrays: [String: Tensor]
     }
 
-    /// Those that the cache holds.
+    /// The token ids that the KV cache holds.
     private(set) var ids: [Int] = []
-    /// The scores after the last of them.
+    /// The logits after the last of `ids`.
     var logits: [Float] = []
     var listener: Plan.Listener?
     /// The vectors of the last prompt's pictures, so that a later turn does not encode them again.
     var pictures: [(picture: Picture, vectors: [Float])] = []
-    /// That of the ids that the cache holds, and of those to come.
+    /// The embeddings, positions and other inputs that go with `ids`, and with those to come.
     var conditioning = Conditioning()
     private var state = HostState()
     private var checkpoints: [Checkpoint] = []
@@ -26,7 +26,7 @@ final class Session: @unchecked Sendable {
     /// Lets the runner unload the functions that this sequence was using.
     func rest() { step = nil }
 
-    /// The plans for the shortest length that holds `count` tokens.
+    /// Returns the plans for the shortest context length that holds `count` tokens.
     private func step(holding count: Int, on runner: isolated Runner) throws -> LadderStep {
         let context = runner.ladder.first { $0 >= count } ?? context(on: runner)
         if let step, step.decode.context == context { return step }
@@ -36,7 +36,7 @@ final class Session: @unchecked Sendable {
         return next
     }
 
-    /// Makes the cache hold `prompt`, and `logits` follow it. Gives how many of its tokens were there already.
+    /// Prefills `prompt`, reusing any prefix that the KV cache holds, and returns that prefix's length.
     @discardableResult
     func start(_ prompt: [Int], _ new: Conditioning = .init(), on runner: isolated Runner) async throws -> Int {
         try check(prompt, on: runner)
@@ -92,7 +92,7 @@ final class Session: @unchecked Sendable {
         }
     }
 
-    /// A block writes its padding too, and must not run past the cache.
+    /// Returns the prefill plan for the next block, if one fits. It writes its padding too, which the cache must hold.
     private func block(for waiting: Int, on runner: isolated Runner) throws -> Plan? {
         let blocks = runner.manifest.plans(of: "prefill")
         guard let (plan, context) = blocks.first(where: { ids.count + min(waiting, $0.plan.tokens) <= $0.context }),
@@ -106,7 +106,7 @@ final class Session: @unchecked Sendable {
         try run(step(holding: ids.count + 1, on: runner).decode, [id], on: runner)
     }
 
-    /// The one loop that writes tokens. `next` chooses one from the scores, and says if it ends the reply.
+    /// Runs the decode loop. `next` chooses a token from the logits, and says if it ends the reply.
     ///
     /// A token is fed only when the one after it is needed.
     func generate(
@@ -156,13 +156,13 @@ final class Session: @unchecked Sendable {
 }
 
 extension Manifest {
-    /// The `memory` arrays that a step replaces whole.
+    /// Returns the keys of the recurrent states: the `memory` arrays that a step replaces whole.
     fileprivate func recurrentKeys() throws -> Set<String> {
         let outputs = try (plans["decode"]?.calls ?? []).flatMap { try function($0).outputs }
         return Set(outputs.compactMap { if case .memory(let key) = $0.role { key } else { nil } })
     }
 
-    /// The slots of each KV cache that keeps only the latest rows.
+    /// The size of each sliding-window KV cache, which is a ring buffer.
     fileprivate var rings: [String: Int] {
         (plans["decode"]?.caches ?? [:]).filter { $0.value < plans["decode"]?.context ?? context }
     }

@@ -2,11 +2,11 @@
 ///
 /// It may cross threads, as its tensors are never written after they are made.
 struct Conditioning: @unchecked Sendable {
-    /// They take the place of the embeddings, by slot.
+    /// Input embeddings that replace those of the tokens, by slot.
     var vectors: [Int: [Float]] = [:]
-    /// Time, row and column for the first slots. Later slots go on from the highest number in the last.
+    /// Multimodal RoPE positions (time, row, column) of the first slots. Later ones go on from the last one's highest.
     var positions: [SIMD3<Int>] = []
-    /// For each slot. A token sees segment 0 and its own, and padding is -1.
+    /// The attention segment of each slot. A token sees segment 0 and its own, and padding is -1.
     var segments: [Int] = []
     /// The inputs that the task supplies in every step, by key.
     var given: [String: Tensor] = [:]
@@ -16,7 +16,7 @@ struct Conditioning: @unchecked Sendable {
         return SIMD3(repeating: (positions.last?.max() ?? -1) + 1 + slot - positions.count)
     }
 
-    /// Whether a cache that was filled under `other` holds the right rows at `slot`, if it has the right id there.
+    /// Returns whether a KV cache filled under `other` is still right at `slot`, if it has the right id there.
     func agrees(with other: Conditioning, at slot: Int) -> Bool {
         given.isEmpty && other.given.isEmpty && vectors[slot] == other.vectors[slot]
             && position(at: slot) == other.position(at: slot)

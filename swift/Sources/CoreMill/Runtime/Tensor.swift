@@ -8,7 +8,7 @@ struct Tensor {
     let scalar: Scalar
     let count: Int
 
-    /// Its values are not initialised.
+    /// Allocates an array, whose values are not initialised.
     init(shape: [Int], scalar: Scalar) throws {
         let types: [Scalar: MLMultiArrayDataType] = [.fp16: .float16, .fp32: .float32, .int32: .int32]
         guard let type = types[scalar], let count = elementCount(of: shape), count <= 1 << 30 else {
@@ -113,12 +113,12 @@ struct Tensor {
 
     func fill(with value: Float) { write { $0.fill(0..<count, with: value) } }
 
-    /// `source` holds as many values, in any shape and type.
+    /// Copies from `source`, which holds as many values in any shape and type.
     func assign(_ source: Tensor) { write { $0.copy(count, of: source, from: 0, to: 0) } }
 }
 
 extension Tensor {
-    /// Its values in `spare`, if that has its shape, or else in a new array.
+    /// Copies the values into `spare`, if that has the same shape, or else into a new array.
     func copy(into spare: Tensor?) throws -> Tensor {
         let target = try spare.flatMap { $0.shape == shape ? $0 : nil } ?? Tensor(shape: shape, scalar: scalar)
         target.assign(self)
@@ -143,7 +143,7 @@ extension Tensor {
 }
 
 extension RandomAccessCollection<Float> where Index == Int {
-    /// `count` values from `start` on, with zeros for those that lie outside.
+    /// Returns `count` values from `start` on, with zeros for those that lie outside.
     func window(from start: Int, count: Int) -> [Float] {
         (start..<start + count).map { (0..<self.count).contains($0) ? self[startIndex + $0] : 0 }
     }

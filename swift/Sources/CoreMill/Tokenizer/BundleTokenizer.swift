@@ -3,6 +3,14 @@ import Hub
 import Synchronization
 import Tokenizers
 
+/// What a pipeline puts into a conversation besides the chat template's own text.
+struct PromptMarkup {
+    /// The marks of thinking and of tool calls.
+    var replyMarks: [String] = []
+    /// The placeholder of a picture, and the ids that stand for one where the template writes nothing for it.
+    var image: (placeholder: Int, inline: [Int])?
+}
+
 /// A bundle's own tokenizer, through swift-transformers.
 final class BundleTokenizer: TextTokenizer {
     private struct Added {
@@ -27,7 +35,7 @@ final class BundleTokenizer: TextTokenizer {
     private let renamed = Mutex<(any Tokenizer)?>(nil)
     private let secret = "\u{10fffe}" + UUID().uuidString
 
-    init(file: URL, settings: Manifest.Text, vision: VisionRecipe? = nil) throws {
+    init(file: URL, settings: Manifest.Text, markup: PromptMarkup = .init()) throws {
         let added: [Added]
         (backend, added) = try Self.load(file)
         let template = Result {
@@ -38,21 +46,16 @@ final class BundleTokenizer: TextTokenizer {
             return try ChatTemplate(source, specialTokens: settings.specialTokens ?? [:])
         }
 
-        // A template may build its marks from parts, so they are also looked for in what it writes.
-        var written = [settings.chatTemplate ?? ""] + (settings.specialTokens ?? [:]).values
-        for roles in [["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"]] {
-            let messages = roles.map { JSONValue.object([("role", .string($0)), ("content", "a")]) }
-            written.append((try? template.get().render(messages: messages, tools: [], variables: [:])) ?? "")
-        }
-        let marking = added.filter { token in
-            if token.isSpecial || settings.endIDs?.contains(token.id) == true { return !token.text.hasPrefix("<0x") }
-            let hasSign = token.text.contains { !($0.isLetter || $0.isNumber || $0.isWhitespace || $0 == "_") }
-            return token.text.count > 1 && hasSign && written.contains { $0.contains(token.text) }
-        }
+        let templateIDs =
+            settings.templateIDs
+            ?? OldFormats.templateIDs(
+                among: added.filter { !$0.isSpecial }.map { ($0.id, $0.text) }, settings, try? template.get())
+        let reserved = Set(templateIDs + (settings.endIDs ?? []))
+        let marking = added.filter { ($0.isSpecial || reserved.contains($0.id)) && !$0.text.hasPrefix("<0x") }
         (self.file, self.template, marks) = (file, template, Marks(marking.map(\.text)))
         markTexts = Dictionary(marking.map { ($0.id, $0.text) }) { $1 }
         specialIDs = Set(added.filter(\.isSpecial).map(\.id))
-        replyMarks = ReplyFormat(template: settings.chatTemplate).marks()
+        replyMarks = markup.replyMarks
         closing = marking.first { $0.text.allSatisfy { $0.isASCII && !$0.isWhitespace } }
 
         func shows(_ expected: String, for content: JSONValue) -> Bool {
@@ -64,8 +67,8 @@ final class BundleTokenizer: TextTokenizer {
         needsParts =
             !shows(probe, for: .string(probe)) && shows(probe, for: [["type": "text", "text": .string(probe)]])
         let spelled = { [backend] (ids: [Int]) in ids.compactMap(backend.convertIdToToken).joined() }
-        inlinePicture = vision.flatMap {
-            shows(spelled([$0.imageId]), for: [["type": "image"]]) ? nil : spelled($0.framedPlaceholder)
+        inlinePicture = markup.image.flatMap {
+            shows(spelled([$0.placeholder]), for: [["type": "image"]]) ? nil : spelled($0.inline)
         }
     }
 
@@ -129,6 +132,11 @@ final class BundleTokenizer: TextTokenizer {
     }
 
     func encode(_ messages: [Message], tools: [Tool], variables: [String: JSONValue]) throws -> [Int] {
+        try encode(guarded: render(messages, tools: tools, variables: variables))
+    }
+
+    /// Renders the chat template. Special tokens that the messages spell are broken up in the result.
+    func render(_ messages: [Message], tools: [Tool], variables: [String: JSONValue]) throws -> String {
         let guarded = messages.map { message in
             // The marks of thinking and of tool calls open no turn, so the app and the model may spell them.
             let allowed = [.system, .assistant].contains(message.role) ? replyMarks : []
@@ -140,10 +148,9 @@ final class BundleTokenizer: TextTokenizer {
             }
             return message.json.mapStrings { marks.guarded($0, allowing: allowed) }.setting("content", to: content)
         }
-        let rendered = try template.get().render(
+        return try template.get().render(
             messages: guarded, tools: tools.map { $0.json.mapStrings { marks.guarded($0) } },
             variables: variables.mapValues { $0.mapStrings { marks.guarded($0) } })
-        return try encode(guarded: rendered)
     }
 
     func decode(_ ids: [Int]) -> String {

@@ -7,12 +7,12 @@ public enum Prompt: Sendable, ExpressibleByStringInterpolation {
     /// Token ids, as they are.
     case tokens([Int])
 
-    /// One message from the user, after a system message if there is one.
+    /// Makes a prompt of one message from the user, after a system message if there is one.
     public static func message(_ text: String, system: String? = nil) -> Prompt {
         .messages((system.map { [.system($0)] } ?? []) + [.user(text)])
     }
 
-    /// One message from the user.
+    /// Creates a prompt of one message from the user.
     public init(stringLiteral text: String) { self = .message(text) }
 }
 
@@ -20,41 +20,48 @@ public enum Prompt: Sendable, ExpressibleByStringInterpolation {
 public struct Message: Sendable, Equatable {
     /// Who speaks.
     public enum Role: String, Sendable {
-        case system, user, assistant, tool
+        /// The app's instructions.
+        case system
+        /// The person who chats.
+        case user
+        /// The model.
+        case assistant
+        /// A tool, with the result of a call.
+        case tool
     }
 
     /// Who speaks.
     public var role: Role
     /// What is said, without thinking or tool calls.
     public var content: String
-    /// What the user shows. They come before the text.
+    /// The pictures that the user shows. They come before the text.
     public var pictures: [Picture] = []
     /// What the assistant thought first. Most templates leave it out of earlier turns.
     public var reasoning: String?
     /// What the assistant asks the app to run.
     public var toolCalls: [ToolCall] = []
-    /// For a tool's result, the call that it answers.
+    /// The call that a tool's result answers.
     public var answeredCall: ToolCall?
 
-    /// Instructions for the whole conversation.
+    /// Makes a system message: instructions for the whole conversation.
     public static func system(_ content: String) -> Message { Message(role: .system, content: content) }
 
-    /// What the user says, and shows.
+    /// Makes a user's message, with any pictures.
     public static func user(_ content: String, pictures: [Picture] = []) -> Message {
         Message(role: .user, content: content, pictures: pictures)
     }
 
-    /// An earlier reply.
+    /// Makes an earlier reply of the assistant.
     public static func assistant(_ content: String, reasoning: String? = nil, toolCalls: [ToolCall] = []) -> Message {
         Message(role: .assistant, content: content, reasoning: reasoning, toolCalls: toolCalls)
     }
 
-    /// What a tool gave for `call`.
+    /// Makes the message with a tool's result for `call`.
     public static func tool(_ content: String, answering call: ToolCall) -> Message {
         Message(role: .tool, content: content, answeredCall: call)
     }
 
-    /// In OpenAI's shape, as chat templates read it, but without the pictures.
+    /// This value in OpenAI's shape, as chat templates read it. Pictures are left out.
     public var json: JSONValue {
         var members: [(key: String, value: JSONValue)] = [
             ("role", .string(role.rawValue)), ("content", .string(content)),
@@ -72,7 +79,7 @@ public struct Message: Sendable, Equatable {
 public struct Tool: Sendable, Equatable {
     /// What the model calls it.
     public var name: String
-    /// When to use it, in words for the model.
+    /// The description that tells the model when to use it.
     public var description: String
     /// A JSON schema of its arguments.
     public var parameters: JSONValue
@@ -82,7 +89,7 @@ public struct Tool: Sendable, Equatable {
         (self.name, self.description, self.parameters) = (name, description, parameters)
     }
 
-    /// In OpenAI's shape, as chat templates read it.
+    /// This value in OpenAI's shape, as chat templates read it. Pictures are left out.
     public var json: JSONValue {
         [
             "type": "function",
@@ -93,11 +100,11 @@ public struct Tool: Sendable, Equatable {
 
 /// The model's request to run a tool. Its name and arguments are the model's words, so check them before use.
 public struct ToolCall: Sendable, Equatable, Identifiable {
-    /// Ties the tool's result to this call.
+    /// The id that ties the tool's result to this call.
     public var id: String
     /// The tool's name.
     public var name: String
-    /// A JSON object.
+    /// The arguments: a JSON object, typed by the tool's schema. An integer that `Int` cannot hold is a string.
     public var arguments: JSONValue
 
     /// Makes a call, as for a conversation that an app has stored.

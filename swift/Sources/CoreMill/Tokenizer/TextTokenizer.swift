@@ -1,33 +1,34 @@
-/// Between text and ids. The rest of CoreMill works on ids, so an app can bring a tokenizer of its own.
+/// Converts between text and token ids. The rest of CoreMill works on ids, so an app can bring its own.
 public protocol TextTokenizer: Sendable {
-    /// Nothing is added, and a special token's text is that token.
+    /// Tokenizes a text, adding no BOS or EOS. A special token's text becomes that token.
     func encode(_ text: String) throws -> [Int]
 
-    /// Nothing is added, and a special token's text stays text.
+    /// Tokenizes a text, adding no BOS or EOS. A special token's text stays text.
     func encodeAsText(_ text: String) throws -> [Int]
 
-    /// The chat template's ids for a conversation, up to the opening of the reply.
+    /// Applies the chat template to a conversation, and returns the ids up to the opening of the reply.
     ///
     /// What the messages, tools and variables say must stay text, even where it spells a special token. A picture
     /// gets one placeholder, which the caller repeats.
     func encode(_ messages: [Message], tools: [Tool], variables: [String: JSONValue]) throws -> [Int]
 
-    /// The text of the ids, with that of special tokens. Part of a character is U+FFFD.
+    /// Returns the text of the ids, with that of special tokens. Part of a character becomes U+FFFD.
     func decode(_ ids: [Int]) -> String
 
-    /// The id of a token, as the vocabulary spells it.
+    /// Looks up a token, as the vocabulary spells it.
     func id(of token: String) -> Int?
 
-    /// What kind of token an id is. Nil for a row of the head that has none.
+    /// Returns what kind of token an id is, or nil for a row of the LM head that has none.
     func kind(of id: Int) -> TokenKind?
 }
 
 /// How a token becomes text.
 public enum TokenKind: Sendable {
+    /// An ordinary token.
     case text
-    /// It stands for one byte, such as `<0xE2>`, and is decoded together with its neighbours.
+    /// A byte fallback token, such as `<0xE2>`, which is decoded together with its neighbours.
     case byte
-    /// It gives a conversation its structure, and is left out of a reply's text.
+    /// A special token, which gives a conversation its structure and is left out of a reply's text.
     case special
 }
 
@@ -39,7 +40,19 @@ extension TextTokenizer {
         return id
     }
 
-    /// As text, and a tag such as `<audio>` stays text even where it is not marked special.
+    /// Returns the first `count` ids of a text, without the time and memory that tokenizing all of a long one takes.
+    func encodeStart(of text: String, count: Int) throws -> [Int] {
+        var size = 1 << 15
+        while true {
+            let start = text.unicodeScalars.prefix(size)
+            let ids = try encode(String(Substring(start)))
+            // The tokens next to the cut may differ from those of the whole text.
+            if ids.count >= 2 * count + 16 || start.endIndex == text.endIndex { return Array(ids.prefix(count)) }
+            size *= 8
+        }
+    }
+
+    /// Tokenizes as `encodeAsText` does, and keeps a tag such as `<audio>` as text even where it is not special.
     func encodeWithoutTags(_ text: String) throws -> [Int] {
         var parts = [""]
         for (before, groups) in text.pieces(around: tag) {
@@ -54,7 +67,7 @@ extension TextTokenizer {
         return try parts.flatMap(encodeAsText)
     }
 
-    /// A recipe's template: its `<...>` are tokens, and `values` stay text.
+    /// Tokenizes a recipe's template: its `<...>` are tokens, and `values` stay text.
     func encode(template: String, _ values: [String: String]) throws -> [Int] {
         try template.pieces(around: tag).flatMap { before, groups in
             try encodeWithoutTags(before.filled(values)) + groups.map(neededID)

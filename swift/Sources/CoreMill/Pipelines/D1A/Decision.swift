@@ -6,7 +6,7 @@ public struct Decision: Sendable {
     public struct Answer: Sendable {
         /// A choice's keys, a score's levels from "0" on, or "false" and "true".
         public let options: [String]
-        /// For each of `options`. They add up to 1.
+        /// The probability of each of `options`. They add up to 1.
         public let probabilities: [Double]
 
         fileprivate var best: Int { probabilities.indices.max { probabilities[$0] < probabilities[$1] } ?? 0 }
@@ -15,9 +15,9 @@ public struct Decision: Sendable {
         public var choice: String { options[best] }
     }
 
-    /// By the questions' names.
+    /// The answers, by the questions' names.
     public let answers: [String: Answer]
-    /// How many tokens were cut from the end of the document.
+    /// How many tokens were cut from the end of the document. Only its first 32,768 or so are counted.
     public let droppedTokens: Int
     /// The response as Python's `decide` gives it, with confidences and scores.
     public let json: JSONValue
@@ -31,8 +31,10 @@ extension ModelBundle {
     /// - Returns: Each question's probabilities.
     /// - Throws: ``CoreMillError``, or `CancellationError`.
     public func decide(_ request: JSONValue, truncating: Bool = false) async throws -> Decision {
-        let (recipe, started) = (try manifest.recipe(\.decide, to: "answer closed questions"), ContinuousClock.now)
-        let (request, tokenizer) = try (DecideRequest(request), generator.neededTokenizer())
+        let (recipe, started) = (
+            try manifest.recipe(D1ARecipe.self, to: "answer closed questions"), ContinuousClock.now
+        )
+        let (request, tokenizer) = try (DecideRequest(request), neededTokenizer())
         let length = try manifest.plan(named: "decide").tokens
         let packed = try PackedQuestions(request, recipe, tokenizer, length: length, truncating: truncating)
         let temperature = recipe.useCaseTemperatures[request.useCase ?? ""] ?? recipe.temperature
@@ -40,7 +42,7 @@ extension ModelBundle {
         var found: [[Double]] = []
         for row in packed.rows {
             let (ids, conditioning) = try packed.inputs(for: row)
-            let logits = try await generator.runner.perform {
+            let logits = try await runner.perform {
                 try $0.run("decide", ids: ids, conditioning).floats("logits", count: row.count * recipe.maxOptions)
             }
             for (number, branch) in row.enumerated() {
@@ -71,7 +73,8 @@ extension ModelBundle {
             ("latency_ms", .number(((.now - started) / .microseconds(100)).rounded() / 10)),
         ]
         if packed.dropped > 0 {
-            let note = "The document was cut to fit: its last \(packed.dropped) tokens were not read."
+            let atLeast = packed.droppedMore ? "at least " : ""
+            let note = "The document was cut to fit: \(atLeast)its last \(packed.dropped) tokens were not read."
             response += [("state_truncated", true), ("note", .string(note))]
         }
         return Decision(

@@ -1,18 +1,3 @@
-struct DecideRecipe: Recipe {
-    static let kinds = ["pointer"]
-
-    let leadingIds: [Int]
-    /// State, question, option open, option close and decide.
-    let delimiterIds: [Int]
-    @Whole var padId: Int
-    let escapedTokens: [String]
-    let temperature: Double
-    let useCaseTemperatures: [String: Double]
-    let defaultModel: String
-    @Count var maxQuestions: Int
-    @Count var maxOptions: Int
-}
-
 /// A document and its questions as rows of tokens. Each question follows the document as if it were the only one.
 struct PackedQuestions: Sendable {
     /// One question's tokens. The last is its decide mark.
@@ -23,15 +8,18 @@ struct PackedQuestions: Sendable {
 
     /// The questions in order, in as few rows as hold them.
     private(set) var rows: [[Branch]] = []
+    /// How many tokens were cut from the end of the document.
     let dropped: Int
+    /// Whether the document was too long to count, so that more than `dropped` may have gone.
+    let droppedMore: Bool
     private let state: [Int]
-    private let recipe: DecideRecipe
+    private let recipe: D1ARecipe
     private let length: Int
 
     var count: Int { rows.joined().reduce(state.count) { $0 + $1.ids.count } }
 
     init(
-        _ request: DecideRequest, _ recipe: DecideRecipe, _ tokenizer: any TextTokenizer, length: Int, truncating: Bool
+        _ request: DecideRequest, _ recipe: D1ARecipe, _ tokenizer: any TextTokenizer, length: Int, truncating: Bool
     )
         throws
     {
@@ -39,26 +27,35 @@ struct PackedQuestions: Sendable {
         guard marks.count == 5, recipe.maxQuestions * recipe.maxOptions <= 1 << 24 else {
             throw CoreMillError.damagedBundle("The decide recipe needs five delimiters, and sizes that a model has.")
         }
+        // A text's length is exact up to here. Of a longer one, which cannot fit, only the start is tokenized.
+        let counted = max(1 << 15, 2 * length)
+        func encode(_ text: String) throws -> [Int] { try recipe.encode(text, with: tokenizer, upTo: counted) }
+
         let branches = try request.questions.map { question in
             guard question.options.count <= recipe.maxOptions else {
                 throw CoreMillError.invalidInput(
                     "Question \"\(question.name)\" has \(question.options.count) options, and this bundle takes "
                         + "\(recipe.maxOptions). Convert again with a larger --max-options.")
             }
-            var branch = Branch(ids: try [marks[1]] + recipe.encode(question.instructions, with: tokenizer))
+            var branch = Branch(ids: try [marks[1]] + encode(question.instructions))
             for option in question.options {
-                branch.ids += try [marks[2]] + recipe.encode(option.text, with: tokenizer) + [marks[3]]
+                branch.ids += try [marks[2]] + encode(option.text) + [marks[3]]
                 branch.optionEnds.append(branch.ids.count - 1)
+                guard branch.ids.count <= counted else {
+                    throw CoreMillError.invalidInput(
+                        "Question \"\(question.name)\" is far longer than the context of \(length).")
+                }
             }
             branch.ids.append(marks[4])
             return branch
         }
-        let (opening, document) = (recipe.leadingIds + [marks[0]], try recipe.encode(request.document, with: tokenizer))
+        let (opening, document) = (recipe.leadingIds + [marks[0]], try encode(request.document))
         let room = length - opening.count - (branches.map(\.ids.count).max() ?? 0)
         guard room >= (truncating ? min(document.count, 1) : document.count) else {
             throw CoreMillError.contextFull(needed: length - room + document.count, context: length)
         }
         (state, dropped) = (opening + document.prefix(room), max(0, document.count - room))
+        droppedMore = document.count == counted
         (self.recipe, self.length) = (recipe, length)
         for branch in branches {
             if let row = rows.last, row.count < recipe.maxQuestions,
@@ -96,18 +93,19 @@ struct PackedQuestions: Sendable {
     }
 }
 
-extension DecideRecipe {
-    /// A look-alike of a special token is broken up with `¦`, as it was in training.
-    fileprivate func encode(_ text: String, with tokenizer: any TextTokenizer) throws -> [Int] {
+extension D1ARecipe {
+    /// Tokenizes up to `count` ids. A look-alike of a special token is broken up with `¦`, as it was in training.
+    fileprivate func encode(_ text: String, with tokenizer: any TextTokenizer, upTo count: Int) throws -> [Int] {
         let barred = #"<\|([A-Za-z0-9_]+)\|>"#
         let others = escapedTokens.filter { !$0.isEmpty && !$0.hasMatch(of: "^\(barred)$") }.sorted {
             $0.count > $1.count
         }
         let special = (others.map(\.asPattern) + ["(?!)"]).joined(separator: "|")
-        let escaped = text.replacingMatches(of: special) {
+        let start = String(Substring(text.unicodeScalars.prefix(64 * count)))  // no token is longer than that
+        let escaped = start.replacingMatches(of: special) {
             "\(String($0[0].unicodeScalars.prefix(1)))¦\(String($0[0].unicodeScalars.dropFirst()))"
         }
-        let ids = try tokenizer.encode(escaped.replacingMatches(of: barred) { "<¦\($0[1])¦>" })
+        let ids = try tokenizer.encodeStart(of: escaped.replacingMatches(of: barred) { "<¦\($0[1])¦>" }, count: count)
         if let forged = ids.first(where: delimiterIds.contains) {
             throw CoreMillError.invalidInput(
                 "The tokenizer reads part of the request as \(tokenizer.decode([forged])), which separates questions "

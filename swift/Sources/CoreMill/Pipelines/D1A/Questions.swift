@@ -19,7 +19,9 @@ struct DecideRequest {
     let useCase: String?
 
     init(_ json: JSONValue) throws {
-        try json.refuseRepeatedKeys()
+        guard try json.checkedLength() <= 16_000_000 else {
+            throw CoreMillError.invalidInput("The request is over the limit of 16,000,000 characters.")
+        }
         let (model, useCase) = (json["model"], json["use_case"] ?? .null)
         guard json.hasOnly(["state", "questions", "model", "use_case"]), let state = json["state"],
             let questions = json["questions"]?.members, !questions.isEmpty, model == nil || model?.stringValue != nil,
@@ -61,16 +63,23 @@ extension DecideRequest.Question {
 extension JSONValue {
     fileprivate func hasOnly(_ keys: Set<String>) -> Bool { members?.allSatisfy { keys.contains($0.key) } ?? false }
 
-    fileprivate func refuseRepeatedKeys() throws {
-        if case .array(let items) = self {
-            for item in items { try item.refuseRepeatedKeys() }
+    /// Refuses repeated keys and deep nesting, and returns the length of the JSON text before escaping.
+    fileprivate func checkedLength(depth: Int = 0) throws -> Int {
+        guard depth <= 200 else {
+            throw CoreMillError.invalidInput("The request nests JSON more than 200 levels deep. Flatten it.")
         }
-        var seen: Set<[UInt8]> = []
-        for (key, value) in members ?? [] {
-            guard seen.insert(Array(key.utf8)).inserted else {
-                throw CoreMillError.invalidInput("The request has the key \"\(key)\" twice in one object.")
+        switch self {
+        case .string(let text): return text.unicodeScalars.count + 2
+        case .array(let items): return try items.reduce(0) { try $0 + $1.checkedLength(depth: depth + 1) + 2 }
+        case .object(let members):
+            var seen: Set<[UInt8]> = []
+            return try members.reduce(0) { length, member in
+                guard seen.insert(Array(member.key.utf8)).inserted else {
+                    throw CoreMillError.invalidInput("The request has the key \"\(member.key)\" twice in one object.")
+                }
+                return try length + member.key.unicodeScalars.count + 6 + member.value.checkedLength(depth: depth + 1)
             }
-            try value.refuseRepeatedKeys()
+        default: return description.utf8.count
         }
     }
 

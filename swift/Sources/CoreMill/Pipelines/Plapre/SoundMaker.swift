@@ -1,47 +1,20 @@
 import Foundation
 
-/// A row of the result depends on `reach` rows on either side, so windows overlap by twice that.
-protocol OverlappingRecipe: WindowedRecipe {
-    var reach: Int { get }
-}
-
-struct CodecRecipe: OverlappingRecipe {
-    static let kinds = ["fsq"]
-
-    let windows, levels: [Count]
-    @Whole var reach: Int
-    @Count var framesPerCode: Int
-}
-
-struct PitchRecipe: OverlappingRecipe {
-    static let kinds = ["harmonics"]
-
-    let windows: [Count]
-    @Whole var reach: Int
-    let harmonics: [Double]
-    let bias, voicedAbove, amplitude, voicedNoise, unvoicedNoise: Double
-}
-
-struct VocoderRecipe: WindowedRecipe {
-    static let kinds = ["source_filter"]
-
-    let windows: [Count]
-    @Count var hop: Int
-    @Whole var context: Int
-    @Whole var reflection: Int
-}
-
-/// From a codec's indices to samples. Each step gives what one pass over the whole utterance would.
+/// Turns codec indices into samples. Each windowed stage gives what one pass over the whole utterance would.
 struct SoundMaker {
     private let codec: CodecRecipe
     private let pitch: PitchRecipe
     private let vocoder: VocoderRecipe
     private let sampleRate: Int
 
-    init(_ manifest: Manifest, sampleRate: Int) throws {
-        let purpose = "make sound, as it was converted without --sound"
-        (codec, pitch) = try (manifest.recipe(\.codec, to: purpose), manifest.recipe(\.pitch, to: purpose))
-        (vocoder, self.sampleRate) = (try manifest.recipe(\.vocoder, to: purpose), sampleRate)
+    init(_ recipe: PlapreRecipe, of manifest: Manifest) throws {
+        guard let codec = recipe.codec, let pitch = recipe.pitch, let vocoder = recipe.vocoder else {
+            throw manifest.cannot("make sound, as it was converted without --sound")
+        }
+        self.codec = codec
+        self.pitch = pitch
+        self.vocoder = vocoder
+        sampleRate = recipe.prompt.sampleRate
         guard codec.window(for: .max) > 2 * codec.reach, pitch.window(for: .max) > 2 * pitch.reach,
             max(vocoder.context, vocoder.reflection) <= 1 << 14
         else { throw CoreMillError.damagedBundle("A sound recipe's margins do not fit its windows.") }
@@ -71,7 +44,7 @@ struct SoundMaker {
         return sound
     }
 
-    /// The lowest first. The host finds them, as fp16 holds no index past 2048 exactly.
+    /// Splits an FSQ index into its digits, lowest first. The host does it, as fp16 holds no index past 2048 exactly.
     private func digits(of code: Int) -> [Float] {
         var rest = code
         return codec.levels.map(\.wrappedValue).map { level in
@@ -103,7 +76,7 @@ struct SoundMaker {
         return whole
     }
 
-    /// What the vocoder shapes. The phase runs through the whole utterance, in double precision.
+    /// Makes the vocoder's excitation from the pitch. The phase runs through the whole utterance, in double precision.
     private func source(for hertz: [Float], seed: UInt64?) -> [Float] {
         let hop = Double(vocoder.hop)
         let cycles = hertz.reduce(into: [Double]()) { $0.append(($0.last ?? 0) + Double($1)) }.map {
@@ -111,7 +84,7 @@ struct SoundMaker {
         }
         // The harmonics' own noises add up to one.
         let loudness = pitch.harmonics.reduce(0) { $0 + $1 * $1 }.squareRoot()
-        var random = RandomNumbers(seed: seed ?? .random(in: 0 ... .max))
+        var random = SeededGenerator(seed: seed)
         return (0..<hertz.count * vocoder.hop).map { index in
             let noise = random.normal() * loudness
             guard Double(hertz[index / vocoder.hop]) > pitch.voicedAbove else {

@@ -8,18 +8,6 @@ public enum Voice: Sendable {
     case vector([Float])
 }
 
-/// The encoder resamples to `innerRate`, at which its frames are `span` samples long and `hop` apart.
-struct VoiceRecipe: WindowedRecipe {
-    static let kinds = ["recording"]
-
-    let windows: [Count]
-    @Count var innerRate: Int
-    @Count var hop: Int
-    @Count var span: Int
-    @Whole var lead: Int
-    @Count var row: Int
-}
-
 extension ModelBundle {
     private func presets() throws -> [(key: String, value: JSONValue)] {
         let file = folder.url.appendingPathComponent("speakers.json")
@@ -30,10 +18,10 @@ extension ModelBundle {
         return voices
     }
 
-    /// The bundle's own voices. The first is the default.
+    /// Lists the bundle's own voices. The first is the default.
     public func voiceNames() throws -> [String] { try presets().map(\.key) }
 
-    func vector(of voice: Voice?, _ recipe: SpeakerRecipe) throws -> [Float] {
+    func vector(of voice: Voice?, _ recipe: PlapreRecipe) throws -> [Float] {
         func flat(_ json: JSONValue) -> [Float] {
             if case .array(let items) = json { items.flatMap(flat) } else { [Float(json.numberValue ?? .nan)] }
         }
@@ -57,16 +45,18 @@ extension ModelBundle {
         return vector
     }
 
-    /// The vector of the voice in a recording, for a bundle that has the speaker encoder.
+    /// Computes the speaker vector of a recording, for a bundle that has the speaker encoder.
     /// - Parameters:
     ///   - samples: Several seconds of one channel. Past the longest that the encoder takes, the rest is not used.
-    ///   - sampleRate: Theirs, which must be the rate at which the bundle speaks.
+    ///   - sampleRate: Their rate, which must be ``speechSampleRate()``.
     /// - Returns: What ``Voice/vector(_:)`` takes.
     /// - Throws: ``CoreMillError``, or `CancellationError`.
     public func encodeVoice(_ samples: [Float], sampleRate: Int) async throws -> [Float] {
-        let speaker = try manifest.recipe(\.speaker, to: "speak")
-        let recipe = try manifest.recipe(\.voice, to: "take a voice from a recording, as it has no speaker encoder")
-        try samples.checkAsSound()
+        let speaker = try manifest.recipe(PlapreRecipe.self, to: "speak")
+        guard let recipe = speaker.voice else {
+            throw manifest.cannot("take a voice from a recording, as it has no speaker encoder")
+        }
+        let samples = try samples.scaledAsSound()
         guard sampleRate == speaker.prompt.sampleRate else {
             throw CoreMillError.invalidInput(
                 "The recording is at \(sampleRate) Hz. Give it at \(speaker.prompt.sampleRate).")
@@ -83,7 +73,7 @@ extension ModelBundle {
             "samples": (0...size).flatMap { kept.window(from: $0 * hop - margin - recipe.lead, count: recipe.row) },
             "valid": (0..<size).map { $0 < frames ? 1 : 0 },
         ]
-        let vector = try await generator.runner.perform { try $0.run("voice_\(size)", given: given).floats("vector") }
+        let vector = try await runner.perform { try $0.run("voice_\(size)", given: given).floats("vector") }
         guard vector.areAllBelow(.infinity, inMagnitude: true) else {
             throw CoreMillError.overflow(in: "speaker encoder")
         }

@@ -6,45 +6,47 @@ import Synchronization
 public final class Chat: Sendable {
     private let bundle: ModelBundle
     private let options: GenerationOptions
-    private let history: Mutex<[Message]>
+    private let history: Mutex<History>
     let session = Session()
     private let turns = TaskQueue()
 
     init(_ bundle: ModelBundle, messages: [Message], options: GenerationOptions) {
         (self.bundle, self.options) = (bundle, options)
-        history = Mutex(messages)
+        history = Mutex(History(messages))
     }
 
-    /// What the model still sees. When the context fills, the oldest turns go, and system messages stay.
-    public var messages: [Message] { history.withLock { $0 } }
+    /// The whole history. When the context fills, the oldest turns leave only the prompt, and system messages stay.
+    public var messages: [Message] { history.withLock { $0.messages } }
 
-    /// The whole reply to the user's text.
+    /// Sends the user's text, and returns the whole reply.
     public func send(_ text: String, options: GenerationOptions? = nil) async throws -> Generation {
         try await send([.user(text)], options: options)
     }
 
-    /// The whole reply to any messages, such as the results of tool calls.
+    /// Sends any messages, such as the results of tool calls, and returns the whole reply.
     public func send(_ messages: [Message], options: GenerationOptions? = nil) async throws -> Generation {
         try await stream(messages, options: options).wholeResult()
     }
 
-    /// The reply to the user's text as it comes. If it is cancelled, the history keeps what was said.
+    /// Sends the user's text, and streams the reply. If it is cancelled, the history keeps what was said.
     public func stream(_ text: String, options: GenerationOptions? = nil) -> TextStream {
         stream([.user(text)], options: options)
     }
 
-    /// The reply to any messages as it comes.
+    /// Sends any messages, and streams the reply.
     public func stream(_ new: [Message], options given: GenerationOptions? = nil) -> TextStream {
         let options = given ?? options
         return TextStream(after: turns) { [self] emit in
-            let all = messages + new
-            let (kept, prompt) = try fitting(all, options: options)
+            let (prompt, turnCount, dropped) = try fit(new, options: options)
             var reply = try await bundle.generator.reply(
-                to: prompt, options: options, in: session, on: bundle.generator.runner, emit: emit)
+                to: prompt, options: options, in: session, on: bundle.runner, emit: emit)
             if !reply.tokens.isEmpty {
-                reply.droppedMessages = all.count - kept.count
+                reply.droppedMessages = dropped
                 let answer = Message.assistant(reply.text, reasoning: reply.reasoning, toolCalls: reply.toolCalls)
-                history.withLock { $0 = kept + [answer] }
+                history.withLock {
+                    $0.append(new + [answer])
+                    $0.keptTurns = turnCount
+                }
             }
             return reply
         }
@@ -52,20 +54,25 @@ public final class Chat: Sendable {
 
     /// Forgets all but the system messages, once the turns that were started have ended.
     public func reset() async {
-        _ = await turns.add { [self] in history.withLock { $0.removeAll { $0.role != .system } } }.result
+        _ = await turns.add { [self] in history.withLock { $0 = History($0.messages.filter { $0.role == .system }) } }
+            .result
     }
 
-    /// Drops whole turns, oldest first, until the reply has room. The last turn always stays.
-    private func fitting(_ messages: [Message], options: GenerationOptions) throws -> ([Message], EncodedPrompt) {
-        let room = min(max(options.maxTokens ?? .max, 0), bundle.contextLength / 4)
-        var kept = messages
-        while true {
-            let prompt = try bundle.generator.encode(.messages(kept), options: options)
-            let first = kept.firstIndex { $0.role != .system } ?? kept.count
-            guard prompt.ids.count + room > bundle.contextLength,
-                let next = kept.indices.first(where: { $0 > first && kept[$0].role == .user })
-            else { return (kept, prompt) }
-            kept = kept[..<next].filter { $0.role == .system } + kept[next...]
+    /// Encodes the most recent turns that leave room for a reply, and counts the messages that are left out.
+    private func fit(_ new: [Message], options: GenerationOptions) throws -> (EncodedPrompt, turns: Int, dropped: Int) {
+        let history = history.withLock { $0 }
+        let longest = bundle.contextLength - min(max(options.maxTokens ?? .max, 0), bundle.contextLength / 4)
+        var prompts: [Int: EncodedPrompt] = [:]
+        func prompt(of count: Int) throws -> EncodedPrompt {
+            let prompt =
+                try prompts[count]
+                ?? bundle.generator.encode(.messages(history.recent(count, adding: new)), options: options)
+            prompts[count] = prompt
+            return prompt
         }
+        let count = try history.turnCount(adding: new) { try prompt(of: $0).ids.count <= longest }
+        return (
+            try prompt(of: count), count, history.messages.count + new.count - history.recent(count, adding: new).count
+        )
     }
 }

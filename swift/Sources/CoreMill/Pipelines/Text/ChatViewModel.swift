@@ -7,11 +7,11 @@ import Observation
 public final class ChatViewModel {
     /// One bubble of the transcript.
     public struct Entry: Identifiable, Sendable, Equatable {
-        /// It stays the same while a reply grows.
+        /// The entry's identity, which stays the same while a reply grows.
         public let id = UUID()
         /// The user or the assistant.
         public let role: Message.Role
-        /// All of it so far.
+        /// The text so far.
         public internal(set) var text: String
     }
 
@@ -26,7 +26,7 @@ public final class ChatViewModel {
     private var reply: TextStream?
     private let chat: Chat
 
-    /// Shows the chat's history, and continues it.
+    /// Creates a model that shows the chat's history, and continues it.
     public init(_ chat: Chat) {
         self.chat = chat
         entries = chat.messages.filter { [.user, .assistant].contains($0.role) }.map {

@@ -18,30 +18,15 @@ struct EncodedPrompt: Sendable {
     var conditioning = Conditioning()
 }
 
-/// From a prompt to a reply. It keeps nothing between calls.
+/// Encodes prompts and generates replies. It keeps nothing between calls.
 struct Generator: Sendable {
-    let runner: Runner
-    private let tokenizer: (any TextTokenizer)?
-    private let format: ReplyFormat
-    /// Heads are often padded with rows that mean nothing.
-    let tokenless: [Int]
+    let bundle: ModelBundle
 
-    init(runner: Runner, tokenizer: (any TextTokenizer)?) {
-        (self.runner, self.tokenizer) = (runner, tokenizer)
-        format = ReplyFormat(template: runner.manifest.text.chatTemplate)
-        let rows = 0..<(runner.ladder.isEmpty ? 0 : runner.manifest.vocabulary)
-        tokenless = tokenizer.map { known in rows.filter { known.kind(of: $0) == nil } } ?? []
-    }
+    private var format: ReplyFormat { ReplyFormat(bundle.manifest.text) }
 
-    func neededTokenizer() throws -> any TextTokenizer {
-        guard let tokenizer else {
-            throw CoreMillError.unsupported("This bundle has no tokenizer. Give it ids, or a tokenizer of your own.")
-        }
-        return tokenizer
-    }
-
+    /// Puts the BOS token first, if the model has one and it is not there.
     func withOneStart(_ ids: [Int]) -> [Int] {
-        guard let start = runner.manifest.text.startID, ids.first != start else { return ids }
+        guard let start = bundle.manifest.text.startID, ids.first != start else { return ids }
         return [start] + ids
     }
 
@@ -49,21 +34,42 @@ struct Generator: Sendable {
         switch prompt {
         case .messages(let messages):
             guard !messages.isEmpty else { throw CoreMillError.invalidInput("There is no message to reply to.") }
-            guard options.tools.isEmpty || format.calls != nil else {
-                throw CoreMillError.unsupported("This model's chat template has no tool calls that CoreMill can read.")
-            }
-            let (tokenizer, pictures) = (try neededTokenizer(), messages.flatMap(\.pictures))
+            let tokenizer = try bundle.neededTokenizer()
+            let messages = try fitToTemplate(messages, options: options)
+            let pictures = messages.flatMap(\.pictures)
             let ids = try tokenizer.encode(messages, tools: options.tools, variables: options.templateVariables)
             let encoded = EncodedPrompt(ids: withOneStart(ids), reply: .message)
-            return pictures.isEmpty ? encoded : try encoded.showing(pictures, to: runner.manifest, tokenizer)
+            return pictures.isEmpty ? encoded : try encoded.showing(pictures, to: bundle.manifest, tokenizer)
         case _ where !options.tools.isEmpty || !options.templateVariables.isEmpty:
             throw CoreMillError.invalidInput("Tools and template variables need messages, not a raw prompt.")
-        case .raw(let text): return EncodedPrompt(ids: withOneStart(try neededTokenizer().encode(text)))
+        case .raw(let text): return EncodedPrompt(ids: withOneStart(try bundle.neededTokenizer().encode(text)))
         case .tokens(let given): return EncodedPrompt(ids: given)
         }
     }
 
-    /// A cancellation is no error here: it ends the reply.
+    /// Refuses tools that the model would not see or could not call, and reshapes messages that it would not see.
+    ///
+    /// An app's own tokenizer has its own template, and gets the messages as they are.
+    private func fitToTemplate(_ messages: [Message], options: GenerationOptions) throws -> [Message] {
+        let own = bundle.tokenizer as? BundleTokenizer
+        let variables = options.templateVariables
+        if !options.tools.isEmpty {
+            let probe = Tool(name: "probe_tool", description: "")
+            let isShown =
+                try own?.render([.user("Hello")], tools: [probe], variables: variables).contains(probe.name) ?? true
+            guard isShown, format.calls != nil else {
+                let cause = isShown ? "has no tool calls that CoreMill can read" : "leaves tools out"
+                throw CoreMillError.unsupported(
+                    "This model's chat template \(cause). Use a model that was trained for tools.")
+            }
+        }
+        guard let own else { return messages }
+        return try Conversation.fit(messages, form: format.calls ?? .llama) {
+            try own.render($0, tools: options.tools, variables: variables)
+        }
+    }
+
+    /// Generates a reply in `session`. A cancellation is no error here: it ends the reply.
     func reply(
         to prompt: EncodedPrompt, options: GenerationOptions, in session: Session, on runner: isolated Runner,
         scored: ([Float]) throws -> Void = { _ in }, emit: (String) -> Void = { _ in }
@@ -71,7 +77,7 @@ struct Generator: Sendable {
         try options.check(vocabulary: runner.manifest.vocabulary)
         try session.check(prompt.ids, on: runner)
         var (parser, detokenizer) = reader(for: prompt, options: options)
-        var sampler = Sampler(options, prompt: prompt.ids, tokenless: tokenless)
+        var sampler = Sampler(options, prompt: prompt.ids, tokenless: bundle.tokenless)
         let endIDs = options.endIDs ?? Set(runner.manifest.text.endIDs ?? [])
         var (reply, reason, started) = (Generation(), Generation.StopReason.cancelled, ContinuousClock.now)
         func show(_ piece: String) {
@@ -98,7 +104,7 @@ struct Generator: Sendable {
             }
         } catch is CancellationError {}
 
-        show(parser.add(detokenizer?.finish() ?? "", isLast: true))
+        show(parser.finish(with: detokenizer?.finish() ?? "", isCut: reason != .endOfSequence))
         (reply.reasoning, reply.toolCalls) = (parser.reasoning, parser.toolCalls)
         let waits = reason == .endOfSequence && !reply.toolCalls.isEmpty
         reply.stopReason = parser.hasStopped ? .stop : waits ? .toolCalls : reason
@@ -107,13 +113,15 @@ struct Generator: Sendable {
     }
 
     private func reader(for prompt: EncodedPrompt, options: GenerationOptions) -> (ReplyParser, Detokenizer?) {
-        guard prompt.reply == .message, let tokenizer else {
+        guard prompt.reply == .message, let tokenizer = bundle.tokenizer else {
             let before = prompt.reply == .continuation ? prompt.ids : []
-            return (ReplyParser(stop: options.stop), tokenizer.map { Detokenizer($0, after: before) })
+            return (ReplyParser(stop: options.stop), bundle.tokenizer.map { Detokenizer($0, after: before) })
         }
+        var format = format
+        if options.tools.isEmpty { format.calls = nil }
         let opening = format.thinking == nil ? "" : tokenizer.decode(Array(prompt.ids.suffix(8)))
         let parser = ReplyParser(stop: options.stop, format: format, tools: options.tools, after: opening)
-        return (parser, Detokenizer(tokenizer, showing: format.marks(withCalls: !options.tools.isEmpty)))
+        return (parser, Detokenizer(tokenizer, showing: format.marks))
     }
 }
 

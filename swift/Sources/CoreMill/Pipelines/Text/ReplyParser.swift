@@ -1,100 +1,176 @@
 /// Sorts a reply's text, as it comes, into thinking, answer and tool calls, and ends it at a stop string.
 ///
-/// It holds back whatever may yet become a mark or a stop string. Only the answer can be stopped.
+/// It holds back whatever may yet become a mark or a stop string, so the result does not depend on how the text is cut
+/// into pieces. Stop strings apply to the answer alone.
 struct ReplyParser {
-    private enum Place {
-        case start, thinking, answer, call
+    private enum State {
+        case start, thinking, answer, afterStrayOpening, call
     }
 
     private let stop: [String]
-    private let thinking: ReplyFormat.Thinking?
-    private let calls: ReplyFormat.Calls?
+    private let format: ReplyFormat
     private let tools: [Tool]
-    private var place: Place
-    private var unread: Bytes = []
-    private var thought: Bytes = []
-    private var unsent: Bytes = []
-    private var hasAnswered = false
+    private let callStarts: [String]
+    private var state: State
+    private var unread: Scalars = []
+    private var thought: Scalars = []
+    /// The end of the answer, which may start a stop string.
+    private var unsent: Scalars = []
+    /// What the current piece adds to the answer.
+    private var added = ""
+    /// How much of an unread call holds no closing mark that ends it.
+    private var searched = 0
     /// White space after a mark belongs to the mark.
-    private var followsMark = false
+    private var followsMark: Bool
+    private var hasAnswered = false
+    private var followsCall = false
+    private var isLast = false
+    private var isCut = false
     private(set) var toolCalls: [ToolCall] = []
     private(set) var hasStopped = false
 
     var reasoning: String? { thought.isEmpty ? nil : thought.string }
 
     /// `prompt` is the prompt's end, where a template may have opened the thinking.
-    init(stop: [String], format: ReplyFormat? = nil, tools: [Tool] = [], after prompt: String = "") {
-        (self.stop, thinking, calls, self.tools) = (stop, format?.thinking, tools.isEmpty ? nil : format?.calls, tools)
-        place = thinking == nil ? .answer : .start
-        if let thinking, Bytes(prompt.utf8).trimmedAtEnd.string.hasSuffix(thinking.opening + thinking.label) {
-            (place, followsMark) = (.thinking, true)
+    init(stop: [String], format: ReplyFormat = .init(), tools: [Tool] = [], after prompt: String = "") {
+        self.stop = stop
+        self.format = format
+        self.tools = tools
+        callStarts = format.calls?.starts ?? []
+        followsMark = format.thinking?.isOpen(after: prompt) == true
+        state = followsMark ? .thinking : .start
+    }
+
+    /// Takes the next piece, and returns what it adds to the answer.
+    mutating func add(_ text: String) -> String {
+        unread += text.unicodeScalars
+        added = ""
+        while !hasStopped {
+            if followsMark {
+                unread = unread.trimmedAtStart
+                followsMark = unread.isEmpty
+            }
+            guard let next = step() else { break }
+            state = next
         }
+        return added
     }
 
-    /// Gives what is added to the answer.
-    mutating func add(_ text: String, isLast: Bool = false) -> String {
-        guard !hasStopped else { return "" }
-        unread += text.utf8
-        while let next = read(isLast: isLast) { place = next }
-        let found = stop.compactMap(unsent.index(of:)).min()
-        let end = found ?? (isLast ? unsent.endIndex : unsent.index(ofPartial: stop))
-        defer { (unsent, hasStopped) = (Bytes(Array(unsent[end...])), found != nil) }
-        return unsent[..<end].string
+    /// Takes the last piece, and returns the rest of the answer. `isCut` says that the model did not end the reply.
+    mutating func finish(with text: String = "", isCut: Bool) -> String {
+        isLast = true
+        self.isCut = isCut
+        let rest = add(text)
+        return hasStopped ? rest : rest + unsent.string
     }
 
-    /// Reads what it can at this place, and gives the next place if it has reached one.
-    private mutating func read(isLast: Bool) -> Place? {
-        if followsMark { (unread, followsMark) = (unread.trimmedAtStart, unread.trimmedAtStart.isEmpty) }
-        switch (place, thinking, calls) {
+    /// Reads what it can in the current state, and returns the next state if it has reached one.
+    private mutating func step() -> State? {
+        switch (state, format.thinking, format.calls) {
         case (.start, let thinking?, _):
             let opening = thinking.opening + thinking.label
-            if pass(opening) { return .thinking }
-            return opening.utf8.starts(with: unread.trimmedAtStart) && !isLast ? nil : .answer
-        case (.thinking, let thinking?, _):
-            thought += take(before: thinking.closing, isLast: isLast)
-            return pass(thinking.closing) ? .answer : nil
-        case (.answer, _, let calls?) where !calls.opening.isEmpty:
-            unsent += take(before: calls.opening, isLast: isLast)
-            return unread.index(of: calls.opening) == nil ? nil : .call
-        case (.answer, _, .some) where !hasAnswered:
-            guard let first = unread.trimmedAtStart.first ?? (isLast ? 0 : nil) else { return nil }
-            hasAnswered = true
-            return first == UInt8(ascii: "{") ? .call : .answer
-        case (.call, _, let calls?):
-            if readCalls(calls, isLast: isLast) { return .answer }
-            guard isLast else { return nil }  // at the end it was no call after all, and nothing is lost
-        default: break
+            if unread.trimmedAtStart.hasPrefix(opening) { return pass(opening, to: .thinking) }
+            return opening.unicodeScalars.starts(with: unread.trimmedAtStart) && !isLast ? nil : .answer
+        case (.thinking, let thinking?, _): return readThinking(until: thinking.closing)
+        case (.afterStrayOpening, let thinking?, _):
+            if unread.hasPrefix(thinking.label) { return pass(thinking.label, to: .thinking) }
+            return thinking.label.unicodeScalars.starts(with: unread) && !isLast ? nil : .answer
+        case (.call, _, let calls?): return readCalls(calls)
+        default: return readAnswer()
         }
-        unsent += unread
-        unread = []
+    }
+
+    private mutating func pass(_ mark: String, to next: State) -> State {
+        unread = unread.trimmedAtStart.dropping(mark)
+        followsMark = true
+        return next
+    }
+
+    /// Takes the text that surely comes before any of `marks`, and returns it with the mark if one has come.
+    ///
+    /// White space that leads up to a mark stays unread.
+    private mutating func take(until marks: [String]) -> (text: Scalars, mark: String?) {
+        let found = unread.firstMark(of: marks)
+        let holdsBack = found != nil || !marks.isEmpty && !isLast
+        let taken = holdsBack ? unread[..<(found?.index ?? unread.index(ofPartial: marks))].trimmedAtEnd : unread
+        unread = unread.dropFirst(taken.count)
+        return (taken, found?.mark)
+    }
+
+    private mutating func say(_ text: Scalars) {
+        guard !text.isEmpty, !hasStopped else { return }
+        if hasAnswered && followsCall { unsent.append("\n") }
+        unsent += text
+        hasAnswered = true
+        followsCall = false
+        let found = unsent.firstMark(of: stop)?.index
+        let end = found ?? unsent.index(ofPartial: stop)
+        hasStopped = found != nil
+        added += unsent[..<end].string
+        unsent = unsent[end...]
+    }
+
+    private mutating func add(calls: [ToolCall]) {
+        guard !hasStopped, !calls.isEmpty else { return }
+        toolCalls += calls
+        followsCall = true
+    }
+
+    private mutating func readThinking(until closing: String) -> State? {
+        // A call that the thinking goes on past was only thought about, so it waits for the reply's end.
+        let isClosed = unread.firstMark(of: [closing]) != nil
+        let (text, mark) = take(until: isClosed ? [closing] : [closing] + callStarts)
+        thought += text
+        if isClosed { return pass(closing, to: .answer) }
+        guard mark != nil, isLast, let form = format.calls else { return nil }
+
+        // The thinking was never closed, so the calls that end it count.
+        var calls: [ToolCall] = []
+        for span in isCut ? [] : form.findAll(in: unread, tools: tools, isCut: false).reversed() {
+            guard unread.trimmedAtEnd.endIndex <= span.range.upperBound else { break }
+            unread = unread[..<span.range.lowerBound].trimmedAtEnd
+            calls = span.calls + calls
+        }
+        thought += unread
+        add(calls: calls)
         return nil
     }
 
-    private mutating func pass(_ mark: String) -> Bool {
-        guard unread.trimmedAtStart.starts(with: mark.utf8) else { return false }
-        (unread, followsMark) = (unread.trimmedAtStart.dropFirst(mark.utf8.count), true)
-        return true
-    }
-
-    /// What surely comes before `mark`, without the white space that leads up to it.
-    private mutating func take(before mark: String, isLast: Bool) -> Bytes {
-        let end = unread.index(of: mark) ?? (isLast ? nil : unread.index(ofPartial: [mark]))
-        let taken = end.map { unread[..<$0].trimmedAtEnd } ?? unread
-        unread = Bytes(Array(unread.dropFirst(taken.count)))
-        return taken
-    }
-
-    private mutating func readCalls(_ format: ReplyFormat.Calls, isLast: Bool) -> Bool {
-        let body = unread.trimmedAtStart.dropFirst(format.opening.utf8.count)
-        // An argument may spell the closing mark, so each one is tried.
-        let closings =
-            format.closing.isEmpty ? [] : body.indices.filter { body[$0...].starts(with: format.closing.utf8) }
-        for end in closings + (isLast ? [body.endIndex] : []) {
-            guard let calls = format.parse(body[..<end], tools: tools) else { continue }
-            toolCalls += calls
-            (unread, followsMark) = (body[end...].dropFirst(format.closing.utf8.count), true)
-            return true
+    private mutating func readAnswer() -> State? {
+        if format.calls?.opening == "", !hasAnswered {
+            let first = unread.trimmedAtStart.first
+            if first?.isOne(of: "{[") == true { return .call }
+            if first == nil && !isLast { return nil }
         }
-        return false
+        let strays = format.thinking.flatMap { $0.recurs ? [$0.opening, $0.closing] : nil } ?? []
+        let (text, mark) = take(until: callStarts + strays)
+        say(text)
+        guard let mark else { return nil }
+        return strays.contains(mark) ? pass(mark, to: mark == strays[0] ? .afterStrayOpening : .answer) : .call
+    }
+
+    private mutating func readCalls(_ form: CallFormat) -> State? {
+        // An argument may spell the closing mark, so each one is tried.
+        while !form.closing.isEmpty, let found = unread.dropFirst(searched).firstMark(of: [form.closing]) {
+            let end = found.index + form.closing.unicodeScalars.count
+            searched = end - unread.startIndex
+            guard let span = form.read(unread[..<end], tools: tools), span.range.upperBound == end else { continue }
+            add(calls: span.calls)
+            unread = unread[end...]
+            searched = 0
+            followsMark = true
+            return .answer
+        }
+        searched = max(searched, unread.count - form.closing.unicodeScalars.count)
+        guard isLast else { return nil }
+        // What is no call stays text.
+        var rest = unread
+        for span in form.findAll(in: unread, tools: tools, isCut: isCut) {
+            say(rest.prefix(max(0, span.range.lowerBound - rest.startIndex)).trimmedAtEnd)
+            add(calls: span.calls)
+            rest = unread[span.range.upperBound...].trimmedAtStart
+        }
+        say(rest)
+        return nil
     }
 }

@@ -1,6 +1,6 @@
 import Foundation
 
-/// The whole picture in one call, in any shape that the package has room for.
+/// Shows the vision tower the whole picture in one call, in any shape that the package has room for.
 struct GridView: PictureView {
     struct Recipe: Decodable, Sendable {
         @Whole var startId: Int
@@ -8,7 +8,7 @@ struct GridView: PictureView {
         @Count var frames: Int
         @Whole var minPixels: Int
         @Whole var maxPixels: Int
-        @Count var headWidth: Int
+        @Count var headDim: Int
         @Count var patches: Int
         let ropeTheta: Double
         /// Around the user's `{content}`, for a model with no chat template.
@@ -59,7 +59,7 @@ struct GridView: PictureView {
         guard let table = tables["patch_positions"] else {
             throw CoreMillError.damagedBundle("The manifest has no table patch_positions.")
         }
-        let (patches, dims) = (vision.patches(of: size), recipe.headWidth / 4)
+        let (patches, dims) = (vision.patches(of: size), recipe.headDim / 4)
         let frequencies = (0..<dims).map { pow(recipe.ropeTheta, -Double($0) / Double(dims)) }
         let angles = patches.flatMap { row, column in
             [row, column, row, column].flatMap { place in frequencies.map { Double(place) * $0 } }
@@ -73,7 +73,7 @@ struct GridView: PictureView {
         try run(given, vectorCount)
     }
 
-    /// The square table is stretched over the patches, with its corners on theirs.
+    /// Interpolates a patch's position embedding bilinearly, with the table's corners on the picture's.
     private func position(of patch: (row: Int, column: Int), in table: Table) -> [Float] {
         let side = Int(Double(table.rows).squareRoot())
         func neighbours(_ index: Int, of pixels: Int) -> [(index: Int, weight: Float)] {

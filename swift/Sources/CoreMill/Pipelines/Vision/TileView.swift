@@ -1,4 +1,4 @@
-/// Rows of square tiles, and then the whole picture as one more. Each is one call.
+/// Shows the vision tower rows of square tiles, and then the whole picture as one more. Each is one call.
 struct TileView: PictureView {
     struct Recipe: Decodable, Sendable {
         struct Markup: Decodable {

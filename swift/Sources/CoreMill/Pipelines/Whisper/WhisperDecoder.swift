@@ -1,54 +1,8 @@
 import Compression
 import Foundation
 
-/// For an encoder that takes one window, padded with silence, and a decoder that attends over its results.
-struct WindowRecipe: Decodable, Sendable {
-    struct Language: Decodable {
-        let name: String
-        let id: Int?
-    }
-
-    /// The ids below `end` are text. `firstTime` is 0 s, and each later id is one vector later.
-    struct Tokens: Decodable {
-        let start, end, previous, noSpeech, noTimes, firstTime: Int
-        let transcribe, translate: Int?
-    }
-
-    struct Fallback: Decodable {
-        let temperatures: [Double]
-        let compressionRatio, meanLogprob, noSpeech, promptTemperature: Double
-    }
-
-    @Count var melBands: Int
-    @Count var windowFrames: Int
-    @Count var framesPerVector: Int
-    @Count var medianVectors: Int
-    @Whole var latestFirstTime: Int
-    let features: LogMel
-    let tokens: Tokens
-    let languages: [String: Language]
-    let suppressed, suppressedFirst: [Int]
-    let fallback: Fallback
-    let language: String?
-
-    var windowSamples: Int { windowFrames * features.hop }
-    var vectorSamples: Int { framesPerVector * features.hop }
-
-    /// The prompt, from the start token on.
-    func opening(in language: String, translating: Bool, withTimes: Bool) -> [Int] {
-        let task = translating ? tokens.translate : tokens.transcribe
-        return [tokens.start, languages[language]?.id, task, withTimes ? nil : tokens.noTimes].compactMap(\.self)
-    }
-
-    func fits(vocabulary: Int) -> Bool {
-        let marks = [tokens.end, tokens.noSpeech, tokens.noTimes, tokens.firstTime] + languages.values.compactMap(\.id)
-        return (marks + suppressed + suppressedFirst).allSatisfy((0..<vocabulary).contains) && !languages.isEmpty
-            && windowSamples <= 1 << 24 && fallback.temperatures.allSatisfy((0...100).contains)
-    }
-}
-
-/// Decodes one window: the prompt, the rules on times, and fallback to higher temperatures.
-struct WindowDecoder {
+/// Decodes one window, with Whisper's timestamp rules and its fallback to higher temperatures.
+struct WhisperDecoder {
     struct Reply {
         /// Without the end token.
         let ids: [Int]
@@ -56,16 +10,16 @@ struct WindowDecoder {
         let confidence: Transcript.Confidence
     }
 
-    let recipe: WindowRecipe
+    let recipe: WhisperRecipe
     let tokenizer: any TextTokenizer
     let options: Transcript.Options
     let session = Session()
-    /// A recording gives the same text each time.
-    var random = RandomNumbers(seed: 0)
+    /// The seed is fixed, so that a recording gives the same text each time.
+    var random = SeededGenerator(seed: 0)
 
     func text(of ids: [Int]) -> String { tokenizer.text(of: ids.filter { $0 < recipe.tokens.end }).trimmed }
 
-    /// Up to the start token.
+    /// Feeds the earlier text and the start token.
     private func start(_ encoded: Conditioning, after earlier: [Int], on runner: isolated Runner) async throws {
         let prompt = (earlier.isEmpty ? [] : [recipe.tokens.previous] + earlier) + [recipe.tokens.start]
         try await session.start(prompt, encoded, on: runner)
@@ -77,7 +31,7 @@ struct WindowDecoder {
         return recipe.languages.max { session.logits[$0.value.id ?? 0] < session.logits[$1.value.id ?? 0] }?.key ?? ""
     }
 
-    /// Nil if nobody speaks. When every temperature fails, the likeliest reply that does not loop.
+    /// Decodes a window, or returns nil if nobody speaks. If every temperature fails, it takes the best of the replies.
     mutating func decode(_ encoded: Conditioning, after earlier: [Int], in language: String, on runner: isolated Runner)
         async throws -> Reply?
     {
@@ -103,7 +57,8 @@ struct WindowDecoder {
         -> Reply
     {
         let noSpeech = exp(Double(session.logits[recipe.tokens.noSpeech]) - session.logits[...].logSumExp)
-        let opening = recipe.opening(in: language, translating: options.translates, withTimes: options.writesTimes)
+        let opening = recipe.opening(
+            in: language, translating: options.translates == true, withTimes: options.writesTimes)
         for id in opening.dropFirst() { try session.decode(id, on: runner) }
 
         var sampling = GenerationOptions(temperature: temperature)
@@ -126,7 +81,7 @@ struct WindowDecoder {
         return Reply(ids: ids, stopReason: reason, confidence: confidence)
     }
 
-    /// Apple's encoder leaves out the six bytes of zlib's header and checksum.
+    /// Returns how much zlib shrinks a text. Apple's encoder leaves out the six bytes of header and checksum.
     private func compressionRatio(of bytes: [UInt8]) -> Double {
         guard !bytes.isEmpty else { return 0 }
         let room = 2 * bytes.count + 64
@@ -136,8 +91,8 @@ struct WindowDecoder {
     }
 }
 
-extension WindowRecipe {
-    /// Times come in pairs and never go back, and a time wins if all of them together beat any text.
+extension WhisperRecipe {
+    /// Applies the timestamp rules: they come in pairs, never go back, and win if together they beat any text token.
     fileprivate func ban(in scores: inout [Float], after ids: [Int], withTimes: Bool) {
         func ban(_ banned: some Sequence<Int>) { for id in banned { scores[id] = -.infinity } }
 

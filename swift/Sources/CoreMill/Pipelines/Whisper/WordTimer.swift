@@ -2,18 +2,18 @@
 struct WordTimer {
     private static let longestWord = 1.4  // seconds
 
-    let recipe: WindowRecipe
+    let recipe: WhisperRecipe
     let tokenizer: any TextTokenizer
-    /// Those that the segments are in.
+    /// The samples that the segments span.
     let samples: Range<Int>
 
-    /// The results that hold attention, each [heads, T, vectors].
+    /// Returns the outputs that hold cross-attention weights, each [heads, tokens, vectors].
     static func keys(in manifest: Manifest) throws -> Set<Role> {
         let roles = try manifest.plan(named: "decode").calls.flatMap { try manifest.function($0).outputs.map(\.role) }
         return Set(roles.filter { if case .result(let key) = $0 { key.hasPrefix("alignment") } else { false } })
     }
 
-    /// `opening` asks for no times.
+    /// Adds word times to segments. `opening` is a prompt that asks for no timestamps.
     func timed(
         _ segments: [Transcript.Segment], after opening: [Int], _ encoded: Conditioning, in session: Session,
         on runner: isolated Runner
@@ -37,7 +37,7 @@ struct WordTimer {
         }
     }
 
-    /// [heads][tokens][vectors]
+    /// Runs the decoder over `ids`, and returns its cross-attention as [heads][tokens][vectors].
     private func attention(to ids: [Int], _ encoded: Conditioning, in session: Session, on runner: isolated Runner)
         async throws -> [[[Float]]]
     {
@@ -65,7 +65,7 @@ struct WordTimer {
         return found
     }
 
-    /// One head's shares, standardised over the tokens, and with a median filter along the vectors.
+    /// Standardises one head's attention over the tokens, and applies a median filter along the vectors.
     private func likeness(_ weights: [[Float]]) -> [[Float]] {
         var shares = weights.map { row in
             let total = max(row.reduce(0, +), 1e-30)
@@ -102,7 +102,7 @@ struct WordTimer {
         return starts.reversed()
     }
 
-    /// Punctuation joins a word but adds no time to it, as the pause that follows falls on it.
+    /// Groups tokens into words. Punctuation joins a word but adds no time to it, as the next pause falls on it.
     private func words(of ids: [Int], at times: [Double]) -> [Transcript.Word] {
         var (words, first) = ([Transcript.Word](), 0)
         for stop in ids.indices.map({ $0 + 1 }) {
@@ -125,7 +125,7 @@ struct WordTimer {
         return words.map { .init(start: $0.start, end: $0.end, text: $0.text.trimmed) }.filter { !$0.text.isEmpty }
     }
 
-    /// A path has no gaps, so a pause before a segment or a sentence falls on its first word.
+    /// Takes the pause before a segment or a sentence off its first word, on which the gapless path puts it.
     private func withoutPauses(_ words: [Transcript.Word], from earliest: Double) -> [Transcript.Word] {
         words.enumerated().map { index, word in
             var start = index == 0 && earliest < word.end ? max(word.start, earliest) : word.start

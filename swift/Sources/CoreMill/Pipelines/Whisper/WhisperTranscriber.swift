@@ -1,5 +1,5 @@
-/// Moves a window over a recording, by the times that the model writes.
-struct WhisperSegmenter: Listener {
+/// Transcribes with Whisper, moving its window over a recording by the timestamps that it writes.
+struct WhisperTranscriber: Transcriber {
     /// A segment's ids, and its samples in the window.
     private struct Stretch {
         let ids: [Int]
@@ -7,33 +7,40 @@ struct WhisperSegmenter: Listener {
         let isClosed: Bool
     }
 
-    private let recipe: WindowRecipe
+    private let recipe: WhisperRecipe
     private let tokenizer: any TextTokenizer
     private let options: Transcript.Options
     private let language: String?
     private let promptRoom: Int
     private let contextIDs: [Int]
 
-    init(_ recipe: WindowRecipe, _ generator: Generator, _ options: Transcript.Options) throws {
-        let manifest = generator.runner.manifest
+    init(_ bundle: ModelBundle, _ asked: Transcript.Options) throws {
+        let manifest = bundle.manifest
+        let recipe = try manifest.recipe(WhisperRecipe.self, to: "hear audio")
+        var options = asked
+        options.translates = asked.translates ?? recipe.translates
         guard recipe.fits(vocabulary: manifest.vocabulary) else {
-            throw CoreMillError.damagedBundle("The audio recipe has ids or sizes that do not fit the model.")
+            throw CoreMillError.damagedBundle("The Whisper recipe has ids or sizes that do not fit the model.")
         }
         guard manifest.context >= 16 else { throw CoreMillError.contextFull(needed: 16, context: manifest.context) }
-        guard !options.translates || recipe.tokens.translate != nil else {
+        guard options.translates != true || recipe.tokens.translate != nil else {
             throw CoreMillError.invalidInput("This model knows only English, so it cannot translate.")
         }
         guard try !options.timesWords || !WordTimer.keys(in: manifest).isEmpty else {
             throw CoreMillError.invalidInput("This bundle gives no word times, as it has no alignment heads.")
         }
-        (self.recipe, tokenizer, self.options) = (recipe, try generator.neededTokenizer(), options)
+        (self.recipe, tokenizer, self.options) = (recipe, try bundle.neededTokenizer(), options)
         language = try options.languageCode(among: recipe.languages.mapValues(\.name)) ?? recipe.language
         promptRoom = manifest.context / 2 - 1
         let context = options.context?.trimmed ?? ""
-        contextIDs = context.isEmpty ? [] : try tokenizer.encodeWithoutTags(" " + context).suffix(promptRoom)
+        contextIDs = context.isEmpty ? [] : try tokenizer.encodeWithoutTags(" " + context)
+        guard contextIDs.count <= promptRoom else {
+            throw CoreMillError.invalidInput(
+                "The context text has \(contextIDs.count) tokens, and this model takes \(promptRoom). Shorten it.")
+        }
     }
 
-    /// An encoder takes the features, or makes them from the samples.
+    /// Runs the audio encoder on a window. It takes the log-mel features, or makes them from the samples.
     private func encode(_ window: ArraySlice<Float>, on runner: isolated Runner, listener: Plan.Listener? = nil) throws
         -> Conditioning
     {
@@ -57,14 +64,14 @@ struct WhisperSegmenter: Listener {
             ids: ids, reply: .text, conditioning: try encode(samples[...], on: runner, listener: listener))
     }
 
-    func hear(_ samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws {
-        var decoder = WindowDecoder(recipe: recipe, tokenizer: tokenizer, options: options)
+    func transcribe(_ samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws {
+        var decoder = WhisperDecoder(recipe: recipe, tokenizer: tokenizer, options: options)
         var (rest, language, earlier, saferEnd) = (samples[...], language, [Int](), Int?.none)
         while !rest.isEmpty {
             // With no times to go back to, a window ends at a pause.
             let longest = saferEnd ?? recipe.windowSamples
             let window = options.writesTimes ? rest.prefix(longest) : rest.piece(ofAtMost: longest)
-            let sounds = window.sounds
+            let sounds = window.sounds(by: recipe.silence)
             if saferEnd.take() == nil, let silence = silence(before: sounds, in: window) {
                 rest = rest.dropFirst(silence)
                 continue
@@ -78,10 +85,13 @@ struct WhisperSegmenter: Listener {
             }
             var (stretches, length) = finished(in: reply, length: window.count)
             if options.writesTimes {
-                saferEnd = Span.saferEnd(for: stretches.map(\.span), among: sounds, accounted: length)
+                saferEnd = Span.saferEnd(
+                    for: stretches.map(\.span), among: sounds, accounted: length, slip: recipe.silence.slip)
                 if saferEnd != nil { continue }
                 stretches.removeAll { $0.span.start >= length }
-                for index in stretches.indices { stretches[index].span = stretches[index].span.tightened(to: sounds) }
+                for index in stretches.indices {
+                    stretches[index].span = stretches[index].span.tightened(to: sounds, slip: recipe.silence.slip)
+                }
             }
 
             var segments = stretches.map {
@@ -91,7 +101,7 @@ struct WhisperSegmenter: Listener {
                     stopReason: $0.isClosed ? .endOfSequence : reply.stopReason, confidence: reply.confidence)
             }.filter { !$0.text.isEmpty || $0.stopReason != .endOfSequence }
             if options.timesWords, !segments.isEmpty {
-                let opening = recipe.opening(in: spoken, translating: options.translates, withTimes: false)
+                let opening = recipe.opening(in: spoken, translating: options.translates == true, withTimes: false)
                 let timer = WordTimer(recipe: recipe, tokenizer: tokenizer, samples: window.prefix(length).indices)
                 segments = try await timer.timed(segments, after: opening, encoded, in: decoder.session, on: runner)
             }
@@ -102,14 +112,14 @@ struct WhisperSegmenter: Listener {
         }
     }
 
-    /// A silent window, or with times an opening silence that is longer than the first time can tell.
+    /// Returns the samples to skip: a silent window, or an opening silence longer than the first timestamp can tell.
     private func silence(before sounds: [Span], in window: ArraySlice<Float>) -> Int? {
         guard let first = sounds.first?.start else { return window.count }
         return options.writesTimes && first > recipe.latestFirstTime * recipe.vectorSamples ? first : nil
     }
 
-    /// A reply's stretches, and how many of the window's samples they account for. Two times in a row divide them.
-    private func finished(in reply: WindowDecoder.Reply, length: Int) -> ([Stretch], Int) {
+    /// Splits a reply at pairs of timestamps, and returns how many of the window's samples the parts account for.
+    private func finished(in reply: WhisperDecoder.Reply, length: Int) -> ([Stretch], Int) {
         let (ids, firstTime) = (reply.ids, recipe.tokens.firstTime)
         guard options.writesTimes else {
             return ([Stretch(ids: ids, span: Span(start: 0, end: length), isClosed: false)], length)

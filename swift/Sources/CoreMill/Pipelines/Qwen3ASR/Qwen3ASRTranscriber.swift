@@ -1,32 +1,10 @@
-/// For a model that has the sound in its prompt. It writes no times, so a segment runs from cut to cut.
-struct Qwen3ASRSegmenter: Listener {
-    struct Recipe: Decodable, Sendable {
-        /// The reply is `languageLabel`, a language's name, `marker`, and the transcript.
-        struct Words: Decodable {
-            let beforeAudio, afterAudio, languageLabel, marker, noLanguage: String
-            let endTokens: [String]
-            let languages: [String: String]
-            @Count var maxSeconds: Int
-        }
-
-        @Whole var audioId: Int
-        @Count var melBands: Int
-        @Count var chunkFrames: Int
-        @Count var windowChunks: Int
-        @Count var framesPerVector: Int
-        let features: LogMel
-        let prompt: Words
-
-        func vectors(ofFrames frames: Int) -> Int {
-            func within(_ frames: Int) -> Int { (frames + framesPerVector - 1) / framesPerVector }
-            return frames / chunkFrames * within(chunkFrames) + within(frames % chunkFrames)
-        }
-    }
-
+/// Transcribes with Qwen3-ASR. It writes no timestamps, so a segment runs from cut to cut.
+struct Qwen3ASRTranscriber: Transcriber {
     /// The room that a segment leaves for its reply: for the language and the end, and for each second.
     private static let (headingTokens, tokensPerSecond) = (4, 8)
+    private static let shortestHalved = 10 * Transcript.sampleRate
 
-    private let recipe: Recipe
+    private let recipe: Qwen3ASRRecipe
     private let generator: Generator
     private let tokenizer: any TextTokenizer
     private let options: GenerationOptions
@@ -34,12 +12,13 @@ struct Qwen3ASRSegmenter: Listener {
     private let before, after: [Int]
     private let longest: Int
 
-    init(_ recipe: Recipe, _ generator: Generator, _ asked: Transcript.Options) throws {
-        guard !asked.translates, !asked.timesWords else {
+    init(_ bundle: ModelBundle, _ asked: Transcript.Options) throws {
+        let recipe = try bundle.manifest.recipe(Qwen3ASRRecipe.self, to: "hear audio")
+        guard asked.translates != true, !asked.timesWords else {
             throw CoreMillError.invalidInput("This model can neither translate nor time its words.")
         }
-        let (words, manifest) = (recipe.prompt, generator.runner.manifest)
-        (self.recipe, self.generator, tokenizer) = (recipe, generator, try generator.neededTokenizer())
+        let (words, manifest) = (recipe.prompt, bundle.manifest)
+        (self.recipe, self.generator, tokenizer) = (recipe, bundle.generator, try bundle.neededTokenizer())
         language = try asked.languageCode(among: words.languages).flatMap { words.languages[$0] }
         before = try tokenizer.encode(template: words.beforeAudio, ["context": asked.context ?? ""])
         after = try tokenizer.encode(
@@ -76,23 +55,35 @@ struct Qwen3ASRSegmenter: Listener {
         return prompt
     }
 
-    func hear(_ samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws {
+    func transcribe(_ samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws {
         var (rest, session) = (samples[...], Session())
         while !rest.isEmpty {
             let piece = rest.piece(ofAtMost: longest)
-            let prompt = try prompt(for: Array(piece), on: runner, listener: nil)
-            let reply = try await generator.reply(to: prompt, options: options, in: session, on: runner)
-            try Task.checkCancellation()
-            let (named, text) = read(reply.tokens.filter { options.endIDs?.contains($0) == false })
-            found(
-                Transcript.Segment(
-                    start: seconds(piece.startIndex), end: seconds(piece.endIndex), text: text,
-                    language: language ?? named, tokens: reply.tokens, stopReason: reply.stopReason))
+            try await transcribe(piece, in: session, on: runner, found: found)
             rest = rest[piece.endIndex...]
         }
     }
 
-    /// The language, if the reply names one, and the transcript without the loops that a stuck model writes.
+    /// Transcribes a piece, in halves if its text has no room in the context, as that of fast speech may not.
+    private func transcribe(
+        _ piece: ArraySlice<Float>, in session: Session, on runner: isolated Runner, found: (Transcript.Segment) -> Void
+    ) async throws {
+        let prompt = try prompt(for: Array(piece), on: runner, listener: nil)
+        let reply = try await generator.reply(to: prompt, options: options, in: session, on: runner)
+        try Task.checkCancellation()
+        if reply.stopReason == .context, piece.count >= Self.shortestHalved {
+            let first = piece.prefix(toPauseWithin: piece.count * 2 / 3)
+            try await transcribe(first, in: session, on: runner, found: found)
+            return try await transcribe(piece[first.endIndex...], in: session, on: runner, found: found)
+        }
+        let (named, text) = read(reply.tokens.filter { options.endIDs?.contains($0) == false })
+        found(
+            Transcript.Segment(
+                start: seconds(piece.startIndex), end: seconds(piece.endIndex), text: text,
+                language: language ?? named, tokens: reply.tokens, stopReason: reply.stopReason))
+    }
+
+    /// Parses a reply into the language, if it names one, and the transcript without the loops of a stuck model.
     private func read(_ ids: [Int]) -> (language: String?, text: String) {
         let words = recipe.prompt
         let (heading, text): (String, String)
