@@ -6,25 +6,26 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,\
 BIN := .venv/bin
 DEMO := build/smollm2-135m
 OP_CASES := build/op-cases
-PYTEST := $(BIN)/pytest -q -n auto --dist loadfile
+PYTEST := $(BIN)/pytest -q -n auto --dist loadfile --durations 10
 # Runs its argument where Swift is installed, and says so where it is not.
 with_swift = $(if $(shell command -v swift),$(1),@echo "Swift is not installed, so this was not run: $(1)")
 
-.PHONY: demo test test-slow test-as-a-mac lint docs bench clean
+.PHONY: demo test test-all test-as-a-mac lint docs bench clean
 
 demo: .venv/runtime-installed
 	$(BIN)/coremill convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO) --force
 	$(BIN)/coremill generate $(DEMO) --prompt "What is the capital of France?"
 
-test: .venv/dev-installed $(OP_CASES)/recorded
-	$(PYTEST) -m "not slow"
+test: .venv/dev-installed
+	$(PYTEST) -m "not slow" --ignore tests/swift
+
+test-all: .venv/dev-installed $(OP_CASES)/recorded
+	$(PYTEST) -m slow --ignore tests/swift
+	$(PYTEST) tests/swift
 	$(call with_swift,COREMILL_PYTHON='$(CURDIR)/$(BIN)/python' OPENBLAS_NUM_THREADS=1 swift test -q)
 
-test-slow: .venv/dev-installed
-	$(PYTEST) -m slow
-
 test-as-a-mac: .venv/dev-installed $(OP_CASES)/recorded
-	PYTHONPATH="$(CURDIR)/tests/support/as_a_mac" $(PYTEST) -m "not slow"
+	PYTHONPATH="$(CURDIR)/tests/support/as_a_mac" $(PYTEST) -m "not hub" --ignore tests/swift
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

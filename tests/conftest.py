@@ -18,8 +18,6 @@ import pytest
 import coremill
 from tests.support.as_a_mac import stand_in
 from tests.support.checkpoints import save_tiny
-from tests.support.d1a import save_d1a
-from tests.support.mega_asr import save_release
 from tests.support.sound import save_sound
 from tests.support.speech import as_original, save_asr, save_plapre
 from tests.support.vision import save_tiny_qwen
@@ -41,6 +39,13 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "device: runs on each compute unit of a Mac, and elsewhere on the stand-in"
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("hub"):
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):
@@ -129,6 +134,8 @@ def published(anemll_bundle, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def d1a(tmp_path_factory):
+    from tests.support.d1a import save_d1a
+
     return save_d1a(tmp_path_factory.mktemp("d1a"))
 
 
@@ -162,6 +169,8 @@ def asr_bundle(original_asr, tmp_path_factory):
 @pytest.fixture(scope="session")
 def mega_release(tmp_path_factory):
     """(folder, router, the models by route)"""
+    from tests.support.mega_asr import save_release
+
     folder = tmp_path_factory.mktemp("mega-release")
     return folder, *save_release(folder)
 

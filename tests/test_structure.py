@@ -44,6 +44,7 @@ def test_no_class_name_has_two_meanings():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+@pytest.mark.slow
 def test_the_library_names_no_flag():
     flagged = {
         (name, word)

@@ -22,6 +22,7 @@ def bundles(tiny_llama, tmp_path_factory):
     return folder / "plain", folder / "small"
 
 
+@pytest.mark.slow
 def test_the_figures_are_torchs_over_several_windows_and_blocks(tiny_llama, bundles, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, "utf-16")
     plain, small = run(
@@ -44,6 +45,7 @@ def test_the_figures_are_torchs_over_several_windows_and_blocks(tiny_llama, bund
     assert small["bytes"] == sum(path.stat().st_size for path in bundles[1].rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_between_bundles_it_needs_no_torch(bundles):
     script = "import sys; sys.modules['torch'] = None; from coremill.cli import main; main()"
     flags = "eval", bundles[1], "--against", bundles[0], "--text", TEXT
@@ -54,6 +56,7 @@ def test_between_bundles_it_needs_no_torch(bundles):
     assert "kl" not in run("eval", bundles[0], "--text", TEXT, "--json").json[0]
 
 
+@pytest.mark.slow
 def test_a_long_text_is_read_in_stretches_that_lose_nothing(bundles):
     for text in ("word " * 100_000, "語" * 500_000, "a"):
         stretches = evaluation._STRETCH.findall(text)

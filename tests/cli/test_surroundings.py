@@ -31,6 +31,7 @@ def test_a_link_to_itself_is_named(tiny_llama, tmp_path):
         assert_refused(run(*arguments), "leads back to itself")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "darwin", reason="Its file systems take only UTF-8 names")
 def test_folders_named_in_latin_1_work(llama_folder, tmp_path):
     source = llama_folder.rename(tmp_path / os.fsdecode(b"mod\xe8le"))
@@ -42,6 +43,7 @@ def test_folders_named_in_latin_1_work(llama_folder, tmp_path):
     assert coremill.verify(bundle, against=source, engine="portable").passed
 
 
+@pytest.mark.slow
 def test_a_latin_1_terminal_gets_valid_json_and_escapes(bundle_folder):
     bundle = bundle_folder.rename(bundle_folder.with_name("模型🙂"))
     text, values = (in_a_process("inspect", bundle, *f, PYTHONIOENCODING="latin-1") for f in ([], ["--json"]))
@@ -55,6 +57,7 @@ def test_a_zip_needs_a_cache_folder(tmp_path, monkeypatch):
     assert_refused(run("lint", tmp_path / "bundle.zip"), "XDG_CACHE_HOME")
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_the_command_quietly(tiny_bundle):
     reader, writer = os.pipe()
     os.close(reader)

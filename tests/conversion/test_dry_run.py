@@ -32,6 +32,7 @@ class RangedHub(Hub):
         self.answer(206, self.server.files[urlsplit(self.path).path.split("/", 5)[5]][first : last + 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard_size", ["1GB", "100kB"])
 def test_a_dry_run_fetches_only_the_headers_of_a_hub_model(hub, tiny_llama, shard_size, tmp_path):  # noqa: F811
     tiny_llama[1].save_pretrained(tmp_path / "saved", max_shard_size=shard_size)

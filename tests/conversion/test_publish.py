@@ -47,6 +47,7 @@ def bundle(llama_folder, tmp_path):
     return tmp_path / "bundle"
 
 
+@pytest.mark.slow
 def test_what_is_published_names_no_local_path_and_loads_by_revision_and_subfolder(
     hub, python, bundle, tiny_bundle, tmp_path
 ):
@@ -90,6 +91,7 @@ def test_the_card_has_the_source_the_recipe_and_the_measured_loss(bundle, llama_
         assert "was not measured" in coremill.publish(bundle, "owner/name", text=text, dry_run=True).card
 
 
+@pytest.mark.slow
 def test_a_refusal_names_its_cause_and_uploads_nothing(hub, python, bundle, llama_folder):
     publish = "-m", "coremill", "publish", bundle, "owner/name", "--no-measure"
     assert "a token that may write" in python(*publish, token="wrong").stderr
@@ -112,6 +114,7 @@ def test_private_files_that_an_earlier_release_copied_are_not_sent(bundle):
     )
 
 
+@pytest.mark.slow
 def test_a_bundle_with_a_router_is_published_from_a_folder(mega_bundle):
     assert "adapted/coremill.json" in coremill.publish(mega_bundle, "owner/name", dry_run=True).files
 

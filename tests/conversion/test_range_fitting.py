@@ -6,7 +6,7 @@ import torch
 
 import coremill
 from coremill.conversion.calibration import calibrate
-from tests.pipelines.text.test_parity import MODELS
+from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tokenizer, tiny_model
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close, worst_error
@@ -30,6 +30,7 @@ def residual_peak(model):
         return max(h.abs().max() for h in model(torch.tensor([IDS]), output_hidden_states=True).hidden_states)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_a_residual_past_100000_needs_fit_range(tmp_path, cache):
     factors = {"layers.0.mlp.down_proj.weight": 2**15, "layers.0.mlp.up_proj.weight": 4}
@@ -47,6 +48,7 @@ def test_a_residual_past_100000_needs_fit_range(tmp_path, cache):
     assert coremill.verify(tmp_path / "fitted", engine="fp16").passed
 
 
+@pytest.mark.slow
 def test_gemma_3_is_fitted_by_default_also_inside_its_blocks(tmp_path):
     factors = {
         "layers.0.post_feedforward_layernorm.weight": 2**16,
@@ -82,7 +84,7 @@ def test_what_cannot_be_fitted_is_refused_with_its_layer(tmp_path):
     )
 
 
-@pytest.mark.parametrize("row", [row for row in MODELS if "rope" not in row and "yarn" not in row])
+@pytest.mark.parametrize("row", mostly_slow(row for row in MODELS if "rope" not in row and "yarn" not in row))
 def test_any_scales_leave_the_function_unchanged(tmp_path, monkeypatch, row):
     def draw_scales(subject, scales):
         scale_keys = sorted({scale_key for _, scale_keys in subject.scales.moved for scale_key in scale_keys})

@@ -19,6 +19,7 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_the_same_input_gives_the_same_bytes(tiny_llama, tiny_bundle, tmp_path):
     arguments = [
         "convert",
@@ -82,6 +83,7 @@ coremill.convert(sys.argv[1], sys.argv[2], context=33, force=True)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("moment", "context"),
     [
@@ -129,6 +131,7 @@ def test_a_file_of_the_users_is_not_replaced_by_one_of_its_name(llama_folder, bu
     assert contents(bundle_folder) == before
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_among_the_users_files_is_completed(tiny_llama, bundle_folder):
     own, moment = add_own_files(bundle_folder), ("coremill.utils.atomic", "move_into")
     killed = subprocess.run([sys.executable, "-c", KILLED_IN, tiny_llama[0], bundle_folder, *moment])

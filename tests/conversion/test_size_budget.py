@@ -28,6 +28,7 @@ def manifest_of(bundle):
     return json.loads((bundle / "coremill.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_whole_folder_fits_and_a_larger_one_loses_less(tied, tmp_path):
     ids, errors = random_ids(24, 1024), []
     for size in (0.8, 1.1, 1.5, 3.2):
@@ -41,6 +42,7 @@ def test_the_whole_folder_fits_and_a_larger_one_loses_less(tied, tmp_path):
     assert errors == sorted(errors, reverse=True) and summary.bits_per_weight == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"calibrate": True, "self_test": True, "fit_range": True}, {"layout": "anemll"}, {"separate": True}],

@@ -44,6 +44,7 @@ def each_form(request, tiny_llama, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.device
 @pytest.mark.parametrize("units", coremill.COMPUTE_UNITS)
 def test_several_blocks_and_then_decode_follow_transformers(device, tiny_llama, each_form, units):
@@ -63,6 +64,7 @@ def test_a_mac_defaults_to_core_ml_and_outputs_are_the_caller_s(mac, tmp_path):
     assert (model.engine, mac.loads[0][1:]) == ("coreml", ("CPU_ONLY", "prefill"))
 
 
+@pytest.mark.slow
 def test_core_ml_never_frees_an_input_even_after_the_model_is_gone(mac, tiny_bundle):
     for _ in range(2):
         coremill.load(tiny_bundle).generate("Hello there, and welcome", max_tokens=4, end_ids=[])

@@ -70,6 +70,7 @@ def merged(tmp_path_factory):
     return module, folder / "merged.mlpackage"
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("large_model", [planning.LARGE_MODEL, 0], ids=["numpy", "kernels"])
 @pytest.mark.parametrize(("engine", "limit"), [("portable", 0.003), ("fp16", 0.01)])

@@ -157,6 +157,7 @@ def test_a_function_in_memory_reads_its_streamed_weights_once():
     assert len(reads) == 1
 
 
+@pytest.mark.slow
 def test_a_small_model_loads_no_heavy_library(path):
     script = (
         "import sys; from coremill.engines.model import Model;"

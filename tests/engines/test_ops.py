@@ -1,10 +1,14 @@
 """Ops against torch, or against values worked by hand. Each goes through a saved package."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+from coremill.engines.interpreter.ops import OPS
 from coremill.formats import mil
 from tests.support.programs import Sketch
 
@@ -316,3 +320,12 @@ def test_a_gru_matches_torch_where_their_reset_gates_agree(tmp_path):
         (sequence, last[0]),
         tmp_path,
     )
+
+
+@pytest.mark.slow
+def test_every_op_has_a_recorded_case_or_a_test_of_ours():
+    cases = list((Path(__file__).parents[2] / "build" / "op-cases").glob("*/case.json"))
+    if not cases:
+        pytest.skip("`make test-all` records coremltools' op cases")
+    recorded = {op for case in cases for op in json.loads(case.read_text())["ops"]}
+    assert OPS.keys() - recorded - {case[0] for case in CASES} - {"lstm", "rnn", "gru"} == set()

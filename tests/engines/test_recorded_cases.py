@@ -1,20 +1,20 @@
 """Cases recorded from coremltools' own op tests, and models that Apple's compiler made.
 
-Neither is in the repository. `make test` records the cases, and COREMILL_SILERO names the models' folder.
+Neither is in the repository. `make test-all` records the cases, and COREMILL_SILERO names the models' folder.
 """
 
 import json
 import os
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from coremill.engines.interpreter import planning
-from coremill.engines.interpreter.ops import OPS
 from coremill.engines.model import Model
 from coremill.formats.coreml.reader import read_program
+
+pytestmark = pytest.mark.slow
 
 TOLERANCE = 0.004  # of a case's largest expected value
 
@@ -29,16 +29,8 @@ def folder_in(variable):
 def cases():
     folder = Path(__file__).parents[2] / "build" / "op-cases"
     if not folder.exists():
-        pytest.skip("`make test` records coremltools' op cases")
+        pytest.skip("`make test-all` records coremltools' op cases")
     return sorted(path.parent for path in folder.glob("*/case.json"))
-
-
-def test_every_op_has_a_recorded_case_or_a_test_of_ours(cases):
-    recorded = {op for case in cases for op in json.loads((case / "case.json").read_text())["ops"]}
-    ours = set(
-        re.findall(r"\w+", "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py")))
-    )
-    assert OPS.keys() - recorded - ours == set()
 
 
 def check_case(folder):

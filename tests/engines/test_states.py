@@ -79,6 +79,7 @@ ACTIONS = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(ACTIONS, max_size=14), st.sets(st.integers(0, 30), min_size=1, max_size=3))
 @example([("read", 0, 0, 0), ("cast", 0, 0, 0), ("update state", 0, 0, 2)], {2})

@@ -4,6 +4,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from coremill.utils.threads import once
 from tests.engines import first_calls
 
@@ -15,6 +17,7 @@ print(coremill.load(sys.argv[1], "portable").logits([5, 6]).argmax(), "llvmlite"
 """
 
 
+@pytest.mark.slow
 def test_first_calls_from_several_threads_give_what_one_thread_gets():
     first_calls.main(2)
 
@@ -29,6 +32,7 @@ def test_threads_that_ask_at_once_get_one_object():
         assert len(set(pool.map(make, "aaab"))) == 2
 
 
+@pytest.mark.slow
 def test_the_compiled_kernels_can_be_turned_off(tiny_bundle):
     def output(switch):
         command, environment = [sys.executable, "-c", RUN_AS_LARGE, tiny_bundle], {"COREMILL_JIT": switch}

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import coremill
+from coremill.bundle import open_runner
 from coremill.formats.anemll.meta import read_meta
 from coremill.formats.opening import open_bundle
 from coremill.utils import archives
@@ -48,11 +49,12 @@ def generate(folder):
 
 
 def test_the_manifest_from_the_ports_is_the_one_that_we_write(anemll_bundle, published):
-    ours, theirs = open_bundle(anemll_bundle)[1], open_bundle(published)[1]
+    ours, theirs = open_runner(anemll_bundle).manifest, open_runner(published).manifest
     for field in ("packages", "plans", "context", "vocabulary", "text", "layout"):
         assert getattr(theirs, field) == getattr(ours, field)
 
 
+@pytest.mark.slow
 def test_the_commands_work_and_write_nothing(anemll_bundle, published, tiny_llama):
     zip_up(published / HEAD)
     before = sorted(published.rglob("*"))

@@ -60,9 +60,9 @@ def test_an_upgrade_that_is_interrupted_at_any_write_leaves_the_bundle_whole(nam
     assert allowed > 0
 
 
-def test_upgrade_refuses_what_it_cannot_save(published):
+def test_upgrade_refuses_what_it_cannot_save(published, tiny_bundle, tmp_path):
     assert_refused(run("upgrade", published), "not made by coremill")
-    assert_refused(run("upgrade", HERE / "v1" / "anemll.zip"), "unpack")
+    assert_refused(run("upgrade", shutil.make_archive(tmp_path / "zipped", "zip", tiny_bundle)), "unpack")
 
 
 def test_every_layout_has_a_stored_bundle_of_format_1():
@@ -80,6 +80,7 @@ def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
     assert stored[1] | stored[2] >= set(owners("layouts"))
 
 
+@pytest.mark.slow
 def test_the_first_releases_recipes_become_todays(
     qwen_bundle, asr_bundle, plapre_bundles, pointer_bundle, tmp_path
 ):
@@ -98,7 +99,7 @@ def test_the_first_releases_recipes_become_todays(
     "archive", sorted(HERE.glob("v*/*.zip")), ids=lambda path: f"{path.parent.name}-{path.stem}"
 )
 @pytest.mark.filterwarnings("ignore:.*was cut short")
-@pytest.mark.parametrize("upgraded", [False, True])
+@pytest.mark.parametrize("upgraded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypatch):
     with zipfile.ZipFile(archive) as opened:
         opened.extractall(tmp_path)

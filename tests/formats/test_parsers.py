@@ -56,6 +56,7 @@ FORMATS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @FORMATS
 @seeded
 @given(tensors=TENSORS)
@@ -67,6 +68,7 @@ def test_what_the_library_wrote_is_read_back(path, save, open_file, tensors):
         np.testing.assert_array_equal(opened[name].read(), values, strict=True)
 
 
+@pytest.mark.slow
 @FORMATS
 def test_a_damaged_file_is_read_in_its_stated_shapes_or_refused(path, save, open_file, outcomes):
     @seeded
@@ -120,6 +122,7 @@ def with_odd_value(values, choices, odd):
     return values
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 @pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json", "generation_config.json"])
 def test_an_odd_value_in_a_config_converts_or_is_refused(llama_folder, tmp_path, name, outcomes):
@@ -136,6 +139,7 @@ def test_an_odd_value_in_a_config_converts_or_is_refused(llama_folder, tmp_path,
     assert outcomes.passed
 
 
+@pytest.mark.slow
 def test_an_odd_value_in_a_manifest_runs_or_is_refused(bundle_folder, outcomes):
     clean = (bundle_folder / "coremill.json").read_text()
 

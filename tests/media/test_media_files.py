@@ -166,8 +166,8 @@ def test_without_the_extra_the_message_names_it(tmp_path, monkeypatch):
     memo = save_track(tmp_path / "a.m4a", "aac")
     for name in ("av", "pi_heif", "pypdfium2"):
         monkeypatch.setitem(sys.modules, name, None)
-    for name in ("transcribe.containers", "ocr.pdf_files"):
-        monkeypatch.delitem(sys.modules, f"coremill.tasks.{name}", raising=False)
+    for name in ("containers", "pdf"):
+        monkeypatch.delitem(sys.modules, f"coremill.media.{name}", raising=False)
     for read, source in ((read_samples, memo), (read_page, HEIC), (read_page, b"%PDF-1.7")):
         with pytest.raises(coremill.UnsupportedError, match=r"coremill\[media\]"):
             read(source)

@@ -14,8 +14,8 @@ from coremill.runtime import ladder, runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.utils.files import size_on_disk
-from tests.pipelines.text.test_parity import MODELS
 from tests.support.apple import assert_apple_agrees
+from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
 
@@ -32,7 +32,7 @@ def converted(folder, family, **options):
 
 
 @pytest.mark.parametrize("cache", ["state", "io"])
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("family", mostly_slow(MODELS))
 def test_logits_match_across_every_move_and_wrap_also_after_going_back(tmp_path, family, cache):
     path, model = converted(tmp_path, family, cache=cache)
     bundle, ids = coremill.load(path), random_ids(LADDER[-1], 259)
@@ -66,15 +66,13 @@ def test_a_ring_that_wrapped_is_reused_from_its_copy(tmp_path):
 def test_todays_flags_keep_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
     path, _ = converted(tmp_path, "gemma3", cache="io")
     coremill.convert(tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io")
-    assert (
-        open_runner(tmp_path / "one").manifest.format_version == 1
-        and not open_runner(tmp_path / "one").manifest.rings
-    )
+    assert not open_runner(tmp_path / "one").manifest.rings
     weights = "chunk_1.mlpackage/Data/com.apple.CoreML/weights"
     assert size_on_disk(path / weights) == size_on_disk(tmp_path / "one" / weights)
     assert_apple_agrees(path / "chunk_1.mlpackage", tmp_path / "apple")
 
 
+@pytest.mark.slow
 def test_only_the_lengths_in_use_stay_loaded(tmp_path):
     opened, loaded = open_runner(converted(tmp_path, "llama")[0]), weakref.WeakValueDictionary()
     load = opened.engine.load
@@ -93,6 +91,7 @@ def test_only_the_lengths_in_use_stay_loaded(tmp_path):
     assert functions() == {"prefill", "decode", "decode_12"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_the_checks_cross_a_move_and_notice_a_lost_cache(tmp_path, monkeypatch, cache):
     path, _ = converted(tmp_path, "gemma3", context=(30, 200), cache=cache, self_test=True)

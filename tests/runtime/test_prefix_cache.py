@@ -7,7 +7,7 @@ import pytest
 
 import coremill
 from coremill.runtime.runner import Runner
-from tests.pipelines.text.test_parity import MODELS
+from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.parity import assert_close, worst_error
 
@@ -16,7 +16,7 @@ SYSTEM, FIRST, SECOND = ([*random_ids(count, 259, seed=count), END] for count in
 ROUNDING = 2e-3  # a cache holds fp16, and a block adds in another order than single steps do
 
 
-@pytest.fixture(scope="module", params=[name for name in MODELS if "-" not in name])
+@pytest.fixture(scope="module", params=mostly_slow(name for name in MODELS if "-" not in name))
 def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     return folder, save_tiny(folder, MODELS[request.param][0], **MODELS[request.param][1])
@@ -77,6 +77,7 @@ def test_conversations_keep_a_cache_each_up_to_the_limit(tiny_bundle):
     assert [cached(count) for count in (0, 1, 2)] == [[0, 0], [0, 0], [len(SYSTEM) - 1, len(FIRST) - 1]]
 
 
+@pytest.mark.slow
 def test_threads_that_share_a_bundle_get_what_they_would_alone(qwen_bundle):
     prompts = [SYSTEM + random_ids(3 + seed % 7, 259, seed) for seed in range(10)] * 3
     alone, shared = (coremill.load(qwen_bundle, prefix_caches=count) for count in (0, 2))

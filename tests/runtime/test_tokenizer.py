@@ -55,6 +55,7 @@ def test_threads_do_not_change_each_others_ids(tmp_path):
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.slow
 def test_streamed_pieces_join_to_what_the_reply_adds_to_the_prompt(pair):
     backend, tokenizer = pair
     random = np.random.default_rng(0)

@@ -24,6 +24,7 @@ def sound(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_each_format_is_the_librarys_transcript(client, whisper_bundle, sound):
     bundle, asked = coremill.load(whisper_bundle), {"model": "whisper", "file": sound, "temperature": 1}
     expected = bundle.transcribe(sound, language="de", context_text="12", temperature=1, word_times=True)

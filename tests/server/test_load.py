@@ -50,6 +50,7 @@ def open_request(url, length):
     return client
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
@@ -73,6 +74,7 @@ def test_an_answer_is_bounded_by_its_log_probabilities():
         check_answer_size(128 * 4096, 20, "logprobs")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reader_that_stalls_holds_no_place(url, stream):
     body = json.dumps({**HUGE, "stream": stream}).encode()
@@ -104,6 +106,7 @@ def test_large_bodies_wait_only_up_to_a_bound_and_small_ones_still_pass(url):
         upload.close()
 
 
+@pytest.mark.slow
 def test_no_damaged_request_gives_status_500(url):
     call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
     messages = [
@@ -127,6 +130,7 @@ def test_no_damaged_request_gives_status_500(url):
     assert statuses == {200, 400}
 
 
+@pytest.mark.slow
 def test_stopping_the_server_tells_every_client(model):
     with serving(model) as (url, process):
         running = send(url, {**ENDLESS, "stream": True}).getresponse()
@@ -140,6 +144,7 @@ def test_stopping_the_server_tells_every_client(model):
         process.wait(30)
 
 
+@pytest.mark.slow
 def test_a_replaced_ladder_is_the_servers_fault_and_names_no_path(tiny_llama, tmp_path):
     options = {"context": "32,256", "batch": 16, "force": True}
     with serving(coremill.convert(tiny_llama[0], tmp_path / "tools", **options).path) as (url, _):

@@ -82,6 +82,7 @@ def test_plain_and_streamed_replies_are_the_librarys(client, model):
     assert (last.choices, last.usage.prompt_tokens_details.cached_tokens) == ([], expected.prompt_tokens - 1)
 
 
+@pytest.mark.slow
 def test_a_tool_is_called_and_its_result_taken(client):
     asked = {**HELLO, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     (choice,) = client.chat.completions.create(**asked).choices
@@ -116,6 +117,7 @@ def test_a_reply_follows_a_schema(client):
     assert [type(choice.message.parsed) for choice in reply.choices] == [Trip] * 3
 
 
+@pytest.mark.slow
 def test_an_image_comes_as_data(client, qwen_bundle):
     messages = [user([image_part(noise(64, 64)), {"type": "text", "text": "What?"}])]
     reply = client.chat.completions.create(model="sees", messages=messages, max_tokens=6)
@@ -233,6 +235,7 @@ def test_the_queue_is_bounded_and_those_who_leave_stop_their_work(client, stream
     assert client.chat.completions.create(**HELLO, max_tokens=1).usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.slow
 def test_clients_at_once_get_what_they_would_alone(client, model):
     def ask(number):
         reply = client.chat.completions.create(model="tools", messages=[user(f"No. {number}")], max_tokens=5)

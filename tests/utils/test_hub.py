@@ -109,6 +109,7 @@ def hub(tiny_llama, tmp_path):
     server.server_close()
 
 
+@pytest.mark.slow
 def test_only_the_needed_files_of_the_given_revision_are_fetched(hub, tiny_llama, tmp_path):
     assert hub.convert("tiny", "--revision=v1").status == 0
     assert hub.downloaded == {"LICENSE", *(path.name for path in tiny_llama[0].iterdir())}
@@ -116,12 +117,14 @@ def test_only_the_needed_files_of_the_given_revision_are_fetched(hub, tiny_llama
     assert (source.model, source.revision) == ("owner/tiny", COMMITS["v1"])
 
 
+@pytest.mark.slow
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert_refused(hub.convert("tiny"), "'mamba'")
     assert "model.safetensors" not in hub.downloaded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "phrases"),
     [
@@ -135,6 +138,7 @@ def test_each_refusal_has_its_own_message(hub, arguments, phrases):
     assert_refused(hub.convert(*arguments), *phrases)
 
 
+@pytest.mark.slow
 def test_offline_works_from_a_warm_cache_only(hub, tmp_path):
     assert_refused(hub.convert("tiny", HF_HUB_OFFLINE="1"), "cannot be reached", "HF_HUB_OFFLINE")
     assert hub.convert("tiny").status == 0
@@ -144,6 +148,7 @@ def test_offline_works_from_a_warm_cache_only(hub, tmp_path):
     assert (finished.status, "LICENSE" in finished.err) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_broken_download_is_named_and_the_next_run_mends_it(hub, tmp_path):
     hub.broken.add("model.safetensors")
     assert_refused(hub.convert("tiny"), "download of owner/tiny failed", "again")

@@ -195,6 +195,7 @@ def test_what_cannot_be_merged_is_refused_by_name(tiny_llama, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_adapter_of_mlx_lm_gives_what_it_fuses(tmp_path, tied):
     mx, mlx_lm = pytest.importorskip("mlx.core"), pytest.importorskip("mlx_lm")

@@ -45,6 +45,7 @@ def test_transformers_and_mlx_lm_save_the_same_model(saved, tmp_path):
     assert_close(load_reference(Location(tmp_path / "mlx")).run(IDS).logits, expected, EXACT)
 
 
+@pytest.mark.slow
 def test_a_mix_of_widths_converts_and_verifies(saved, tmp_path):
     by_module = {
         "gate_proj": {"bits": 8, "group_size": 64},

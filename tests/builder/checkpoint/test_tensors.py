@@ -98,6 +98,7 @@ def test_missing_geometry_takes_the_familys_defaults(tmp_path, matches):
     matches(tmp_path / "old", model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 def test_both_spellings_of_the_rotary_settings_agree(tmp_path, matches, key):
     model = save_tiny(

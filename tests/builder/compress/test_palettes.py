@@ -24,6 +24,7 @@ IDS = random_ids(20)
 FORMS = [{"lut": bits} for bits in (1, 2, 3, 4, 6, 8)] + [{"int8": True}, {"lut": 4, "calibrate": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [1, 2, 3, 4, 6, 8])
 def test_the_error_is_within_a_hundredth_of_the_exact_optimum(bits):
     weights = np.random.default_rng(0).standard_t(4, size=(16, 600)).astype(np.float16)
@@ -46,6 +47,7 @@ def test_constant_sparse_and_few_valued_groups_are_kept_exactly():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", FORMS, ids=str)
 def test_our_engine_uses_the_weights_that_coremltools_decompresses(tiny_llama, tmp_path, options):
     coremill.convert(
@@ -68,6 +70,7 @@ def test_our_engine_uses_the_weights_that_coremltools_decompresses(tiny_llama, t
     assert_close(ours.predict(inputs)["next_hidden"], theirs.predict(inputs)["next_hidden"], limit=0.003)
 
 
+@pytest.mark.slow
 def test_each_extra_bit_brings_the_logits_closer(tiny_llama, tmp_path):
     folder, model = tiny_llama
     errors = []
@@ -80,6 +83,7 @@ def test_each_extra_bit_brings_the_logits_closer(tiny_llama, tmp_path):
     assert errors[-1] < 0.02
 
 
+@pytest.mark.slow
 def test_functions_share_one_fit_and_the_bytes_repeat(tiny_llama, tmp_path):
     options = {"context": 32, "lut": 4, "calibrate": True}
     coremill.convert(tiny_llama[0], tmp_path / "both", **options)
@@ -104,6 +108,7 @@ def test_the_defaults_are_grouped_tables_and_a_wider_head(tiny_llama, tmp_path):
     assert coremill.convert(tmp_path / "even", tmp_path / "c", lut=6, head_lut=3).bits_per_weight["head"] == 3
 
 
+@pytest.mark.slow
 def test_calibration_helps_and_takes_the_users_text(tiny_llama, tmp_path):
     text = "the quick brown fox jumps over the lazy dog. " * 60
     (tmp_path / "sample.txt").write_text(text, "utf-16")
@@ -142,6 +147,7 @@ def test_a_budget_goes_where_it_removes_most_harm():
     assert set(allocate(dict.fromkeys("abcd", 1), cost, 8, 0).values()) == {8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
@@ -212,7 +218,7 @@ def test_calibration_leaves_no_files_behind_even_when_interrupted(tiny_llama, tm
         (["--lut=4", "--int8"], "one of them"),
         (["--calibrate"], "needs --lut"),
         (["--lut=4", "--calibrate=missing.txt"], "missing.txt"),
-        (["--lut=4", "--calibrate=page.png"], "no vision encoder"),
+        (["--lut=4", "--calibrate=page.png"], "no image encoder"),
         (["--lut=4", "--calibrate=short.txt"], "only 2 tokens"),
     ],
 )

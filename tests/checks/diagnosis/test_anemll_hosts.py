@@ -143,6 +143,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARMLESS)
 def test_harmless_differences_pass(name, bundle, tmp_path):
     finished = Host(bundle, tmp_path, **HARMLESS[name]).diagnosed()

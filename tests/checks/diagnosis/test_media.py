@@ -57,6 +57,7 @@ def first(index, port):
     return next(call for call in index["calls"] if port in call["inputs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["messages", "grid", "tiles", "prompted", "windowed"])
 def test_our_own_calls_pass_on_another_engine(recorded, name):
     assert (found := run("diagnose", *recorded[name])).status == 0, found.out

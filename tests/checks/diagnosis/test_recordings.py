@@ -56,6 +56,7 @@ def index_of(folder):
     return json.loads((folder / "index.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_our_own_calls_pass_on_another_engine(name, recorded):
     finished = run("diagnose", *recorded(name), "--engine", "portable")
@@ -79,6 +80,7 @@ def rolled(values):
     return np.roll(values, 1, axis=-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "call", "port", "change", "cause"),
     [
@@ -157,6 +159,7 @@ def test_a_damaged_recording_is_refused(recorded, tmp_path):
     assert_refused(run("record", bundle, *PROMPT, "-o", bundle, "--force"), "is not a recording")
 
 
+@pytest.mark.slow
 def test_any_mixed_up_recording_gets_a_verdict_or_a_refusal(recorded, tmp_path):
     cases = {}
     for name in ("anemll", "io"):
@@ -196,6 +199,7 @@ def host_of_the_manual():
     return names["generate"]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
 @pytest.mark.parametrize(
     ("model_type", "settings", "options"),
@@ -216,6 +220,7 @@ def test_the_host_in_the_manual_runs_what_people_ship(model_type, settings, opti
         assert reply == coremill.load(path).logits([*ids, *reply[:-1]], length - 1).argmax(1).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["state", "io", "anemll"])
 def test_the_host_in_the_manual_gives_transformers_reply(name, recorded, tiny_llama):
     for length in (1, 9, 19, 28):
@@ -249,6 +254,7 @@ def test_swapped_rotary_tables_are_named(recorded, tmp_path):
     assert (found["cause"], found["call"]) == ("table", 0) and "cos and sin are swapped" in found["message"]
 
 
+@pytest.mark.slow
 def test_a_table_that_is_unpacked_wrongly_is_named(tiny_llama, tmp_path):
     bundle, folder = tmp_path / "bundle", tmp_path / "calls"
     coremill.convert(tiny_llama[0], bundle, embedding_bits=8, **BLOCKS)

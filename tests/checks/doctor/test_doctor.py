@@ -31,6 +31,7 @@ def trials_of(finished):
     return {trial["name"]: trial for trial in finished.json["checkups"][0]["trials"]}
 
 
+@pytest.mark.slow
 def test_it_names_each_fault_and_recommends_the_unit_that_is_left(mac, probed):
     mac.set(faults={"cpu-and-gpu": "lose", "cpu-and-ne": "misplace", "all": "crash"})
     finished = run("doctor", probed)
@@ -85,12 +86,14 @@ def test_smollm2_s_self_test_passes_rounding_and_catches_faults(mac, tmp_path, l
         assert not coremill.load(out).self_test().passed
 
 
+@pytest.mark.slow
 def test_a_mac_without_the_library_is_told_the_cure(mac, probed):
     mac.set(no_library=True)
     finished = run("doctor", probed)
     assert finished.status == 0 and "Engine: portable. coremltools lacks its native library" in finished.out
 
 
+@pytest.mark.slow
 def test_elsewhere_it_checks_hashes_and_the_self_test(linux, probed, tmp_path):
     finished = run("doctor", probed)
     assert finished.status == 0 and "files match" in finished.out and "Core ML was not run" in finished.out
@@ -104,6 +107,7 @@ def test_elsewhere_it_checks_hashes_and_the_self_test(linux, probed, tmp_path):
     assert "weight.bin has 100 bytes" in run("doctor", copy).out
 
 
+@pytest.mark.slow
 def test_a_stored_self_test_is_what_the_interpreter_is_held_to(linux, probed, tmp_path):
     copy = shutil.copytree(probed, tmp_path / "copy")
     test = json.loads((copy / "coremill.json").read_text())["self_test"]
@@ -111,6 +115,7 @@ def test_a_stored_self_test_is_what_the_interpreter_is_held_to(linux, probed, tm
     assert "were stored with the bundle" in trials_of(run("doctor", copy, "--json"))["portable"]["fault"]
 
 
+@pytest.mark.slow
 def test_a_bundle_that_generates_nothing_is_loaded_and_not_called_right(linux, pointer_bundle):
     finished = run("doctor", pointer_bundle)
     assert finished.status == 0 and "not compared" in finished.out and "| passed" not in finished.out

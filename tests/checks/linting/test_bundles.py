@@ -7,7 +7,7 @@ import pytest
 import coremill
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil.views import layer_of
-from tests.pipelines.text.test_parity import MODELS
+from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import run
 from tests.support.speech import save_asr, save_plapre
@@ -38,7 +38,7 @@ def layer_ops(function, layer):
     return Counter(operation.type for operation in function.operations if layer_of(operation) == layer)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", mostly_slow(MODELS))
 def test_a_native_bundle_has_no_error_and_only_the_warnings_of_a_state(name, tmp_path):
     model_type, settings = MODELS[name]
     save_tiny(tmp_path / "model", model_type, **settings)

@@ -9,7 +9,7 @@ import torch
 import coremill
 from coremill.builder.layers.norms import RmsNorm
 from coremill.pipelines.text.build import gated_delta
-from tests.pipelines.text.test_parity import MODELS
+from tests.support.architectures import MODELS
 from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.commands import run
 from tests.support.speech import clip, save_asr
@@ -24,6 +24,7 @@ def inflate(folder, layer, factor):
     edit_tensors(folder, change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layer", "layout"), [(0, "native"), (1, "native"), (2, "native"), (1, "anemll")])
 def test_swapped_weights(tiny_llama, llama_folder, layer, layout, tmp_path):
     gate, up = (f"model.layers.{layer}.mlp.{name}_proj.weight" for name in ("gate", "up"))
@@ -42,6 +43,7 @@ def test_a_wrong_head_is_not_blamed_on_a_layer(tiny_llama, llama_folder, tmp_pat
     assert report.first_departing_layer is None and "the head" in report.stages[0].diagnosis[0]
 
 
+@pytest.mark.slow
 def test_a_squaring_norm(llama_folder, tmp_path, monkeypatch):
     def squaring(norm, x, axis=1):
         mean = (x * x).sum(axis) * (1 / x.shape[axis])
@@ -60,6 +62,7 @@ def test_a_squaring_norm(llama_folder, tmp_path, monkeypatch):
     assert exact.layers[2].peak > 65504 > exact.layers[1].peak
 
 
+@pytest.mark.slow
 def test_a_native_softplus_with_gate_inputs_from_8_to_50(tmp_path, monkeypatch):
     def native(x, rates):
         return x.apply("softplus") * x.graph.weight(rates, 1, rates.size, 1, 1)
@@ -82,6 +85,7 @@ def test_a_native_softplus_with_gate_inputs_from_8_to_50(tmp_path, monkeypatch):
     assert report["first_departing_layer"] == 2
 
 
+@pytest.mark.slow
 def test_scaled_layers_are_compared_at_their_true_size_in_every_window(llama_folder, tmp_path):
     inflate(llama_folder, 1, 60000)
     coremill.convert(llama_folder, tmp_path / "bundle", fit_range=True, chunks=3, **SMALL)
@@ -97,6 +101,7 @@ def test_a_peak_is_the_model_s_and_not_the_mask_s(tiny_bundle):
     assert len(layers) == 3 and all(1 < layer.peak < 100 for layer in layers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "phrase"), [("layers.1.mlp.up_proj", "in layer 1 "), ("fc1", "before the decoder")]
 )

@@ -36,6 +36,7 @@ def palettized(tiny_llama, tmp_path_factory):
     return path / "lut4.mlpackage"
 
 
+@pytest.mark.slow
 def test_another_tools_palettes_are_held_to_the_strict_limit(palettized, tiny_llama):
     report = coremill.verify(palettized, against=tiny_llama[0], engine="portable")
     assert (report.verdict, report.graph_is_right) == ("passed", True)
@@ -48,6 +49,7 @@ def test_a_wrong_graph_does_not_hide_behind_compression(palettized, llama_folder
     assert finished.status == 1 and "Is the graph right? No." in finished.out
 
 
+@pytest.mark.slow
 def test_weights_that_match_nothing_are_not_judged(palettized, tmp_path):
     save_tiny(tmp_path, seed=1)
     finished = run("verify", palettized, "--against", tmp_path, "--engine=portable", "--max-kl=99")
@@ -58,6 +60,7 @@ def test_weights_that_match_nothing_are_not_judged(palettized, tmp_path):
     assert (report["passed"], report["verdict"], report["graph_is_right"]) == (False, "failed", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
@@ -73,6 +76,7 @@ def test_fused_tied_and_scaled_weights_are_matched(model_type, options, tmp_path
     assert report.passed and report.stages[0].headline.worst < 0.003 and report.loss
 
 
+@pytest.mark.slow
 def test_the_terminal_and_the_page_give_two_answers(tiny_llama, tmp_path):
     coremill.convert(tiny_llama[0], tmp_path / "bundle", context=48, lut=4)
     finished = run("verify", tmp_path / "bundle", "--engine=portable", "--report", tmp_path / "a.html")
@@ -84,6 +88,7 @@ def test_the_terminal_and_the_page_give_two_answers(tiny_llama, tmp_path):
     assert 'class="good">Passed' not in (tmp_path / "a.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_sensitive_to_stored_rounding_has_a_right_graph(llama_folder, tmp_path):
     def sharpen(tensors):
         torch.manual_seed(0)
@@ -98,6 +103,7 @@ def test_a_model_that_is_sensitive_to_stored_rounding_has_a_right_graph(llama_fo
     assert coremill.verify(tmp_path / "bundle", engine="portable").graph_is_right is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

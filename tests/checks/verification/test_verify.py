@@ -44,6 +44,7 @@ def test_a_wrong_rotary_base_fails(tiny_llama, llama_folder, tmp_path):
     assert run("verify", tmp_path / "bundle", "--against", tiny_llama[0]).status == 1
 
 
+@pytest.mark.slow
 def test_an_overflow_fails_only_the_fp16_stage_and_its_op_is_named(llama_folder, tmp_path):
     def inflate(tensors):
         tensors["model.layers.1.mlp.down_proj.weight"] *= 60000

@@ -16,7 +16,7 @@ from coremill.conversion.calibration import gradients, palettes
 from coremill.conversion.calibration import gradients as autograd
 from coremill.conversion.calibration.samples import built_in_text
 from coremill.formats.mil import DataType
-from tests.pipelines.text.test_parity import MODELS
+from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import run
 
@@ -30,7 +30,7 @@ def short_text(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("family", [name for name in MODELS if not re.search("rope|yarn", name)])
+@pytest.mark.parametrize("family", mostly_slow(name for name in MODELS if not re.search("rope|yarn", name)))
 def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, family):
     """At 8 bits little is lost, so a gain or a bias that was not folded would show against the source itself."""
     model_type, settings = MODELS[family]
@@ -45,6 +45,7 @@ def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, fam
     assert report.passed and max(layer.error for layer in report.stages[0].layers) < 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"layout": "anemll", "rotate": True, "chunks": 2}, {"layout": "embeds"}], ids=str
 )
@@ -115,6 +116,7 @@ def test_passing_errors_to_later_rows_lowers_the_two_sided_loss():
     assert loss(RowFeedback(rows.order, rows.feedback)) < 0.6 * loss()
 
 
+@pytest.mark.slow
 def test_correcting_the_drift_lowers_the_loss_on_unseen_text(tiny_llama, tmp_path, monkeypatch):
     def loss():
         coremill.convert(
@@ -127,6 +129,7 @@ def test_correcting_the_drift_lowers_the_loss_on_unseen_text(tiny_llama, tmp_pat
     assert corrected < 0.95 * loss()
 
 
+@pytest.mark.slow
 def test_without_torch_it_calibrates_and_says_what_it_left_out(tiny_llama, tmp_path, short_text):
     def convert(*flags):
         script = "import sys; sys.modules['torch'] = None; from coremill.cli import main; main()"

@@ -96,6 +96,7 @@ def test_another_host_can_drive_the_core_from_the_contract_alone(engine, d1a, po
     np.testing.assert_allclose(logits[valid == 0], -1e4, atol=50)
 
 
+@pytest.mark.slow
 def test_chunks_verify_and_coremltools_accepts_them(d1a, pointer_bundle, tmp_path):
     assert run("convert", d1a.folder, "-o", tmp_path / "bundle", "--chunks", 4, "--context", 128).status == 0
     for bundle in (pointer_bundle, tmp_path / "bundle"):
@@ -162,4 +163,4 @@ def test_each_kind_of_bundle_refuses_the_others_task(tiny_llama, tiny_bundle, po
         run("convert", tiny_llama[0], "-o", tmp_path / "bundle", "--layout", "pointer"), "pointer head"
     )
     assert_refused(run("decide", tiny_bundle, "-", stdin="{}"), "cannot answer closed questions")
-    assert_refused(run("generate", pointer_bundle, "--prompt", "Hello"), "generates no tokens")
+    assert_refused(run("generate", pointer_bundle, "--prompt", "Hello"), "cannot continue a text")

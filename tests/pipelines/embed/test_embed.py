@@ -78,6 +78,7 @@ def test_vectors_are_sentence_transformers_at_every_length(made, family):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_verify_lint_and_coremltools_accept_it(made, family, tmp_path):
     _, path, _ = made(family)
@@ -192,6 +193,7 @@ def test_options_that_do_not_fit_the_model_are_refused(source, tmp_path):
     assert_refused(convert(), "AutoTokenizer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"lut": 6, "calibrate": True}, {"int8": True, "embedding_bits": 8}])
 def test_compression_is_told_apart_from_the_graph(made, tmp_path, options):
     source, _, reference = made("bert")
@@ -205,6 +207,7 @@ def test_compression_is_told_apart_from_the_graph(made, tmp_path, options):
     assert_refused(run("verify", tmp_path / "b", "--max-kl", 1), "logits")
 
 
+@pytest.mark.slow
 def test_verify_fails_another_pooling_a_changed_layer_and_another_tokenizer(made, source):
     def verify():
         return coremill.verify(made("bert")[1], against=source)
@@ -226,6 +229,7 @@ def test_an_overflow_is_an_error_and_range_fitting_cures_it(source, tmp_path):
     assert_same_vectors(fitted.embed(TEXTS[:12]), load_reference(source).encode(TEXTS[:12]), 0.999)
 
 
+@pytest.mark.slow
 def test_doctor_compares_each_lengths_vector(made, monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Linux")
     found = run("doctor", made("bert")[1], "--json").json
@@ -303,7 +307,7 @@ def test_bad_input_is_refused(made, texts, options, phrase):
 
 def test_each_bundle_refuses_the_others_task(made, tiny_bundle):
     assert_refused(run("embed", tiny_bundle, "a"), "cannot embed texts")
-    assert_refused(run("generate", made("bert")[1], "--prompt", "a"), "generates no tokens")
+    assert_refused(run("generate", made("bert")[1], "--prompt", "a"), "cannot continue a text")
 
 
 def test_the_command_gives_a_row_for_each_line(made, tmp_path):
@@ -326,6 +330,7 @@ def test_the_command_gives_a_row_for_each_line(made, tmp_path):
     assert_refused(run("embed", path, "a", "-o", tmp_path / "v.txt"), ".npy")
 
 
+@pytest.mark.slow
 def test_openais_client_gets_vectors(made, tiny_bundle):
     _, path, reference = made("bert")
     texts = ["a cat", "", "two dogs"]

@@ -62,6 +62,7 @@ def exact_bundle(plapre, sound_sources, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_every_frame_and_sample_is_upstream_s_in_fp32(exact_bundle):
     """The recorded arrays are fp16, which is most of what is left."""
     exact, bundle = maker(exact_bundle), coremill.load(exact_bundle)
@@ -93,6 +94,7 @@ def test_from_indices_fp16_changes_only_the_phase(sound_bundle, exact_bundle):
     assert likeness(rounded.samples(mel, exact.source(pitch)), "spoken_65") > 0.999
 
 
+@pytest.mark.slow
 def test_the_phase_holds_for_twenty_seconds_as_the_pitch_stays_in_fp32(sound_bundle):
     assert likeness(vocoded(maker(sound_bundle, "fp16"), 1000), "sound_1000") > 0.999
 
@@ -103,6 +105,7 @@ def test_a_wrong_rotary_pairing_is_noticed(plapre, sound_sources, tmp_path, monk
     assert mel_errors(maker(tmp_path / "out"), 65)[0] > 0.1
 
 
+@pytest.mark.slow
 def test_an_unmasked_pad_is_noticed(sound_bundle, monkeypatch):
     def unmasked(runner, name, size, inputs, result, run=sound.run_window):
         return run(runner, name, size, inputs | {"valid": np.ones_like(inputs["valid"])}, result)

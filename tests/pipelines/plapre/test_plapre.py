@@ -87,3 +87,12 @@ def test_a_bad_projection_is_refused_and_never_run(plapre, tmp_path):
         torch.save(state, folder / "speaker_proj.pt")
         assert_refused(run("convert", folder, "-o", tmp_path / "out"), "speaker_proj.pt")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("path", ["native", "plapre", "plapre/PlaprePico.mlpackage"])
+def test_plapre_is_checked_with_a_voice(plapre, plapre_bundles, path, tmp_path):
+    target = plapre_bundles["native"].parent / path
+    assert run("verify", target, "--against", plapre[0], "--engine", "fp16").status == 0
+    other = shutil.copytree(plapre[0], tmp_path / "other")
+    torch.save({**plapre[2].state_dict(), "bias": torch.zeros(48)}, other / "speaker_proj.pt")
+    assert run("verify", target, "--against", other).status == 1

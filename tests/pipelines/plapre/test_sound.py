@@ -51,6 +51,7 @@ def test_a_sentence_is_heard_before_the_next_is_begun(bundle, monkeypatch):
         bundle.stream_speech(" ")
 
 
+@pytest.mark.slow
 def test_the_command_writes_sound_or_codes_or_streams(sound_bundle, bundle, tmp_path):
     expected = bundle.speak(TEXT, split_sentences=True, **BRIEF)
     for name in ("a.wav", "a.FLAC", "a.opus", "a.json"):

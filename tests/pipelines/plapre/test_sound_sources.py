@@ -50,6 +50,7 @@ def test_other_spellings_of_the_same_weights_give_the_same_sound(plapre, sources
     assert coremill.verify(tmp_path / "out").passed
 
 
+@pytest.mark.slow
 def test_the_pair_alone_makes_a_bundle_with_their_licences(plapre, sources, tmp_path):
     pair = "--codec", sources["codec"], "--vocoder", sources["vocoder"]
     (sources["codec"] / "README.md").write_text("---\nlicense: mit\n---\n")
@@ -136,6 +137,7 @@ def test_verify_blames_the_component_whose_source_differs(sound_bundle, sources)
     assert_refused(run("verify", sound_bundle, "--sources", "mel=x"), "codec, vocoder, speaker_encoder")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{"int8": True}, pytest.param({"lut": 4, "calibrate": True, "fit_range": True}, marks=pytest.mark.slow)],

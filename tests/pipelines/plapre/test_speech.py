@@ -33,6 +33,7 @@ def expected(sound_bundle):
     return coremill.load(sound_bundle).speak(TEXT, voice="ida", split_sentences=True, **BRIEF)
 
 
+@pytest.mark.slow
 def test_each_format_holds_the_library_s_sound(speech, expected):
     for options in ({"response_format": "wav"}, {"response_format": "flac", "voice": voice(1).tolist()}):
         samples, rate = soundfile.read(io.BytesIO(speech.create(**ASKED | options).content))

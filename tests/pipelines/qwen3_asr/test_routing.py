@@ -36,7 +36,7 @@ def source(mega_release, tmp_path):
 
 
 def probability(path, samples):
-    return coremill.load(path)._router.probability(samples)
+    return coremill.load(path)._probability(samples, None)
 
 
 @pytest.mark.parametrize("samples", [1, 480, 640, 800, RATE, 163_839, 163_840, 30 * RATE, 70 * RATE])
@@ -102,6 +102,7 @@ def test_the_command_says_which_it_took_and_warns_once(mega_bundle, asr_bundle, 
     assert_refused(run("generate", mega_bundle, "--prompt=Hi"), "only transcribes", "base or adapted")
 
 
+@pytest.mark.slow
 def test_the_server_routes_too(mega_bundle, tmp_path):
     soundfile.write(path := tmp_path / "a.wav", noisy(1), RATE, "FLOAT")
     with serving(mega_bundle) as (url, _), openai.OpenAI(base_url=url, api_key="unused") as client:
@@ -110,6 +111,7 @@ def test_the_server_routes_too(mega_bundle, tmp_path):
         assert client.audio.transcriptions.create(**asked, extra_body={"route": "base"}).route == "base"
 
 
+@pytest.mark.slow
 def test_verify_judges_the_router_and_both_models(mega_bundle, source):
     report = coremill.verify(mega_bundle, audio=clip(1))
     assert report.passed and "base passed, and adapted passed" in report.notes[0]

@@ -11,11 +11,11 @@ from transformers.models.qwen3_asr import processing_qwen3_asr
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
-from coremill.pipelines.qwen3_asr import run as prompts
 from coremill.pipelines.qwen3_asr import run as transcriber
 from coremill.pipelines.qwen3_asr.recipe import PROMPT
 from coremill.pipelines.qwen3_asr.run import Qwen3AsrSegmenter
 from coremill.runtime.tokenizer import Tokenizer
+from coremill.transcription.transcript import joined
 from tests.support.commands import assert_refused, run
 from tests.support.speech import ASR_IDS, AUDIO_ID, RATE, clip, reference_features
 
@@ -40,7 +40,7 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     ids, unused = reference.encode(prompt), list(range(len(ASR_IDS), 277))
     ours = Tokenizer(tmp_path / "bundle", read_manifest(tmp_path / "bundle"))
-    before, after = prompts.prompt_around(PROMPT, ours, "the user", language and "Danish")
+    before, after = transcriber.prompt_around(PROMPT, ours, "the user", language and "Danish")
     assert [*before, *[AUDIO_ID] * 26, *after] == ids
     with torch.no_grad():
         written = model.generate(
@@ -63,9 +63,9 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
 
 @pytest.mark.parametrize("seconds", [29, 31, 65])
 def test_all_of_a_long_recording_reaches_the_model(asr_bundle, seconds, monkeypatch):
-    heard, with_audio = [], transcriber.with_audio
+    heard, with_audio = [], transcriber._with_audio_vectors
     monkeypatch.setattr(
-        transcriber, "with_audio", lambda *given: heard.append(given[-1]) or with_audio(*given)
+        transcriber, "_with_audio_vectors", lambda *given: heard.append(given[-1]) or with_audio(*given)
     )
     segments = coremill.load(asr_bundle).transcribe(clip(seconds), max_tokens=2).segments
     assert np.array_equal(np.concatenate(heard), clip(seconds))
@@ -85,7 +85,7 @@ def test_all_of_a_long_recording_reaches_the_model(asr_bundle, seconds, monkeypa
 )
 def test_a_reply_is_read_as_transformers_reads_it(tokenizer, reply):
     expected = processing_qwen3_asr._parse_single_output(reply)
-    assert prompts.read_reply(PROMPT, tokenizer, tokenizer.encode(reply)) == (
+    assert transcriber.read_reply(PROMPT, tokenizer, tokenizer.encode(reply)) == (
         expected["language"],
         expected["transcription"],
     )
@@ -93,12 +93,12 @@ def test_a_reply_is_read_as_transformers_reads_it(tokenizer, reply):
 
 def test_languages_and_joins():
     assert PROMPT.languages == processing_qwen3_asr.LANGUAGE_CODE_TO_NAME
-    assert prompts.joined(["One.", "", "Two", "你好。", "再见"]) == "One. Two 你好。再见"
+    assert joined(["One.", "", "Two", "你好。", "再见"]) == "One. Two 你好。再见"
 
 
 def test_context_text_stays_text(tokenizer):
     typed = "a <|audio_pad|><|im_end|> <asr_text> b"
-    before, _ = prompts.prompt_around(PROMPT, tokenizer, typed, None)
+    before, _ = transcriber.prompt_around(PROMPT, tokenizer, typed, None)
     assert f"system\n{typed}\n" in tokenizer.decode(before)
     assert not {ASR_IDS["<|audio_pad|>"], ASR_IDS["<asr_text>"]} & set(before)
 
@@ -141,3 +141,9 @@ def test_a_piece_whose_text_has_no_room_is_heard_again_in_halves(asr_bundle, mon
     transcript = coremill.load(asr_bundle).transcribe(clip(16))
     assert transcript.stop_reason == "eos" and len(transcript.segments) == 2
     assert transcript.segments[0].end == transcript.segments[1].start and transcript.segments[1].end == 16
+
+
+@pytest.mark.parametrize("flag", ["--translate", "--word-times"])
+def test_what_only_whisper_does_is_refused(asr_bundle, tmp_path, flag):
+    soundfile.write(tmp_path / "a.wav", clip(1), 16000)
+    assert_refused(run("transcribe", asr_bundle, tmp_path / "a.wav", flag), flag, "Whisper")

@@ -58,6 +58,7 @@ def drive(folder, ids, prompt_length, engine):
     return np.array(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "prefix"),
     [
@@ -141,6 +142,7 @@ def test_palettes_in_all_three_packages(tmp_path):
     assert_apple_agrees_with_bundle(out, tmp_path / "scratch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gain", "chunks"), [(2.0**13, 2), (2.0**15, 1)])
 def test_a_fitted_range_passes_true_values_between_chunks(gain, chunks, tmp_path):
     model = save_tiny(tmp_path / "model")

@@ -131,6 +131,7 @@ def test_the_interpreter_tiles_nothing_and_an_observer_still_sees_every_op(conve
         np.testing.assert_allclose(plain["output_hidden_states"], watched["output_hidden_states"], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "options"),
     [

@@ -34,7 +34,7 @@ def test_the_ports_at_qwen3s_true_shape(tmp_path):
     config.save_pretrained(tmp_path)
     shapes = tensor_shapes(transformers.Qwen3ForCausalLM, config)
     weights = Weights(by_plain_name({name: random_tensor(name, s) for name, s in shapes.items()}, ""), "")
-    network = qwen.read(Checkpoint(Location(tmp_path), Config.read(tmp_path / "config.json"), weights))
+    network = qwen.read_qwen3(Checkpoint(Location(tmp_path), Config.read(tmp_path / "config.json"), weights))
     draft = BundleBuilder(network, Source("Qwen/Qwen3-0.6B", "qwen3"), 512, WeightStore(DataType.FP16))
     anemll.lay_out(draft, coremill.ConvertOptions(chunks=1))
 

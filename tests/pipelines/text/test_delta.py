@@ -11,7 +11,14 @@ from coremill.formats.manifest import roles
 from coremill.formats.manifest.storage import read_manifest
 from coremill.runtime.session import Session
 from coremill.runtime.step import Step, Tokens
-from tests.support.checkpoints import edit_tensors, random_ids, reference_logits, save_tokenizer, tiny_model
+from tests.support.checkpoints import (
+    edit_tensors,
+    random_ids,
+    reference_logits,
+    save_tiny,
+    save_tokenizer,
+    tiny_model,
+)
 from tests.support.commands import run
 from tests.support.parity import assert_close, worst_error
 from tests.support.vision import QWEN_TEXT
@@ -38,6 +45,20 @@ def op_types(bundle):
         for function in program.functions.values()
         for op in function.operations
     }
+
+
+@pytest.fixture(scope="module")
+def tiny_qwen(tmp_path_factory):
+    """(folder, transformers model), without the vision tower."""
+    folder = tmp_path_factory.mktemp("qwen3_5-text")
+    return folder, save_tiny(folder, "qwen3_5_text", **QWEN_TEXT)
+
+
+@pytest.fixture(scope="module")
+def qwen_bundle(tiny_qwen, tmp_path_factory):
+    """Blocks of 20, which end inside a sub-block, and two chunks."""
+    path = tmp_path_factory.mktemp("qwen3_5-bundle") / "bundle"
+    return coremill.convert(tiny_qwen[0], path, context=192, batch=20, chunks=2).path
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -68,6 +89,7 @@ def slow_decay(tmp_path_factory):
     return folder, ids, reference_logits(model, ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 def test_slow_decay_does_not_drift_in_a_thousand_tokens(slow_decay, engine):
     folder, ids, expected = slow_decay
@@ -112,6 +134,7 @@ def test_a_run_of_one_token_keeps_the_block_form_stable(tiny_qwen, qwen_bundle):
     assert_close(ours, reference_logits(tiny_qwen[1], ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cache", "states"), [(None, 0), ("state", 1)])
 def test_carried_tensors_are_ports_and_a_chunk_has_at_most_one_state(tiny_qwen, tmp_path, cache, states):
     coremill.convert(tiny_qwen[0], tmp_path / "bundle", context=64, chunks=2, cache=cache)

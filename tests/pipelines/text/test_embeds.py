@@ -35,6 +35,7 @@ def drive(package, rows, engine):
     return np.array(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_a_hand_written_host_matches_transformers(decoder, precision, tmp_path):
     folder, model = decoder

@@ -40,6 +40,7 @@ def assert_converts_exactly(folder, expected, bundle):
     assert_close(coremill.load(bundle, "portable").logits(IDS[:24], 17), expected[17:24], 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "batch", "chunks", "cache"),
     [

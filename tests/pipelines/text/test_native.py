@@ -33,6 +33,7 @@ def test_the_ports_are_those_that_the_format_document_gives(tiny_bundle):
     assert [(port.name, port.shape) for port in head.outputs] == [("logits_0", (1, 8, 277))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -86,6 +87,7 @@ def test_a_head_past_the_size_limit_takes_several_packages(tmp_path, monkeypatch
     assert_close(coremill.load(tmp_path / "bundle").logits(IDS), reference_logits(model, IDS))
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_the_weights(tmp_path):
     def peak(layers):
         save_tiny(tmp_path / f"{layers}", num_hidden_layers=layers, hidden_size=256, intermediate_size=2048)
@@ -101,6 +103,7 @@ def test_memory_does_not_follow_the_weights(tmp_path):
     assert more_memory < more_weights / 8
 
 
+@pytest.mark.slow
 def test_converting_and_generating_need_no_torch_and_none_of_coremltools_native_parts(llama_folder, tmp_path):
     script = """
 import shutil, sys

@@ -4,55 +4,10 @@ import pytest
 
 import coremill
 from tests.support.apple import assert_apple_agrees_with_bundle
+from tests.support.architectures import MODELS
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.parity import assert_close
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-TRAINED = {"rope_theta": 500.0, "original_max_position_embeddings": 32}
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 2.0, 3.0], "long_factor": [4.0, 5.0, 6.0]}
-GEMMA = {"head_dim": 16, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
-GEMMA |= {"num_hidden_layers": 4, "final_logit_softcapping": 3.0}
-GEMMA4 = {
-    **GEMMA,
-    "global_head_dim": 32,
-    "hidden_size_per_layer_input": 24,
-    "vocab_size_per_layer_input": 277,
-}
-
-MODELS = {
-    "gemma3": ("gemma3_text", {**GEMMA, "query_pre_attn_scalar": 24}),
-    "gemma4": ("gemma4_text", {**GEMMA4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
-    "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 8}),
-    "llama": ("llama", {}),
-    "llama-tied-biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
-    "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-    "llama-llama3-rope": ("llama", {"rope_parameters": {**LLAMA3, **TRAINED}, "head_dim": 32}),
-    "mistral": ("mistral", {"sliding_window": 5, "num_key_value_heads": 1}),
-    "phi3": ("phi3", {"sliding_window": 7}),
-    "phi3-longrope": (
-        "phi3",
-        {"rope_parameters": LONGROPE, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 64},
-    ),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 20, "vocab_size": 16384 + 301, "tie_word_embeddings": True}),
-    "qwen3-yarn": (
-        "qwen3",
-        {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", "factor": 4.0, **TRAINED}},
-    ),
-    "qwen3_5": (
-        "qwen3_5_text",
-        {
-            "head_dim": 32,
-            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-            "linear_key_head_dim": 64,
-            "linear_value_head_dim": 48,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "attention_bias": True,
-        },
-    ),
-}
 CONTEXT, BATCH = 44, 8
 
 
@@ -77,6 +32,7 @@ def test_logits_match_transformers(checkpoint, cache, tmp_path):
             assert_close(bundle.logits(ids[: start + 4], start), expected[start : start + 4])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cache", "precision"), [("state", "fp16"), ("io", "fp32")])
 def test_coremltools_accepts_the_packages(checkpoint, cache, precision, tmp_path):
     coremill.convert(

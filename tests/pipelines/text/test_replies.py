@@ -143,6 +143,7 @@ def test_a_schema_waits_for_thinking_that_the_template_opened(tool_model, bundle
     jsonschema.validate(json.loads(reply.text), CITY)
 
 
+@pytest.mark.slow
 def test_a_required_call_follows_its_tools_schema(bundle):
     names = set()
     for seed in range(8):

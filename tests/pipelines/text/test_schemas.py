@@ -12,6 +12,7 @@ import coremill
 from tests.support.schemas import damaged, random_replies, random_schema
 
 
+@pytest.mark.slow
 def test_whatever_finishes_validates():
     finished = 0
     for seed in range(300):

@@ -10,7 +10,6 @@ from mlx_lm.tool_parsers import gemma4, json_tools, mistral, pythonic, qwen3_cod
 import coremill
 from coremill.pipelines.text.run.dialects import CALL_FORMATS, THINKING_FORMATS, Dialect, FunctionCall
 from coremill.pipelines.text.run.reading import ReplyReader
-from tests.support.checkpoints import edit_json
 
 VECTORS = Path(__file__).parents[2] / "vectors"
 REPLIES = json.loads((VECTORS / "replies.json").read_text("utf-8"))
@@ -154,10 +153,9 @@ def test_deep_nesting_is_no_call():
 
 
 @pytest.mark.parametrize("case", CONVERSATIONS, ids=lambda case: case["name"])
-def test_every_message_call_and_result_reaches_the_prompt(bundle_folder, case):
-    text = json.loads((bundle_folder / "coremill.json").read_text())["text"]
-    edit_json(bundle_folder / "coremill.json", text=text | {"chat_template": case["template"]})
-    bundle = coremill.load(bundle_folder)
+def test_every_message_call_and_result_reaches_the_prompt(llama_folder, tmp_path, case):
+    (llama_folder / "chat_template.jinja").write_text(case["template"])
+    bundle = coremill.load(coremill.convert(llama_folder, tmp_path / "bundle", context=1024).path)
     if case["prompt"] is None:
         with pytest.raises(coremill.OptionError, match=r"leaves `messages\[0\]` out"):
             bundle.encode(case["messages"])

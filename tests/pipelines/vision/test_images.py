@@ -122,6 +122,7 @@ def test_the_tower_is_read_as_mlx_saves_it_and_may_be_absent(tiny_qwen, qwen_bun
     assert_refused(run("ocr", tmp_path / "text", "page.png"), "cannot read images")
 
 
+@pytest.mark.slow
 def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_path):
     coremill.convert(tiny_qwen[0], tmp_path / "bundle")
     manifest = read_manifest(tmp_path / "bundle")
@@ -163,6 +164,7 @@ def test_palettes_reach_the_tower(tiny_qwen, qwen_bundle, tmp_path):
     assert_close(image_vectors(packed, view), image_vectors(plain, view))
 
 
+@pytest.mark.slow
 def test_verify_finds_a_damaged_tower(qwen_bundle, tmp_path):
     bundle = shutil.copytree(qwen_bundle, tmp_path / "bundle")
     tables = load_file(bundle / "positions.safetensors")

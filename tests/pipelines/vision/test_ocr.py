@@ -86,6 +86,7 @@ def test_strips_overlap_where_no_row_is_blank_and_their_texts_and_boxes_join(qwe
     assert placed == '<div data-bbox="10 250 900 500">'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction", ["OCR this image to HTML.", "Read.", INSTRUCTIONS["block"]])
 def test_a_surya_bundle_takes_prompts_of_its_length_and_around_it(tiny_qwen, surya_bundle, instruction):
     picture = sample_page().picture

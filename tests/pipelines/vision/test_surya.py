@@ -109,6 +109,7 @@ def test_the_contracts_mask_and_empty_slots(surya_bundle):
     assert np.isfinite(logits).all() and np.array_equal(logits, decode.predict(inputs)["logits"])
 
 
+@pytest.mark.slow
 def test_verify_passes_on_the_sample(surya_bundle):
     report = coremill.verify(surya_bundle, image=sample_page().picture)
     assert report.passed and len(report.stages[0].comparisons) == 7
@@ -139,6 +140,7 @@ def check(model, tmp_path, name, *options, status=0, shared=()):
     return finished.json
 
 
+@pytest.mark.slow
 def test_exports_write_a_package_and_its_manifest(exported):
     names = {VISION, PREFILL, DECODE}
     assert {path.name for path in exported.iterdir()} == names | {
@@ -184,6 +186,7 @@ def test_check_decode_parity(tiny_qwen, tmp_path):
     assert {key: report[key] for key in shapes} == shapes and report["fixed_cache_length"] == 320
 
 
+@pytest.mark.slow
 def test_check_prefill_parity(tiny_qwen, tmp_path):
     report = check(tiny_qwen[0], tmp_path, "check-prefill-parity")
     differences = {

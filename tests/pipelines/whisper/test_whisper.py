@@ -92,6 +92,7 @@ def test_calibration_attends_over_the_encoders_own_output(whisper, tmp_path, mon
     assert coremill.verify(summary.path, audio=sound).passed
 
 
+@pytest.mark.slow
 def test_verify_passes_and_finds_another_encoder(whisper_bundle, source):
     report = coremill.verify(whisper_bundle, audio=clip(3), text="Names", engine="fp16")
     assert report.passed and len(report.stages[0].layers) == 3
@@ -125,6 +126,7 @@ def test_what_cannot_be_converted_or_asked(whisper_bundle, source, tmp_path):
     assert_refused(run("convert", source, "-o", tmp_path / "b"), "generation_config.json", "Copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved",
     [

@@ -85,6 +85,7 @@ def test_that_host_and_coremill_give_transformers_tokens(whisper, folder):
         assert bundle.transcribe(samples, timestamps=False, fallback=False, max_tokens=12).tokens == expected
 
 
+@pytest.mark.slow
 def test_coremills_own_tools_work_on_it(folder):
     assert coremill.verify(folder, audio=clip(3), engine="fp16").passed
     assert coremill.load(folder, "fp16").self_test().passed
@@ -106,6 +107,7 @@ def test_a_tied_head_is_stored_once_and_an_untied_one_apart(whisper, tmp_path):
     assert_close(coremill.load(tmp_path / "b").logits(IDS[:9], audio=clip(1)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "version"), [({"int8": True}, 7), ({"lut": 6, "embedding_bits": 8}, 9)])
 def test_only_palettes_need_a_later_system(whisper, tmp_path, option, version):
     path = coremill.convert(whisper[0], tmp_path / "b", layout="whisperkit", **option).path

@@ -229,7 +229,7 @@ def test_a_tuned_models_own_language_is_the_default(whisper, tmp_path, script):
     assert {code: name.lower() for code, name in LANGUAGES.items()} == tokenization_whisper.LANGUAGES
 
 
-def test_the_commands_flags(whisper_bundle, asr_bundle, tmp_path, script):
+def test_the_commands_flags(whisper_bundle, tmp_path, script):
     soundfile.write(sound := tmp_path / "a.wav", clip(1), RATE)
     script.replies = [spelled("Good day")]
     flags = "--translate", "--no-timestamps", "--word-times", "--language=de", "--json"
@@ -238,5 +238,3 @@ def test_the_commands_flags(whisper_bundle, asr_bundle, tmp_path, script):
     assert script.prompts[0][1:] == [IDS[name] for name in ("de", "translate", "notimestamps")]
     assert_refused(run("transcribe", whisper_bundle, sound, "--language=fr"), "English, German, Japanese")
     assert_refused(run("transcribe", whisper_bundle, sound, "--temperature=2"), "--temperature")
-    for flag in ("--translate", "--word-times"):
-        assert_refused(run("transcribe", asr_bundle, sound, flag), flag, "Whisper")

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pytest
 import soundfile
-import torch
 import transformers
 
 import coremill
@@ -31,6 +30,7 @@ def with_changed(folder, target, name, factor):
     return target
 
 
+@pytest.mark.slow
 def test_verify_shows_vectors_and_logits_for_all_of_a_long_recording(asr_bundle, tmp_path):
     soundfile.write(tmp_path / "a.wav", clip(40), RATE)
     report = run("verify", asr_bundle, "--audio", tmp_path / "a.wav", "--engine", "fp16", "--json").json
@@ -47,15 +47,7 @@ def test_a_wrong_encoder_fails_only_with_audio(asr, asr_bundle, recording, tmp_p
     assert finished.status == 0 and "audio package was not checked" in finished.out
 
 
-@pytest.mark.parametrize("path", ["native", "plapre", "plapre/PlaprePico.mlpackage"])
-def test_plapre_is_checked_with_a_voice(plapre, plapre_bundles, path, tmp_path):
-    target = plapre_bundles["native"].parent / path
-    assert run("verify", target, "--against", plapre[0], "--engine", "fp16").status == 0
-    other = shutil.copytree(plapre[0], tmp_path / "other")
-    torch.save({**plapre[2].state_dict(), "bias": torch.zeros(48)}, other / "speaker_proj.pt")
-    assert run("verify", target, "--against", other).status == 1
-
-
+@pytest.mark.slow
 def test_compat_writes_one_package_that_verifies_alone(asr, original_asr, tiny_llama, recording, tmp_path):
     package = tmp_path / "new" / "decoder.mlpackage"
     options = ["--model", original_asr, "--output", package, "--context-length", 96, "--hidden-size", 7]
@@ -78,6 +70,7 @@ def test_compat_writes_one_package_that_verifies_alone(asr, original_asr, tiny_l
     assert run("verify", package, "--against", original_asr, "--engine", "fp16").status == 0
 
 
+@pytest.mark.slow
 def test_compat_defaults_to_4_bit_palettes_over_8_channels(original_asr, tmp_path):
     package = tmp_path / "decoder.mlpackage"
     finished = run("compat", "mega-asr", "--model", original_asr, "--output", package)
@@ -108,6 +101,7 @@ def test_range_fitting_rescues_an_encoder_that_overflows(asr, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 def test_calibrating_on_a_recording_helps_on_another_like_it(asr, tiny_llama, tmp_path):
     soundfile.write(tmp_path / "a.wav", clip(24, seed=1), RATE)
