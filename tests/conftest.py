@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TQDM_DISABLE", "1")
 # Tests compare exact tokens, so on a Mac too they run the interpreter unless they name another engine.
 os.environ["COREMILL_ENGINE"] = "portable"
+gc.disable()  # until the libraries are imported, whose objects every collection would walk
 
 import huggingface_hub
 import pytest
@@ -46,6 +48,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("hub"):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 _SHOW_EVERY_HELP = r"""
 import contextlib, io, json, sys
 import click
@@ -18,6 +20,7 @@ print(json.dumps([dict(helps(coremill, [])), "numpy" in sys.modules]))
 """
 
 
+@pytest.mark.slow
 def test_every_help_has_an_example_and_loads_no_numpy():
     output = subprocess.check_output([sys.executable, "-c", _SHOW_EVERY_HELP], text=True)
     helps, loaded_numpy = json.loads(output)

@@ -36,6 +36,7 @@ def test_adapters_routes_and_components_are_not_named_either(mega_bundle, sound_
         assert files_that_name(bundle, tmp_path_factory.getbasetemp().name) == []
 
 
+@pytest.mark.slow
 def test_verify_remembers_the_source_here_and_asks_for_it_elsewhere(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
     moved = coremill.convert(llama_folder, tmp_path / "bundle", context=16).path.rename(tmp_path / "moved")

@@ -59,6 +59,7 @@ def test_the_least_size_that_a_refusal_names_is_possible(llama_folder, tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_an_untied_table_is_packed_and_a_dry_run_says_so(tmp_path):
     save_tiny(tmp_path / "model", **WIDE)
     flags = "convert", tmp_path / "model", "-o", tmp_path / "bundle", "--context=32", "--max-size=1.3"

@@ -41,6 +41,7 @@ def only_tapes(monkeypatch):
     monkeypatch.setattr(engine, "make_schedule", make_schedule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MODELS)
 def test_a_decoder_matches_transformers(family, tmp_path, request):
     ids = random_ids(CONTEXT)

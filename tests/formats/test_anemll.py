@@ -237,6 +237,7 @@ def test_any_description_is_read_or_refused(anemll_bundle, tmp_path):
     check()
 
 
+@pytest.mark.slow
 def test_any_zip_is_unpacked_within_its_folder_or_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     path = tmp_path / "model.zip"

@@ -36,6 +36,7 @@ def bundles(
     ]
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current_and_takes_every_layout(bundles):
     assert manifest_schema.PAGE.read_text("utf-8") == manifest_schema.render(), "Run `make docs`."
     validator = jsonschema.Draft202012Validator(json.loads(manifest_schema.render()))

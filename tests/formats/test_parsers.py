@@ -82,6 +82,7 @@ def test_a_damaged_file_is_read_in_its_stated_shapes_or_refused(path, save, open
     assert outcomes.passed and outcomes.refused
 
 
+@pytest.mark.slow
 @seeded
 @given(tensors=TENSORS)
 def test_the_library_reads_what_we_write(path, tensors):

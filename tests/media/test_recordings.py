@@ -29,6 +29,7 @@ FORMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
 def test_the_same_speech_gives_nearly_the_same_features_in_every_form(tmp_path):
     sentence = "The keeper climbed the stairs every evening, and wrote the wind and the weather in a log."

@@ -32,7 +32,7 @@ def converted(folder, family, **options):
 
 
 @pytest.mark.parametrize("cache", ["state", "io"])
-@pytest.mark.parametrize("family", mostly_slow(MODELS))
+@pytest.mark.parametrize("family", mostly_slow(MODELS, quick=["llama"]))
 def test_logits_match_across_every_move_and_wrap_also_after_going_back(tmp_path, family, cache):
     path, model = converted(tmp_path, family, cache=cache)
     bundle, ids = coremill.load(path), random_ids(LADDER[-1], 259)
@@ -63,6 +63,7 @@ def test_a_ring_that_wrapped_is_reused_from_its_copy(tmp_path):
         np.testing.assert_allclose(stream.first_logits, reference_logits(model, ids)[-1], atol=0.02)
 
 
+@pytest.mark.slow
 def test_todays_flags_keep_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
     path, _ = converted(tmp_path, "gemma3", cache="io")
     coremill.convert(tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io")

@@ -43,6 +43,7 @@ def test_guarded_text_is_unchanged_and_other_added_tokens_stay_tokens(tmp_path):
     assert backend.token_to_id("<b>") in ids
 
 
+@pytest.mark.slow
 def test_threads_do_not_change_each_others_ids(tmp_path):
     tokenizer = opened(trained("byte-level"), tmp_path, "{{ messages[0].content }}</s>")
     texts, interval = ["the cat", "a</s>b"] * 2000, sys.getswitchinterval()

@@ -108,6 +108,7 @@ def test_thinking_has_a_field_of_its_own(client):
     )
 
 
+@pytest.mark.slow
 def test_a_reply_follows_a_schema(client):
     class Trip(pydantic.BaseModel):
         city: Literal["Oslo", "Rome"]
@@ -248,6 +249,7 @@ def test_clients_at_once_get_what_they_would_alone(client, model):
         ]
 
 
+@pytest.mark.slow
 def test_what_keeps_it_from_starting(client, tiny_bundle, qwen_bundle):
     assert_refused(run("serve", "missing", "--host=0.0.0.0"), "--api-key")
     assert_refused(run("serve", tiny_bundle, "--api-key="), "not empty")

@@ -50,7 +50,6 @@ MODELS = {
 }
 
 
-def mostly_slow(names):
-    """The names as parameters, of which `make test` runs a plain, a sliding and a recurrent architecture."""
-    quick = ("llama", "gemma4", "qwen3_5")
+def mostly_slow(names, quick=("llama", "gemma4", "qwen3_5")):
+    """The names as parameters. By default `make test` runs a plain, a sliding and a recurrent architecture."""
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]

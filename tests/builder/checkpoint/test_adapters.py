@@ -98,6 +98,7 @@ def test_a_merge_matches_peft(case, tmp_path):
     assert_close(reference_logits(model, IDS), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_an_encoder_adapter_in_mega_asrs_names_fits_both_checkpoint_layouts(asr, original_asr, tmp_path):
     targets = ["q_proj", "down_proj", "fc1", "conv2d2", "conv_out", "linear_2"]
     merged, lora = save_adapter(asr[1], tmp_path / "lora", target_modules=targets), tmp_path / "lora"

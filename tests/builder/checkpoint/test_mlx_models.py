@@ -82,6 +82,7 @@ def test_draft_head_tensors_do_not_shift_the_norms_again(saved, by_mlx, tmp_path
     assert_close(load_reference(Location(source)).run(IDS).logits, expected, EXACT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", ["qwen3_5"], indirect=True)
 def test_a_tower_with_its_channels_last_is_the_same_tower(saved, tmp_path):
     folder, model = saved
@@ -105,6 +106,7 @@ def test_a_tower_with_its_channels_last_is_the_same_tower(saved, tmp_path):
     assert weights[0] == weights[1]
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_quantised_by_mlx_lm_gives_its_logits(tmp_path):
     folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")

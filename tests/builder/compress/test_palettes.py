@@ -94,6 +94,7 @@ def test_functions_share_one_fit_and_the_bytes_repeat(tiny_llama, tmp_path):
     ).read_bytes()
 
 
+@pytest.mark.slow
 def test_the_defaults_are_grouped_tables_and_a_wider_head(tiny_llama, tmp_path):
     finished = run("convert", tiny_llama[0], "-o", tmp_path / "bundle", "--lut=4", "--context=32")
     assert "Add --calibrate" in finished.err
@@ -197,6 +198,7 @@ def test_perplexity_is_transformers_also_over_several_windows(tiny_llama, tiny_b
     )
 
 
+@pytest.mark.slow
 def test_calibration_leaves_no_files_behind_even_when_interrupted(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 

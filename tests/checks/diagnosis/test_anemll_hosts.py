@@ -230,6 +230,7 @@ def test_a_mistake_is_named_at_its_first_call(name, bundle, tmp_path):
     assert (finished.status, finished.json["cause"], finished.json["call"]) == (1, cause, call), finished.out
 
 
+@pytest.mark.slow
 def test_a_published_bundle_is_diagnosed_too(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "copy", ignore=shutil.ignore_patterns("coremill.json"))
     (tmp_path / "calls").mkdir()

@@ -34,6 +34,7 @@ def test_swapped_weights(tiny_llama, llama_folder, layer, layout, tmp_path):
     assert finished.status == 1 and f"The error starts in layer {layer} " in finished.out
 
 
+@pytest.mark.slow
 def test_a_wrong_head_is_not_blamed_on_a_layer(tiny_llama, llama_folder, tmp_path):
     edit_tensors(
         llama_folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].flip(0)}

@@ -1,6 +1,8 @@
 from dataclasses import replace
 from html.parser import HTMLParser
 
+import pytest
+
 import coremill
 from coremill.checks.report import charts
 from coremill.checks.report.page import write_page
@@ -24,6 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_a_failure_gets_a_whole_page(llama_folder, tmp_path):
     inflate(llama_folder, 1, 60000)
     coremill.convert(llama_folder, tmp_path / "bundle", context=32)
@@ -43,6 +46,7 @@ def test_a_failure_gets_a_whole_page(llama_folder, tmp_path):
         assert phrase in page.text
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_nothing_is_loaded(tiny_bundle, tmp_path):
     report = coremill.verify(tiny_bundle, engine="portable")
     greedy = replace(report.greedy, text=MARKUP, reference_text=MARKUP + "\ud800")

@@ -119,6 +119,7 @@ def test_a_template_or_a_tokenizer_that_is_not_the_sources_fails(tiny_bundle, ll
     assert "a chat prompt depart at position 1" in finished.out
 
 
+@pytest.mark.slow
 def test_a_bit_that_the_figures_cannot_show_fails_by_its_hash(tiny_bundle, tmp_path):
     flip_a_bit(shutil.copytree(tiny_bundle, tmp_path / "bundle") / HEAD)
     report = coremill.verify(tmp_path / "bundle", engine="portable")

@@ -38,6 +38,7 @@ def test_zeroed_weights_fail(bundle_folder):
     assert (finished.status, "FAILED" in finished.out) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_wrong_rotary_base_fails(tiny_llama, llama_folder, tmp_path):
     edit_json(llama_folder / "config.json", rope_parameters={"rope_theta": 20000.0})
     coremill.convert(llama_folder, tmp_path / "bundle", context=96)
@@ -77,6 +78,7 @@ def test_the_figures_match_arithmetic_by_hand():
     assert (figures.top1_agreement, figures.passed) == (0.5, False)
 
 
+@pytest.mark.slow
 def test_a_fault_on_the_interpreters_fast_paths_alone_fails(tiny_bundle, monkeypatch):
     run_function = interpreter._Interpreted.run
 

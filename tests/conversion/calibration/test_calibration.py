@@ -30,6 +30,7 @@ def short_text(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", mostly_slow(name for name in MODELS if not re.search("rope|yarn", name)))
 def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, family):
     """At 8 bits little is lost, so a gain or a bias that was not folded would show against the source itself."""

@@ -191,6 +191,7 @@ def runs_or_is_refused(model, file, content, outcomes):
         file.write_bytes(sound)
 
 
+@pytest.mark.slow
 def test_a_package_with_any_bytes_changed_runs_or_is_refused(victims, outcomes):
     @SEEDED
     @given(
@@ -207,6 +208,7 @@ def test_a_package_with_any_bytes_changed_runs_or_is_refused(victims, outcomes):
     assert outcomes.passed and outcomes.refused
 
 
+@pytest.mark.slow
 def test_text_with_any_words_changed_runs_or_is_refused(victims, outcomes):
     @SEEDED
     @given(st.randoms(use_true_random=True))

@@ -229,6 +229,7 @@ def test_the_manuals_request_is_answered(d1a, tmp_path):
     assert [each["type"] for each in answers.values()] == ["noul", "choice", "score"]
 
 
+@pytest.mark.slow
 def test_only_the_start_of_a_huge_document_is_tokenized(bundle, monkeypatch):
     sizes, encode = [], Tokenizer.encode
     monkeypatch.setattr(Tokenizer, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))

@@ -124,6 +124,7 @@ def test_an_export_that_is_not_quantised_verifies(tmp_path):
     assert coremill.verify(tmp_path / "bundle", text="Short.").stages[0].comparisons[0].worst < 1e-5
 
 
+@pytest.mark.slow
 def test_verify_fails_against_another_head(d1a, pointer_bundle, tmp_path):
     other = shutil.copytree(d1a.folder, tmp_path / "other")
     save_file({**d1a.head, "k.weight": -d1a.head["k.weight"]}, other / "head.safetensors")

@@ -102,6 +102,7 @@ def test_padding_leaves_no_trace(made, family):
     assert widths == [16]
 
 
+@pytest.mark.slow
 def test_the_older_files_a_default_prompt_and_lowercasing_are_followed(made, tmp_path):
     source = shutil.copytree(made("xlm-roberta")[0], tmp_path / "source")
     (source / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
@@ -220,6 +221,7 @@ def test_verify_fails_another_pooling_a_changed_layer_and_another_tokenizer(made
     assert verify().first_departing_layer == 1
 
 
+@pytest.mark.slow
 def test_an_overflow_is_an_error_and_range_fitting_cures_it(source, tmp_path):
     edit_tensors(source, lambda tensors: tensors | {DOWN: tensors[DOWN] * 60000})
     coremill.convert(source, tmp_path / "plain")

@@ -115,12 +115,14 @@ def test_an_unmasked_pad_is_noticed(sound_bundle, monkeypatch):
     assert likeness(vocoded(maker(sound_bundle), 2), "sound_2") < 0.99
 
 
+@pytest.mark.slow
 def test_a_reset_phase_is_noticed(sound_bundle):
     ours, mel = maker(sound_bundle), some_mel(1000)
     sources = [ours.source(block) for block in np.split(ours.pitch(mel), range(96, 1000, 96))]
     assert likeness(ours.samples(mel, np.concatenate(sources)), "sound_1000") < 0.9
 
 
+@pytest.mark.slow
 def test_verify_s_reference_is_upstream_s_too(sound_sources):
     codec, vocoder = Kanade(sound_sources["codec"]), Hift(sound_sources["vocoder"])
     mel = codec.mel(torch.from_numpy(some_codes(65)), torch.from_numpy(some_voice()))

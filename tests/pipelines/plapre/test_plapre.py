@@ -46,6 +46,7 @@ def drive(bundle, engine, hidden):
     return np.array(logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "hidden"), [("portable", -np.inf), ("fp16", -np.inf), ("fp16", -65504)])
 def test_a_hand_written_host_matches_transformers(plapre_bundles, expected, engine, hidden):
     assert_close(drive(plapre_bundles["plapre"], engine, hidden), expected)
@@ -89,6 +90,7 @@ def test_a_bad_projection_is_refused_and_never_run(plapre, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["native", "plapre", "plapre/PlaprePico.mlpackage"])
 def test_plapre_is_checked_with_a_voice(plapre, plapre_bundles, path, tmp_path):
     target = plapre_bundles["native"].parent / path

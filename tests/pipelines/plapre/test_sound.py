@@ -28,6 +28,7 @@ def bundle(sound_bundle):
     return coremill.load(sound_bundle)
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_the_samples_and_they_are_those_of_the_codes(bundle, plapre_bundles):
     speech = bundle.speak("Hej", voice="ida", **BRIEF)
     assert speech.codes == coremill.load(plapre_bundles["native"]).speak("Hej", voice="ida", **BRIEF).codes
@@ -76,6 +77,7 @@ def test_a_lossy_file_keeps_a_voice_in_time(format):
     assert rate == RATE and np.corrcoef(read, samples)[0, 1] > 0.98
 
 
+@pytest.mark.slow
 def test_a_recording_in_any_file_gives_its_voice(sound_bundle, bundle, tmp_path):
     samples = recording(2 * RATE)
     vector, stereo = bundle.encode_voice(samples), np.outer(soxr.resample(samples, RATE, 44100), [1.5, 0.5])

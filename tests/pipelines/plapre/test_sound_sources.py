@@ -122,6 +122,7 @@ def test_a_snake_with_no_frequency_is_still_finite(plapre, sources, tmp_path):
     assert coremill.verify(tmp_path / "out", engine="ane-sim").passed
 
 
+@pytest.mark.slow
 def test_verify_blames_the_component_whose_source_differs(sound_bundle, sources):
     state = load_file(path := sources["codec"] / "model.safetensors")
     save_file(state | {"mel_prenet.norm.bias": -state["mel_prenet.norm.bias"]}, path)
@@ -164,6 +165,7 @@ def test_compression_is_verified_and_leaves_the_pitch_alone(
     assert report.passed and all(loss[name] > 2 * graph[name] for name in lossy)
 
 
+@pytest.mark.slow
 def test_lint_objects_only_to_the_pitch_s_fp32_and_other_commands_take_it(sound_bundle):
     report = coremill.lint(sound_bundle)
     assert report.rules("error") + report.rules("warning") == ["G3", "S12"]  # the second is the decoder's

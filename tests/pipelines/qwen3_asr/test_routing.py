@@ -149,6 +149,7 @@ def test_the_doctor_tries_each_model(mega_bundle):
     ]
 
 
+@pytest.mark.slow
 def test_max_size_holds_for_the_whole_folder(mega_release, mega_bundle, tmp_path):
     most = round(size_on_disk(mega_bundle) / 1e6 + 0.2, 2)
     summary = coremill.convert(mega_release[0], tmp_path / "b", max_size=most, **QUICK)

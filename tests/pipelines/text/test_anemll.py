@@ -127,6 +127,7 @@ def test_files_and_metadata(tiny_llama, tmp_path):
     assert json.loads((out / "tokenizer_config.json").read_text())["chat_template"] == CHAT_TEMPLATE
 
 
+@pytest.mark.slow
 def test_palettes_in_all_three_packages(tmp_path):
     model = save_tiny(tmp_path / "model", vocab_size=320)
     out, ids = tmp_path / "out", random_ids(12)

@@ -65,6 +65,7 @@ def test_the_ports_at_qwen3s_true_shape(tmp_path):
     assert (flexible.default, flexible.enumerated) == ((1, 1), ((1, 1), (1, 64)))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_in_three_chunks(smollm2, tmp_path):
     name, model, tokenizer = smollm2

@@ -112,6 +112,7 @@ def test_verify_shows_the_error_by_position(slow_decay):
     assert line.split()[3:] == [f"{start}-{start + 19}" for start in range(0, 160, 20)]
 
 
+@pytest.mark.slow
 def test_large_gate_inputs_still_decay(tmp_path):
     model = save_with_decay(tmp_path / "model", [8.0, 12.0, 25.0, 50.0], [0.02, 0.02, 0.01, 0.005])
     coremill.convert(tmp_path / "model", tmp_path / "bundle", context=64, batch=16)

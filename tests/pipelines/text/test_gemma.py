@@ -70,6 +70,7 @@ def test_gemma4_has_no_state_and_shares_keys_through_ports(gemma4, tmp_path):
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path / "scratch")
 
 
+@pytest.mark.slow
 def test_the_older_rope_spelling_scales_only_full_layers(gemma3, tmp_path):
     folder = shutil.copytree(gemma3[0], tmp_path / "older")
     older = {

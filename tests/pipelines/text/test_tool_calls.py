@@ -131,6 +131,7 @@ def test_any_call_streamed_in_any_pieces_is_read_back_equal(form, write):
         assert read(in_random_pieces(write(calls), draw), form, tools) == ("", "", json.dumps(calls)), seed
 
 
+@pytest.mark.slow
 def test_a_mangled_reply_reads_the_same_in_any_pieces_and_loses_no_text():
     draw = random.Random(0)
     for _ in range(2000):

@@ -46,6 +46,7 @@ def test_every_position_matches_transformers(tiny_qwen, qwen_bundle, shape):
     assert_close(coremill.load(qwen_bundle).logits(ids, 3, image=picture), expected[3:])
 
 
+@pytest.mark.slow
 def test_attention_over_thousands_of_patches_keeps_its_small_weights(tiny_qwen, tmp_path):
     coremill.convert(tiny_qwen[0], tmp_path / "bundle", patches=2304, fit_range=False)
     picture = noise(768, 768)
@@ -103,6 +104,7 @@ def test_coremltools_accepts_the_packages(qwen_bundle, tmp_path):
     assert_apple_agrees_with_bundle(qwen_bundle, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_tower_is_read_as_mlx_saves_it_and_may_be_absent(tiny_qwen, qwen_bundle, tmp_path):
     folder = shutil.copytree(tiny_qwen[0], tmp_path / "model")
 
@@ -133,6 +135,7 @@ def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_pat
     assert_refused(run("convert", tiny_llama[0], *convert[2:], "--patches", 64), "--patches")
 
 
+@pytest.mark.slow
 def test_verify_compares_vectors_carried_tensors_and_logits(tiny_qwen, qwen_bundle, tmp_path):
     noise(150, 70).save(tmp_path / "page.png")
     finished = run("verify", qwen_bundle, "--image", tmp_path / "page.png", "--engine", "ane-sim", "--json")
@@ -155,6 +158,7 @@ def test_verify_compares_vectors_carried_tensors_and_logits(tiny_qwen, qwen_bund
     assert greedy["common_prefix"] >= [*is_clear, False].index(False)
 
 
+@pytest.mark.slow
 def test_palettes_reach_the_tower(tiny_qwen, qwen_bundle, tmp_path):
     coremill.convert(tiny_qwen[0], tmp_path / "bundle", context=192, patches=96, lut=8)
     (function,) = read_program(tmp_path / "bundle" / "vision.mlpackage").functions.values()

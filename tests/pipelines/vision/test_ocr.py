@@ -100,6 +100,7 @@ def test_a_surya_bundle_stretches_other_shapes_and_says_so(surya_bundle, tmp_pat
     assert finished.status == 0 and "wide.png (300x100) is stretched to 512x512" in finished.err
 
 
+@pytest.mark.slow
 def test_several_images_and_pages_are_read_apart(qwen_bundle, tmp_path):
     first, second = noise(64, 64), noise(96, 64, seed=1)
     first.save(tmp_path / "one.png")

@@ -80,6 +80,7 @@ def test_the_ports_at_the_true_shape(tmp_path):
         assert function.opset is Opset.IOS17 and not function.states
 
 
+@pytest.mark.slow
 def test_coremltools_accepts_the_packages_for_macos_14(tiny_qwen, tmp_path):
     assert (
         run("convert", tiny_qwen[0], "-o", tmp_path / "b", "--layout", "surya", "--prompt-length", 21).status
@@ -205,6 +206,7 @@ def test_check_prefill_parity(tiny_qwen, tmp_path):
     assert halved["logits_max_abs_diff"] > report["logits_max_abs_diff"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "package"), [("smoke-prefill", PREFILL), ("smoke-decode-step", DECODE)])
 def test_single_calls(tiny_qwen, exported, tmp_path, name, package):
     report = check(tiny_qwen[0], tmp_path, name, "--package", exported / package, shared=["--engine", "fp16"])
@@ -212,6 +214,7 @@ def test_single_calls(tiny_qwen, exported, tmp_path, name, package):
     assert report["outputs_seen"] == sorted(report["outputs_seen"]) and len(report["outputs_seen"]) == 9
 
 
+@pytest.mark.slow
 def test_the_three_loops(tiny_qwen, exported, tmp_path):
     both = ("--prefill-package", exported / PREFILL, "--decode-package", exported / DECODE)
     vision = {
@@ -241,6 +244,7 @@ def test_another_models_package_exits_1(exported, tmp_path):
     check(tmp_path / "other", tmp_path, "smoke-decode-step", *package, status=1)
 
 
+@pytest.mark.slow
 def test_tokens_that_agree_again_do_not_count_as_prefix(tiny_qwen, exported, tmp_path, monkeypatch):
     def with_another_third_token(*arguments):
         reading = VisionFamily.read(*arguments)

@@ -131,6 +131,7 @@ def test_without_times_windows_end_at_pauses_and_lose_nothing(bundle, script):
     np.testing.assert_array_equal(np.concatenate(script.heard), samples)
 
 
+@pytest.mark.slow
 def test_a_loop_or_a_doubt_is_tried_again_warmer(bundle, script):
     good, loop = spelled(0, " fine", 1), spelled(0, "a" * 44, 1)
     script.replies = [loop, (good, 2), loop, good, good]
@@ -183,6 +184,7 @@ def test_digital_silence_gives_no_text(whisper_bundle, tmp_path):
     assert [result[key] for key in ("text", "language", "segments", "duration")] == ["", None, [], 5]
 
 
+@pytest.mark.slow
 def test_a_long_recording_is_read_as_it_is_needed(whisper_bundle, script):
     runner, read = coremill.load(whisper_bundle)._runner, count()
     options = TranscribeOptions()
