@@ -1,3 +1,5 @@
+"""Fixtures that many tests share. Each imports what it needs, so that no pipeline's tests need another pipeline."""
+
 import gc
 import json
 import os
@@ -12,18 +14,12 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TQDM_DISABLE", "1")
 # Tests compare exact tokens, so on a Mac too they run the interpreter unless they name another engine.
 os.environ["COREMILL_ENGINE"] = "portable"
-gc.disable()  # until the libraries are imported, whose objects every collection would walk
 
 import huggingface_hub
 import pytest
 
 import coremill
 from tests.support.as_a_mac import stand_in
-from tests.support.checkpoints import save_tiny
-from tests.support.sound import save_sound
-from tests.support.speech import as_original, save_asr, save_plapre
-from tests.support.vision import save_tiny_qwen
-from tests.support.whisper import save_whisper
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -35,6 +31,10 @@ def why_the_hub_is_out_of_reach():
     except Exception as error:  # the client raises its own, and its HTTP library's
         return f"The Hugging Face hub is out of reach: {type(error).__name__}"
     return None
+
+
+def pytest_collection():
+    gc.disable()  # until the libraries are imported, whose objects every collection would walk
 
 
 def pytest_configure(config):
@@ -90,6 +90,8 @@ def device(request, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
     """(folder, transformers model). Do not change the folder: `llama_folder` is a copy for that."""
+    from tests.support.checkpoints import save_tiny
+
     folder = tmp_path_factory.mktemp("tiny-llama")
     return folder, save_tiny(folder)
 
@@ -157,12 +159,16 @@ def pointer_bundle(d1a, tmp_path_factory):
 @pytest.fixture(scope="session")
 def asr(tmp_path_factory):
     """(folder in transformers' layout, model)"""
+    from tests.support.speech import save_asr
+
     folder = tmp_path_factory.mktemp("asr")
     return folder, save_asr(folder)
 
 
 @pytest.fixture(scope="session")
 def original_asr(asr, tmp_path_factory):
+    from tests.support.speech import as_original
+
     return as_original(asr[0], tmp_path_factory.mktemp("original-asr"))
 
 
@@ -191,6 +197,8 @@ def mega_bundle(mega_release, tmp_path_factory):
 @pytest.fixture(scope="session")
 def whisper(tmp_path_factory):
     """(folder, model)"""
+    from tests.support.whisper import save_whisper
+
     folder = tmp_path_factory.mktemp("whisper-source")
     return folder, save_whisper(folder)
 
@@ -205,6 +213,8 @@ def whisper_bundle(whisper, tmp_path_factory):
 @pytest.fixture(scope="session")
 def plapre(tmp_path_factory):
     """(folder, model, projection)"""
+    from tests.support.speech import save_plapre
+
     folder = tmp_path_factory.mktemp("plapre")
     return folder, *save_plapre(folder)
 
@@ -221,6 +231,8 @@ def plapre_bundles(plapre, tmp_path_factory):
 @pytest.fixture(scope="session")
 def sound_sources(tmp_path_factory):
     """The folders of a tiny codec, vocoder and speaker encoder, as `convert`'s keywords."""
+    from tests.support.sound import save_sound
+
     return save_sound(tmp_path_factory.mktemp("sound"))
 
 
@@ -234,6 +246,8 @@ def sound_bundle(plapre, sound_sources, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_qwen(tmp_path_factory):
     """(folder, transformers model)."""
+    from tests.support.vision import save_tiny_qwen
+
     folder = tmp_path_factory.mktemp("tiny-qwen3_5")
     return folder, save_tiny_qwen(folder)
 

@@ -30,6 +30,7 @@ def test_a_wrong_value_is_refused_by_name(tiny_llama, tmp_path, name, value):
     assert refusal.value.option == name and "--" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_numpy_values_give_the_same_bundle(tiny_llama, tmp_path):
     plain = {"context": 16, "lut": 6, "separate": True, "fit_range": 0}
     coremill.convert(tiny_llama[0], tmp_path / "plain", **plain)

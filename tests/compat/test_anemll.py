@@ -30,6 +30,7 @@ def test_the_defaults_are_the_scripts(tiny_llama, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
 def test_steps_run_apart_give_the_same_files(tiny_llama, tmp_path):
     def convert(output, *steps):
         return run(

@@ -14,6 +14,8 @@ from coremill.engines.model import Model
 from coremill.errors import UnsupportedError
 from coremill.formats.coreml.reader import read_program
 
+pytestmark = pytest.mark.slow
+
 WIDTH, CONTEXT = 64, 8
 
 
@@ -70,7 +72,6 @@ def merged(tmp_path_factory):
     return module, folder / "merged.mlpackage"
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("large_model", [planning.LARGE_MODEL, 0], ids=["numpy", "kernels"])
 @pytest.mark.parametrize(("engine", "limit"), [("portable", 0.003), ("fp16", 0.01)])

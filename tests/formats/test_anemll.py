@@ -220,6 +220,7 @@ def damaged(data, pieces):
     return edits.map(apply)
 
 
+@pytest.mark.slow
 def test_any_description_is_read_or_refused(anemll_bundle, tmp_path):
     syntax = st.sampled_from(
         [b"[", b"{a: ", b"&a ", b"*a", b"\t", b"\n", b"? ", b"- ", b'"\\U', b"!!python/name:os.x "]

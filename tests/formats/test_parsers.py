@@ -94,6 +94,7 @@ def test_the_library_reads_what_we_write(path, tensors):
     np.testing.assert_equal(safetensors.numpy.load(path.read_bytes()), tensors)
 
 
+@pytest.mark.slow
 @seeded
 @given(bits=st.integers(1, 8), codes=st.lists(st.integers(0, 255), min_size=1, max_size=40))
 def test_codes_pack_into_one_little_endian_stream(bits, codes):

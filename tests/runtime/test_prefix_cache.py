@@ -44,6 +44,7 @@ def test_every_family_and_cache(family, cache, tmp_path):
     started(random_ids(60, seed=9), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["anemll_bundle", "surya_bundle"])
 def test_other_layouts(layout, request):
     path = request.getfixturevalue(layout)

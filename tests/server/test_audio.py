@@ -9,7 +9,10 @@ import coremill
 from tests.support.servers import serving
 from tests.support.speech import RATE, clip
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*cut short", "ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*cut short", "ignore::DeprecationWarning"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +27,6 @@ def sound(tmp_path_factory):
     return path
 
 
-@pytest.mark.slow
 def test_each_format_is_the_librarys_transcript(client, whisper_bundle, sound):
     bundle, asked = coremill.load(whisper_bundle), {"model": "whisper", "file": sound, "temperature": 1}
     expected = bundle.transcribe(sound, language="de", context_text="12", temperature=1, word_times=True)

@@ -14,6 +14,8 @@ from tests.support.chats import CITY, TOOLS, convert_tool_model, user
 from tests.support.schemas import damaged
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model": "tools", "prompt": "a", "max_tokens": 1}
 ENDLESS = {**SMALL, "n": 128, "max_tokens": 900, "logit_bias": {"2": -100}}
 HUGE = {**SMALL, "prompt": "a" * 1000, "echo": True, "logprobs": 20, "max_tokens": 0, "n": 32}
@@ -50,7 +52,6 @@ def open_request(url, length):
     return client
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
@@ -74,7 +75,6 @@ def test_an_answer_is_bounded_by_its_log_probabilities():
         check_answer_size(128 * 4096, 20, "logprobs")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reader_that_stalls_holds_no_place(url, stream):
     body = json.dumps({**HUGE, "stream": stream}).encode()
@@ -87,7 +87,6 @@ def test_a_reader_that_stalls_holds_no_place(url, stream):
             time.sleep(0.05)
 
 
-@pytest.mark.slow
 def test_a_reader_that_stalls_is_dropped(url):
     body = json.dumps(HUGE).encode()
     with open_request(url, len(body)) as stalled:
@@ -106,7 +105,6 @@ def test_large_bodies_wait_only_up_to_a_bound_and_small_ones_still_pass(url):
         upload.close()
 
 
-@pytest.mark.slow
 def test_no_damaged_request_gives_status_500(url):
     call = {"id": "1", "type": "function", "function": {"name": "now", "arguments": "{}"}}
     messages = [
@@ -130,7 +128,6 @@ def test_no_damaged_request_gives_status_500(url):
     assert statuses == {200, 400}
 
 
-@pytest.mark.slow
 def test_stopping_the_server_tells_every_client(model):
     with serving(model) as (url, process):
         running = send(url, {**ENDLESS, "stream": True}).getresponse()
@@ -144,7 +141,6 @@ def test_stopping_the_server_tells_every_client(model):
         process.wait(30)
 
 
-@pytest.mark.slow
 def test_a_replaced_ladder_is_the_servers_fault_and_names_no_path(tiny_llama, tmp_path):
     options = {"context": "32,256", "batch": 16, "force": True}
     with serving(coremill.convert(tiny_llama[0], tmp_path / "tools", **options).path) as (url, _):

@@ -135,6 +135,7 @@ def test_a_weight_that_fp16_cannot_hold_is_named(llama_folder, refuses, name, va
     refuses(llama_folder, name, phrase)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_text_files_are_read_however_they_were_saved(tiny_llama, tiny_bundle, tmp_path, encoding):
     folder = shutil.copytree(tiny_llama[0], tmp_path / "mes modèles [v2]" / "café")

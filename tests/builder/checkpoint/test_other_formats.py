@@ -52,6 +52,7 @@ def store_as_fp8(folder, model, settings, scale_name, block, scale_shape, dtype=
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dtype"), [*((kind, torch.float8_e4m3fn) for kind in FP8), ("row", torch.float8_e5m2)]
 )

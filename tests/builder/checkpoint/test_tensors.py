@@ -57,6 +57,7 @@ def test_a_config_that_disagrees_or_asks_too_much_is_refused(llama_folder, refus
     refuses(llama_folder, phrase)
 
 
+@pytest.mark.slow
 def test_a_tied_head_may_be_absent_or_equal(tmp_path, matches):
     model = save_tiny(tmp_path / "tied", tie_word_embeddings=True)
     with warnings.catch_warnings(action="error", category=CoremillWarning):

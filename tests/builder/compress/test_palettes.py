@@ -186,6 +186,7 @@ def test_a_damaged_palette_is_not_taken_for_loss(tiny_llama, tmp_path):
     assert [stage.passed for stage in coremill.verify(tmp_path / "bundle").stages] == [True, False]
 
 
+@pytest.mark.slow
 def test_perplexity_is_transformers_also_over_several_windows(tiny_llama, tiny_bundle):
     text = "abcdefghij" * 15
     report = run("verify", tiny_bundle, "--text", text, "--json").json

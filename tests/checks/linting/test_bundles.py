@@ -59,6 +59,7 @@ def test_a_llama_layer_has_the_ops_of_its_equations(tiny_bundle):
     assert [ops[op_type] for op_type in heavy] == [7, 2, 1, 2, 2, 0, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"lut": 4, "calibrate": True}, {"int8": True}, {"fit_range": True}], ids=str
 )

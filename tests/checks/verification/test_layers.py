@@ -97,6 +97,7 @@ def test_scaled_layers_are_compared_at_their_true_size_in_every_window(llama_fol
     ] * 3
 
 
+@pytest.mark.slow
 def test_a_peak_is_the_model_s_and_not_the_mask_s(tiny_bundle):
     layers = coremill.verify(tiny_bundle, engine="portable").stages[0].layers
     assert len(layers) == 3 and all(1 < layer.peak < 100 for layer in layers)

@@ -43,6 +43,7 @@ def test_another_tools_palettes_are_held_to_the_strict_limit(palettized, tiny_ll
     assert report.stages[0].headline.worst < 0.003 and report.loss.headline.worst > 0.1
 
 
+@pytest.mark.slow
 def test_a_wrong_graph_does_not_hide_behind_compression(palettized, llama_folder):
     edit_json(llama_folder / "config.json", rope_parameters={"rope_theta": 20000.0})
     finished = run("verify", palettized, "--against", llama_folder, "--engine=portable")

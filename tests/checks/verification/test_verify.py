@@ -32,6 +32,7 @@ def test_a_good_bundle_passes_and_the_report_says_what_ran(tiny_bundle, engine):
     assert "Core ML itself did not run" in run("verify", tiny_bundle, "--engine", engine).out
 
 
+@pytest.mark.slow
 def test_zeroed_weights_fail(bundle_folder):
     zero_a_weight(bundle_folder / "chunk_2.mlpackage")
     finished = run("verify", bundle_folder)

@@ -61,6 +61,7 @@ def test_a_fixed_contract_keeps_its_ports_when_rotated(llama_folder, tmp_path, s
     assert "rotation" in summary.remarks[0] and coremill.verify(tmp_path / "bundle", engine="fp16").passed
 
 
+@pytest.mark.slow
 def test_given_embeddings_are_in_the_models_own_basis(tiny_llama, tmp_path, short_text):
     coremill.convert(tiny_llama[0], tmp_path / "bundle", context=32, lut=8, calibrate=short_text)
     bundle, rows = (

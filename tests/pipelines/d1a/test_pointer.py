@@ -116,6 +116,7 @@ def test_chunks_verify_and_coremltools_accepts_them(d1a, pointer_bundle, tmp_pat
         assert changed["relative_errors"] == [0] * 8
 
 
+@pytest.mark.slow
 def test_an_export_that_is_not_quantised_verifies(tmp_path):
     coremill.convert(save_d1a(tmp_path, bits=None).folder, tmp_path / "bundle", context=96, precision="fp32")
     assert set(load_file(tmp_path / "bundle/embeddings.safetensors")) == {

@@ -85,6 +85,7 @@ def test_each_component_follows_upstream_in_fp16(sound_bundle, engine):
     assert max(voice_error(bundle, length) for length in SAMPLES[:3]) < 0.01
 
 
+@pytest.mark.slow
 def test_from_indices_fp16_changes_only_the_phase(sound_bundle, exact_bundle):
     """The phase is the pitch's sum, so it drifts with any rounding of the mel that the pitch is read from."""
     rounded, exact = maker(sound_bundle, "fp16"), maker(exact_bundle)
@@ -99,6 +100,7 @@ def test_the_phase_holds_for_twenty_seconds_as_the_pitch_stays_in_fp32(sound_bun
     assert likeness(vocoded(maker(sound_bundle, "fp16"), 1000), "sound_1000") > 0.999
 
 
+@pytest.mark.slow
 def test_a_wrong_rotary_pairing_is_noticed(plapre, sound_sources, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalAttention, "rotated", EncoderAttention.rotated)
     coremill.convert(plapre[0], tmp_path / "out", layout="plapre", context=16, **sound_sources)

@@ -39,6 +39,7 @@ def test_a_seed_repeats_the_samples_and_they_are_those_of_the_codes(bundle, plap
     assert bundle.speak("Hej", sound=False, **BRIEF).audio is None
 
 
+@pytest.mark.slow
 def test_a_sentence_is_heard_before_the_next_is_begun(bundle, monkeypatch):
     whole, begun, say = bundle.speak(TEXT, split_sentences=True, **BRIEF), [], UtteranceMaker._say
     monkeypatch.setattr(UtteranceMaker, "_say", lambda *given: begun.append(given[1]) or say(*given))
@@ -102,6 +103,7 @@ def test_a_quiet_recording_survives_fp16(sound_bundle, bundle):
     assert np.linalg.norm(rounded - vector) < 0.02 * np.linalg.norm(vector)
 
 
+@pytest.mark.slow
 def test_a_recording_that_is_too_long_short_or_silent_is_named(bundle, tmp_path):
     soundfile.write(path := tmp_path / "voice.wav", samples := recording(25 * RATE), RATE)
     with pytest.warns(coremill.CoremillWarning, match="first 20.5 s"):

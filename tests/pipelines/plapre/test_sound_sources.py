@@ -172,6 +172,7 @@ def test_lint_objects_only_to_the_pitch_s_fp32_and_other_commands_take_it(sound_
     assert "vocoder.mlpackage" in run("inspect", sound_bundle).out
 
 
+@pytest.mark.slow
 def test_core_ml_gets_the_pitch_in_fp32_on_any_unit(mac, sound_bundle):
     expected = coremill.load(sound_bundle, "fp16").synthesize(some_codes(3), seed=0)
     np.testing.assert_array_equal(coremill.load(sound_bundle).synthesize(some_codes(3), seed=0), expected)

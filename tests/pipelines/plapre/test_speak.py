@@ -74,6 +74,7 @@ def test_greedy_codes_match_transformers(plapre, plapre_bundles, layout, tmp_pat
         assert finished.json["stop_reason"] == "max_tokens" and "cut short" in finished.err
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 def test_a_seed_repeats_and_every_form_of_a_voice_agrees(bundle, tmp_path):
     def codes(seed=1, **options):

@@ -13,7 +13,7 @@ import coremill
 from tests.support.servers import serving
 from tests.support.speech import voice
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*was cut short")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*was cut short")]
 
 TEXT, BRIEF = "Hej du. Hej igen.", {"max_tokens": 12, "seed": 1}
 ASKED = {"model": "bundle", "input": TEXT, "voice": "ida", "extra_body": BRIEF}
@@ -33,7 +33,6 @@ def expected(sound_bundle):
     return coremill.load(sound_bundle).speak(TEXT, voice="ida", split_sentences=True, **BRIEF)
 
 
-@pytest.mark.slow
 def test_each_format_holds_the_library_s_sound(speech, expected):
     for options in ({"response_format": "wav"}, {"response_format": "flac", "voice": voice(1).tolist()}):
         samples, rate = soundfile.read(io.BytesIO(speech.create(**ASKED | options).content))

@@ -63,6 +63,7 @@ def test_padding_never_reaches_the_real_vectors(asr, asr_bundle, tmp_path):
     assert_close(runner.run("audio", Step.of_inputs(given)).result("vectors")[0, :64], vectors, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"layout": "embeds"}, {"layout": "embeds", "precision": "fp16"}])
 def test_the_original_release_gives_the_same_logits(asr, original_asr, options, tmp_path):
     coremill.convert(original_asr, tmp_path / "bundle", context=64, **options)

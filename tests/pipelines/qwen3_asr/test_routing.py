@@ -87,6 +87,7 @@ def test_only_the_chosen_model_is_loaded_and_writes(mega_bundle, route, monkeypa
     assert (told.route, told.route_probability) == (other, None) and told.tokens != chosen.tokens
 
 
+@pytest.mark.slow
 def test_the_command_says_which_it_took_and_warns_once(mega_bundle, asr_bundle, tmp_path):
     clean, cancelling = tmp_path / "clean.wav", tmp_path / "noisy.wav"
     soundfile.write(clean, clip(1), RATE, "FLOAT")

@@ -27,6 +27,7 @@ def tokenizer(asr_bundle):
     return Tokenizer(asr_bundle, read_manifest(asr_bundle))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "language"), [("native", None), ("embeds", "da")])
 def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     folder, model = asr
@@ -61,6 +62,7 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     assert run("transcribe", tmp_path / "bundle", tmp_path / "a.wav", *options).out == result["text"] + "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [29, 31, 65])
 def test_all_of_a_long_recording_reaches_the_model(asr_bundle, seconds, monkeypatch):
     heard, with_audio = [], transcriber._with_audio_vectors

@@ -40,6 +40,7 @@ def test_verify_shows_vectors_and_logits_for_all_of_a_long_recording(asr_bundle,
     assert len(vectors["relative_errors"]) >= 40 * 13
 
 
+@pytest.mark.slow
 def test_a_wrong_encoder_fails_only_with_audio(asr, asr_bundle, recording, tmp_path):
     other = with_changed(asr[0], tmp_path / "other", "model.audio_tower.conv2d2.weight", 1.2)
     assert run("verify", asr_bundle, "--against", other, "--audio", recording).status == 1
@@ -89,6 +90,7 @@ def test_compat_defaults_to_4_bit_palettes_over_8_channels(original_asr, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_range_fitting_rescues_an_encoder_that_overflows(asr, tmp_path):
     louder = with_changed(asr[0], tmp_path / "louder", "model.audio_tower.conv2d3.weight", 100)
     folder = with_changed(louder, tmp_path / "loudest", "model.audio_tower.conv_out.weight", 1e4)

@@ -20,6 +20,7 @@ from tests.support.parity import assert_close
 FOX = "The quick brown fox jumps over the lazy"
 
 
+@pytest.mark.slow
 def test_the_ports_at_qwen3s_true_shape(tmp_path):
     config = transformers.Qwen3Config(
         hidden_size=1024,

@@ -102,6 +102,7 @@ def test_a_turn_that_is_left_unfinished_is_not_history(bundle):
     assert [message["content"] for message in chat.messages[::2]] == ["Other"]
 
 
+@pytest.mark.slow
 def test_a_chat_takes_a_tools_result(bundle):
     chat = bundle.chat(tools=TOOLS)
     (call,) = chat.send("Rain?", tool_choice="required").tool_calls

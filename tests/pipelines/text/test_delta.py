@@ -98,6 +98,7 @@ def test_slow_decay_does_not_drift_in_a_thousand_tokens(slow_decay, engine):
     assert_close(Session(runner).logits(Tokens.of(ids), 0), expected)
 
 
+@pytest.mark.slow
 def test_fp32_is_a_path_of_higher_precision(slow_decay):
     folder, ids, expected = slow_decay
     coremill.convert(folder / "model", folder / "fp32", context=1024, precision="fp32")

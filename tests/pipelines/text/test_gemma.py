@@ -60,6 +60,7 @@ def test_prefill_in_blocks_leaves_the_sliding_cache_right(family, batch, chunks,
         assert_close(bundle.logits(IDS[: prompt + 30], prompt), expected[prompt : prompt + 30])
 
 
+@pytest.mark.slow
 def test_gemma4_has_no_state_and_shares_keys_through_ports(gemma4, tmp_path):
     coremill.convert(gemma4[0], tmp_path / "bundle", context=16, chunks=2)
     first, second, _ = json.loads((tmp_path / "bundle/coremill.json").read_text())["packages"]

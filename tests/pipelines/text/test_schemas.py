@@ -24,6 +24,7 @@ def test_whatever_finishes_validates():
     assert finished > 300
 
 
+@pytest.mark.slow
 def test_a_malformed_schema_is_refused_or_followed(outcomes):
     for seed in range(400):
         draw = random.Random(seed)

@@ -57,6 +57,7 @@ def test_attention_over_thousands_of_patches_keeps_its_small_weights(tiny_qwen, 
     assert_close(ours, expected.pooler_output[0].numpy(), limit=0.003)
 
 
+@pytest.mark.slow
 def test_wrong_positions_are_seen(tiny_qwen, qwen_bundle, monkeypatch):
     picture, positioned = noise(96, 64), GridView.positioned
     ids, expected = qwen_case(tiny_qwen[1], picture, before=9, after=8)
@@ -181,6 +182,7 @@ def test_verify_finds_a_damaged_tower(qwen_bundle, tmp_path):
     assert not report.graph_is_right and not report.stages[0].comparisons[0].passed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preprocessing", [{}, {"do_image_splitting": False}, {"do_resize": False}])
 def test_idefics_tiles_prompt_and_logits_match_transformers(tmp_path, preprocessing):
     model, processor = save_tiny_idefics(tmp_path / "model", **preprocessing)

@@ -50,6 +50,7 @@ def test_each_task_gives_transformers_reply(tiny_qwen, qwen_bundle, task):
     assert (reading.pages[0].prompt_tokens, reading.tokens) == expected
 
 
+@pytest.mark.slow
 def test_only_surya_gets_suryas_prompt_by_default(tiny_qwen, tmp_path):
     source = shutil.copytree(tiny_qwen[0], tmp_path / "source")
     vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
@@ -65,6 +66,7 @@ def receipt(lines):
     return picture
 
 
+@pytest.mark.slow
 def test_a_long_picture_is_read_in_strips_that_cut_no_line(qwen_bundle):
     bundle, picture = coremill.load(qwen_bundle), receipt(20)
     boxes = [strip.box for strip in cut_strips(picture, read_manifest(qwen_bundle).recipe)]
@@ -94,6 +96,7 @@ def test_a_surya_bundle_takes_prompts_of_its_length_and_around_it(tiny_qwen, sur
     assert (reading.pages[0].prompt_tokens, reading.tokens) == greedy(tiny_qwen, picture, instruction, 6)
 
 
+@pytest.mark.slow
 def test_a_surya_bundle_stretches_other_shapes_and_says_so(surya_bundle, tmp_path):
     noise(300, 100).save(tmp_path / "wide.png")
     finished = run("ocr", surya_bundle, tmp_path / "wide.png", "--task", "block", "--max-tokens", 2)

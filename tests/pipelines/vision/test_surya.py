@@ -39,6 +39,7 @@ def numbered(stem, count, *shape):
     return [(f"{stem}_{number}", shape) for number in range(count)]
 
 
+@pytest.mark.slow
 def test_the_ports_at_the_true_shape(tmp_path):
     import transformers
 
@@ -163,6 +164,7 @@ def test_exports_write_a_package_and_its_manifest(exported):
     }
 
 
+@pytest.mark.slow
 def test_check_decode_parity(tiny_qwen, tmp_path):
     report = check(tiny_qwen[0], tmp_path, "check-decode-parity", "--max-cache-length", 320)
     differences = {
@@ -236,6 +238,7 @@ def test_the_three_loops(tiny_qwen, exported, tmp_path):
     assert report["vision_shape"] == [256, 48]
 
 
+@pytest.mark.slow
 def test_another_models_package_exits_1(exported, tmp_path):
     save_tiny_qwen(tmp_path / "other", seed=1)
     package = ("--package", exported / DECODE)
@@ -256,6 +259,7 @@ def test_tokens_that_agree_again_do_not_count_as_prefix(tiny_qwen, exported, tmp
     assert report["coreml_tokens"][3:] == report["native_tokens"][3:] and report["prefix_match_tokens"] == 2
 
 
+@pytest.mark.slow
 def test_a_wrong_package_or_a_full_cache_is_refused(tiny_qwen, exported, tmp_path):
     loop = (
         "compat",

@@ -52,6 +52,7 @@ def test_keys_and_values_are_made_once_and_coremltools_accepts_the_packages(whis
     assert coremill.lint(whisper_bundle).passed
 
 
+@pytest.mark.slow
 def test_a_deep_encoder_over_a_shallow_decoder_is_split_by_size(tmp_path, monkeypatch):
     sizes = {"encoder_layers": 5, "decoder_layers": 2, "num_mel_bins": 128, "tie_word_embeddings": False}
     model = save_whisper(tmp_path / "source", multilingual=False, **sizes)

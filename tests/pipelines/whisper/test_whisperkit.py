@@ -74,6 +74,7 @@ def test_each_output_matches_transformers_over_a_stale_cache(whisper, folder):
     assert_close(host.caches["key_cache"][0, :, 0].T, keys.transpose(0, 1).flatten(1).numpy())
 
 
+@pytest.mark.slow
 def test_that_host_and_coremill_give_transformers_tokens(whisper, folder):
     host, bundle = WhisperKitHost(folder), coremill.load(folder)
     for samples in (clip(1.9), clip(0.7, seed=3)):
