@@ -46,5 +46,5 @@ jobs:
         with:
           name: doctor
           path: reports
-      - run: make test-all PYTHON=python
+      - run: make test test-all PYTHON=python
         if: ${{ !cancelled() }}

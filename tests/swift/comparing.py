@@ -27,7 +27,7 @@ def leaves(value, path=""):
 
 def assert_same(swift, *arguments, within=0.002, engine="portable"):
     """Ids and texts are equal, and other numbers near."""
-    ours = swift(*arguments, "--json", COREMILL_STAND_IN_ENGINE=engine)
+    ours = swift(*arguments, "--json", engine=engine)
     with swifts_draws():
         pythons = run(*arguments, "--json", "--engine", engine)
     assert ours.status == pythons.status == 0, ours.err + pythons.err

@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -22,13 +23,14 @@ def execute(tmp_path_factory):
     data = tmp_path_factory.mktemp("swift-data")
     environment = os.environ | {"COREMILL_PYTHON": sys.executable, "XDG_DATA_HOME": str(data)}
 
-    def execute(*command, stdin="", stdout=subprocess.PIPE, cwd=ROOT, **variables):
+    def execute(*command, stdin="", stdout=subprocess.PIPE, cwd=ROOT, pass_fds=(), **variables):
         done = subprocess.run(
             [*map(str, command)],
             input=stdin.encode(),
             stdout=stdout,
             stderr=subprocess.PIPE,
             cwd=cwd,
+            pass_fds=pass_fds,
             env=environment | variables,
         )
         return Finished(done.returncode, (done.stdout or b"").decode(), done.stderr.decode())
@@ -39,17 +41,40 @@ def execute(tmp_path_factory):
 def _built(execute, configuration):
     built = execute("swift", "build", "-c", configuration, "--product", "coremill-swift")
     assert built.status == 0 and "warning:" not in built.out + built.err, built
-    program = ROOT / ".build" / configuration / "coremill-swift"
-    return lambda *arguments, **options: execute(program, *arguments, **options)
+    return partial(execute, ROOT / ".build" / configuration / "coremill-swift")
 
 
 @pytest.fixture(scope="session")
 def swift(execute):
-    """Runs `coremill-swift`."""
-    return _built(execute, "debug")
+    """Runs `coremill-swift`. Its stand-ins share one Python for each engine, which saves starting one each time."""
+    program = _built(execute, "debug")
+    servers = {}
+
+    def stop(engine):
+        with servers.pop(engine) as server:
+            server.kill()
+
+    def swift(*arguments, engine="portable", **options):
+        if engine not in servers:
+            servers[engine] = subprocess.Popen(
+                [sys.executable, ROOT / "swift/StandIns/PythonBridge/server.py"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"COREMILL_STAND_IN_ENGINE": engine},
+            )
+        ends = servers[engine].stdin.fileno(), servers[engine].stdout.fileno()
+        done = program(*arguments, pass_fds=ends, COREMILL_BRIDGE=",".join(map(str, ends)), **options)
+        if done.status < 0 or servers[engine].poll() is not None:  # a crash may leave half a message
+            stop(engine)
+        return done
+
+    yield swift
+    for engine in list(servers):
+        stop(engine)
 
 
 @pytest.fixture(scope="session")
 def optimised_swift(execute):
     """For real models, whose pictures and caches are too large for a debug build."""
-    return _built(execute, "release")
+    program = _built(execute, "release")
+    return lambda *arguments, engine="portable": program(*arguments, COREMILL_STAND_IN_ENGINE=engine)

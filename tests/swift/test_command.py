@@ -42,14 +42,14 @@ def test_the_json_is_pythons(swift, tiny_bundle):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
 @pytest.mark.parametrize("options", [{}, {"lut": 4}], ids=["16", "4"])
-def test_smollm2_gives_pythons_tokens(swift, tmp_path, options):
+def test_smollm2_gives_pythons_tokens(optimised_swift, tmp_path, options):
     coremill.convert(SMOLLM2, tmp_path / "bundle", self_test=True, **options)
     question = "What is the capital of France? " + "Think of its river, and of its towers. " * 6
     reply = assert_same_reply(
-        swift, tmp_path / "bundle", "--prompt", question, "--max-tokens", 24, "--end-id", 0
+        optimised_swift, tmp_path / "bundle", "--prompt", question, "--max-tokens", 24, "--end-id", 0
     )
     assert reply["prompt_tokens"] > 64 and len(reply["tokens"]) == 24
-    assert swift("self-test", tmp_path / "bundle").status == 0
+    assert optimised_swift("self-test", tmp_path / "bundle").status == 0
 
 
 @pytest.mark.parametrize(

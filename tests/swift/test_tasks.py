@@ -184,9 +184,7 @@ def test_speak(swift, plapre, sound_sources, tmp_path, layout):
     if layout == "native":
         voice = ["--speaker", wav(tmp_path / "voice.wav", recording(30000), 24000)]
     asked = ["Hej <audio> du.  – Jeg er 21 år!", "--seed", 3, "--max-tokens", 70, *voice]
-    ours = swift(
-        "speak", bundle, *asked, "-o", tmp_path / "ours.wav", "--json", COREMILL_STAND_IN_ENGINE="fp16"
-    )
+    ours = swift("speak", bundle, *asked, "-o", tmp_path / "ours.wav", "--json", engine="fp16")
     assert ours.status == 0, ours.err
     speaker = {"voice": "ida"} if layout == "plapre" else {"speaker": recording(30000)}
     opened = coremill.load(bundle, engine="fp16")

@@ -10,6 +10,9 @@ public struct BridgeError: LocalizedError {
 
 /// The one Python process that does the stand-ins' work. `COREMILL_PYTHON` names its interpreter.
 ///
+/// Tests that run many commands share a running server, and name its input's and output's descriptors in
+/// `COREMILL_BRIDGE`, as starting Python takes longer than most of them do.
+///
 /// A message is a line of JSON, and then as many raw bytes as its `bytes` says.
 public final class PythonBridge: @unchecked Sendable {
     public typealias Fields = [String: Any]
@@ -18,13 +21,20 @@ public final class PythonBridge: @unchecked Sendable {
 
     private let lock = NSLock()
     private var process: Process?
-    private let requests = Pipe()
-    private let replies = Pipe()
+    private var ends: (requests: FileHandle, replies: FileHandle)?
     private var unread = Data()
     private let released = Mutex<[Int]>([])
 
     private func start() throws {
         signal(SIGPIPE, SIG_IGN)
+        let inherited = ProcessInfo.processInfo.environment["COREMILL_BRIDGE"]?.split(separator: ",").compactMap {
+            Int32($0)
+        }
+        if let inherited, inherited.count == 2 {
+            ends = (FileHandle(fileDescriptor: inherited[0]), FileHandle(fileDescriptor: inherited[1]))
+            return
+        }
+        let (requests, replies) = (Pipe(), Pipe())
         let python = ProcessInfo.processInfo.environment["COREMILL_PYTHON"] ?? "python3"
         let script = URL(fileURLWithPath: #filePath).deletingLastPathComponent().appendingPathComponent("server.py")
         let process = Process()
@@ -34,10 +44,11 @@ public final class PythonBridge: @unchecked Sendable {
         process.standardOutput = replies
         try process.run()
         self.process = process
+        ends = (requests.fileHandleForWriting, replies.fileHandleForReading)
     }
 
     private func readMore() throws {
-        let more = replies.fileHandleForReading.availableData
+        let more = ends?.replies.availableData ?? Data()
         guard !more.isEmpty else {
             throw BridgeError("Python has ended. Set COREMILL_PYTHON to an interpreter that has coremill.")
         }
@@ -64,7 +75,7 @@ public final class PythonBridge: @unchecked Sendable {
         }
         let header = fields.merging(["bytes": payload.count, "release": handles]) { $1 }
         let message = try JSONSerialization.data(withJSONObject: header) + [10] + payload
-        try? requests.fileHandleForWriting.write(contentsOf: message)  // a dead process shows in the read
+        try? ends?.requests.write(contentsOf: message)  // a dead process shows in the read
         while lineLength == nil { try readMore() }
         let line = try take(lineLength ?? 0)
         let reply = try JSONSerialization.jsonObject(with: line) as? Fields ?? [:]
@@ -78,7 +89,7 @@ public final class PythonBridge: @unchecked Sendable {
     ) throws -> (value: Any, payload: Data) {
         lock.lock()
         defer { lock.unlock() }
-        if process == nil { try start() }
+        if ends == nil { try start() }
         var reply = try exchange(["call": name, "arguments": arguments], payload)
         while let question = reply.fields["question"], let answer {
             reply = try exchange(answer(question), Data())

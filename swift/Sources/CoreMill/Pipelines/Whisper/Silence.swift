@@ -4,22 +4,22 @@ extension ArraySlice<Float> {
     ///
     /// A frame is silent if it is near the quietest, and also far below the loudest. So a soft voice beside a loud one
     /// is sound, and so is steady noise.
-    func sounds(by limits: WhisperRecipe.Silence) -> [Span] {
+    func sounds(by limits: WhisperRecipe.Silence) -> [SampleSpan] {
         let starts = Array(stride(from: 0, to: Swift.max(1, count - limits.frame / 2), by: limits.frame))
         let powers = zip(starts, starts.dropFirst() + [count]).map { start, end in
             prefix(end).dropFirst(start).reduce(0) { $0 + Double($1) * Double($1) } / Double(end - start)
         }
         let quiet = Swift.min((powers.min() ?? 0) * limits.aboveQuietest, (powers.max() ?? 0) * limits.belowLoudest)
-        var runs: [Span] = []
+        var runs: [SampleSpan] = []
         for (start, power) in zip(starts, powers) where power > Swift.max(limits.floor, quiet) {
             if let last = runs.last, start - last.end <= limits.shortest {
                 runs[runs.count - 1].end = start
             } else {
-                runs.append(Span(start: start, end: start))
+                runs.append(SampleSpan(start: start, end: start))
             }
         }
         return runs.map {
-            Span(
+            SampleSpan(
                 start: Swift.max(0, $0.start - limits.margin),
                 end: Swift.min(count, $0.end + limits.frame + limits.margin))
         }
@@ -27,29 +27,29 @@ extension ArraySlice<Float> {
 }
 
 /// A range of samples. One that the model wrote may end before it starts.
-struct Span: Equatable {
+struct SampleSpan: Equatable {
     var start, end: Int
 
-    private func overlap(_ other: Span) -> Int { max(0, min(end, other.end) - max(start, other.start)) }
+    private func overlap(_ other: SampleSpan) -> Int { max(0, min(end, other.end) - max(start, other.start)) }
 
     /// Returns the sounds that this span covers, and not those that it only strays into by under `slip`.
-    private func own(_ sounds: [Span], slip: Int) -> [Span] {
+    private func own(_ sounds: [SampleSpan], slip: Int) -> [SampleSpan] {
         sounds.filter { overlap($0) >= min(slip, $0.end - $0.start) }
     }
 
     /// Trims the silence from both ends.
-    func tightened(to sounds: [Span], slip: Int) -> Span {
+    func tightened(to sounds: [SampleSpan], slip: Int) -> SampleSpan {
         let touched = sounds.filter { overlap($0) > 0 }
         guard let most = touched.max(by: { overlap($0) < overlap($1) }) else { return self }
         let covered = own(touched, slip: slip)
-        return Span(start: max(start, (covered.first ?? most).start), end: min(end, (covered.last ?? most).end))
+        return SampleSpan(start: max(start, (covered.first ?? most).start), end: min(end, (covered.last ?? most).end))
     }
 
     /// Returns where to end a window instead, if a sound before `accounted` may have been skipped.
     ///
     /// The signs are a sound that no segment is about, and a segment that runs across a silence.
-    static func saferEnd(for segments: [Span], among sounds: [Span], accounted: Int, slip: Int) -> Int? {
-        let long = sounds.filter { $0.overlap(Span(start: 0, end: accounted)) > slip }
+    static func saferEnd(for segments: [SampleSpan], among sounds: [SampleSpan], accounted: Int, slip: Int) -> Int? {
+        let long = sounds.filter { $0.overlap(SampleSpan(start: 0, end: accounted)) > slip }
         let owned = segments.map { $0.own(long, slip: slip) }
         let doubtful = long.firstIndex { sound in
             !owned.joined().contains(sound) || owned.contains { $0.dropFirst().first == sound }

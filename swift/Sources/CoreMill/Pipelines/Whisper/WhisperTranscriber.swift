@@ -3,7 +3,7 @@ struct WhisperTranscriber: Transcriber {
     /// A segment's ids, and its samples in the window.
     private struct Stretch {
         let ids: [Int]
-        var span: Span
+        var span: SampleSpan
         let isClosed: Bool
     }
 
@@ -85,7 +85,7 @@ struct WhisperTranscriber: Transcriber {
             }
             var (stretches, length) = finished(in: reply, length: window.count)
             if options.writesTimes {
-                saferEnd = Span.saferEnd(
+                saferEnd = SampleSpan.saferEnd(
                     for: stretches.map(\.span), among: sounds, accounted: length, slip: recipe.silence.slip)
                 if saferEnd != nil { continue }
                 stretches.removeAll { $0.span.start >= length }
@@ -113,7 +113,7 @@ struct WhisperTranscriber: Transcriber {
     }
 
     /// Returns the samples to skip: a silent window, or an opening silence longer than the first timestamp can tell.
-    private func silence(before sounds: [Span], in window: ArraySlice<Float>) -> Int? {
+    private func silence(before sounds: [SampleSpan], in window: ArraySlice<Float>) -> Int? {
         guard let first = sounds.first?.start else { return window.count }
         return options.writesTimes && first > recipe.latestFirstTime * recipe.vectorSamples ? first : nil
     }
@@ -122,13 +122,13 @@ struct WhisperTranscriber: Transcriber {
     private func finished(in reply: WhisperDecoder.Reply, length: Int) -> ([Stretch], Int) {
         let (ids, firstTime) = (reply.ids, recipe.tokens.firstTime)
         guard options.writesTimes else {
-            return ([Stretch(ids: ids, span: Span(start: 0, end: length), isClosed: false)], length)
+            return ([Stretch(ids: ids, span: SampleSpan(start: 0, end: length), isClosed: false)], length)
         }
         let cuts = ids.indices.dropFirst().filter { min(ids[$0 - 1], ids[$0]) >= firstTime }
         let stretches = zip([0] + cuts, cuts + [ids.count]).filter { $0 < $1 }.map { start, stop in
             let isClosed = stop - start > 1 && ids[stop - 1] >= firstTime
             let end = isClosed ? min((ids[stop - 1] - firstTime) * recipe.vectorSamples, length) : length
-            let span = Span(start: max(0, ids[start] - firstTime) * recipe.vectorSamples, end: end)
+            let span = SampleSpan(start: max(0, ids[start] - firstTime) * recipe.vectorSamples, end: end)
             return Stretch(ids: Array(ids[start..<stop]), span: span, isClosed: isClosed)
         }
         guard let last = stretches.last else { return ([], length) }
