@@ -6,27 +6,21 @@ import PackageDescription
     // Linux has none of Apple's frameworks. There, modules of the same names pass the work to Python's coremill,
     // so that the library compiles unchanged and can be tested.
     let packages: [Package.Dependency] = []
-    let imports: [Target.Dependency] = ["Compression", "CoreML", "CryptoKit", "Hub", "Jinja", "Tokenizers"]
+    let imports: [Target.Dependency] = ["Compression", "CoreML", "CryptoKit", "Jinja"]
     let linuxOnly: [Target] = [
         .target(name: "PythonBridge", path: "swift/StandIns/PythonBridge", exclude: ["server.py"]),
         .target(name: "Compression", dependencies: ["PythonBridge"], path: "swift/StandIns/Compression"),
         .target(name: "CoreML", dependencies: ["PythonBridge"], path: "swift/StandIns/CoreML"),
         .target(name: "CryptoKit", path: "swift/StandIns/CryptoKit"),
-        .target(name: "Hub", dependencies: ["PythonBridge"], path: "swift/StandIns/Hub"),
         .target(name: "Jinja", dependencies: ["PythonBridge"], path: "swift/StandIns/Jinja"),
-        .target(name: "Tokenizers", dependencies: ["Hub", "PythonBridge"], path: "swift/StandIns/Tokenizers"),
         .executableTarget(name: "host-benchmark", dependencies: ["CoreMill"], path: "swift/Benchmark"),
+        .executableTarget(name: "tokenizer-benchmark", dependencies: ["CoreMill"], path: "swift/TokenizerBenchmark"),
     ]
 #else
     let packages: [Package.Dependency] = [
-        .package(url: "https://github.com/huggingface/swift-transformers.git", from: "1.3.3"),
-        .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2"),
+        .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2")
     ]
-    let imports: [Target.Dependency] = [
-        .product(name: "Hub", package: "swift-transformers"),
-        .product(name: "Tokenizers", package: "swift-transformers"),
-        .product(name: "Jinja", package: "swift-jinja"),
-    ]
+    let imports: [Target.Dependency] = [.product(name: "Jinja", package: "swift-jinja")]
     let linuxOnly: [Target] = []
 #endif
 

@@ -5,7 +5,7 @@ import CoreMill
 import Foundation
 import Synchronization
 
-/// Decodes at no cost, as the stand-in's tokenizer is a Python process away.
+/// Gives every row of a random model a text, at no cost.
 struct Digits: TextTokenizer {
     func encode(_ text: String) -> [Int] { [] }
     func encode(_ messages: [Message], tools: [Tool], variables: [String: JSONValue]) -> [Int] { [] }

@@ -80,15 +80,8 @@ public final class ModelBundle: Sendable {
         let manifest = bundle.manifest
         let calls = manifest.plans.filter { $0.value.phase ?? $0.key != "score" }.flatMap(\.value.calls)
         for call in calls { _ = try manifest.function(call) }
-        try manifest.text.tokenizer.map(bundle.check)
         let tables = try manifest.tables.mapValues { try Table($0, in: bundle) }
-        let tokenizer =
-            try configuration.tokenizer
-            ?? manifest.text.tokenizer.map {
-                try BundleTokenizer(
-                    file: folder.appendingPathComponent($0), settings: manifest.text,
-                    markup: Pipelines.promptMarkup(of: manifest))
-            }
+        let tokenizer = try configuration.tokenizer ?? bundle.tokenizer()
 
         var compiled: [String: URL] = [:]
         let packages = Set(calls.map(\.package)).sorted()
@@ -104,6 +97,15 @@ public final class ModelBundle: Sendable {
             _ = try runner.step(for: shortest) { progress(Progress(stage: .loading, fraction: $0)) }
         }
         return ModelBundle(runner: runner, tokenizer: tokenizer, folder: bundle, configuration: configuration)
+    }
+
+    /// Loads only the tokenizer of the bundle in a folder, as for counting tokens. No model is compiled or loaded.
+    /// - Throws: ``CoreMillError``.
+    public static func loadTokenizer(contentsOf folder: URL) throws -> any TextTokenizer {
+        guard let tokenizer = try BundleFolder(folder).tokenizer() else {
+            throw CoreMillError.unsupported("\(folder.path) has no tokenizer.")
+        }
+        return tokenizer
     }
 
     /// Loads a bundle from the hub. It is downloaded only if this device has no whole copy, so it then works offline.
@@ -146,5 +148,16 @@ public final class ModelBundle: Sendable {
             contentsOf: folder.url.appendingPathComponent(route), configuration: configuration)
         routed.withLock { $0 = (route, model) }
         return model
+    }
+}
+
+extension BundleFolder {
+    /// Loads the bundle's own tokenizer, if it has one.
+    fileprivate func tokenizer() throws -> BundleTokenizer? {
+        guard let path = manifest.text.tokenizer else { return nil }
+        try check(path)
+        return try BundleTokenizer(
+            file: url.appendingPathComponent(path), settings: manifest.text,
+            markup: Pipelines.promptMarkup(of: manifest))
     }
 }

@@ -11,7 +11,8 @@ struct UsageError: Error {
 /// A command line. Each option is taken out as it is read, so that `finish` can refuse what is left.
 struct Arguments {
     private static let switches = [
-        "--raw", "--json", "--help", "--normalize", "--no-normalize", "--truncate", "--translate", "--word-times",
+        "--as-text", "--raw", "--json", "--help", "--normalize", "--no-normalize", "--truncate", "--translate",
+        "--word-times",
         "--timestamps", "--no-timestamps", "--fallback", "--no-fallback", "--carry-text", "--split-sentences",
         "--no-split-sentences", "--no-translate",
     ]

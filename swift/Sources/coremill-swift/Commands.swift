@@ -17,6 +17,7 @@ enum Commands {
           speak TEXT -o WAV    --voice, --speaker SOUND_OR_JSON, --no-split-sentences, --max-tokens, --temperature,
                                --top-k, --top-p, --seed
           decide REQUEST       A JSON or JSON Lines file, or - for standard input. --truncate
+          tokenize --file FILE The ids and decoding of each text, or list of ids, in a JSON list. --as-text
           record -o FOLDER     Save every call for `coremill diagnose`: of a prompt, or of --audio SOUND [--language].
           self-test            Replay the bundle's self-test, and exit 1 if it fails.
 
@@ -48,6 +49,7 @@ enum Commands {
             case "ocr": try await ocr(&arguments)
             case "speak": try await speak(&arguments)
             case "decide": try await decide(&arguments)
+            case "tokenize": try tokenize(&arguments)
             case "record": try await record(&arguments)
             case "self-test": try await selfTest(&arguments)
             case let other: throw UsageError("There is no command \(other).")

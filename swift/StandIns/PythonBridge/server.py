@@ -8,7 +8,6 @@ import sys
 import zlib
 from collections.abc import Callable
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 # The replies get a descriptor of their own, so that nothing which prints can spoil them.
@@ -17,7 +16,6 @@ os.dup2(2, 1)
 
 import jinja2.sandbox  # noqa: E402
 import numpy as np  # noqa: E402
-from tokenizers import Tokenizer  # noqa: E402
 
 import coremill  # noqa: E402
 
@@ -84,34 +82,6 @@ def predict(model: int, state: int | None, inputs: list[dict[str, Any]], payload
     return listed, b"".join(values.tobytes() for values in made.values())
 
 
-def read_json(path: str) -> Any:
-    def listed(pairs: list[tuple[str, Any]]) -> Any:
-        return {"keys": [key for key, _ in pairs], "values": [value for _, value in pairs]}
-
-    return json.loads(Path(path).read_bytes(), object_pairs_hook=listed)
-
-
-def load_tokenizer(data: Any) -> int:
-    values = json.loads(
-        json.dumps(data), object_hook=lambda o: dict(zip(o["keys"], o["values"], strict=True))
-    )
-    return kept(Tokenizer.from_str(json.dumps(values | {"truncation": None, "padding": None})))
-
-
-def vocabulary(tokenizer: int) -> list[tuple[int, str]]:
-    return [(id, token) for token, id in objects[tokenizer].get_vocab().items()]
-
-
-def encode(tokenizer: int, text: str) -> list[int]:
-    return list(objects[tokenizer].encode(text, add_special_tokens=False).ids)
-
-
-def decode(tokenizer: int, ids: list[int], skip: bool) -> str:
-    while ids and re.fullmatch("<0x..>", objects[tokenizer].id_to_token(ids[-1]) or ""):
-        ids.pop()  # swift-transformers loses the byte tokens that end a text
-    return str(objects[tokenizer].decode(ids, skip_special_tokens=skip))
-
-
 def deflated_size(data: list[int]) -> int:
     return len(zlib.compress(bytes(data), level=5, wbits=-15))
 
@@ -173,18 +143,7 @@ def render(template: str, context: Any, trim: bool, lstrip: bool) -> str:
 
 
 CALLS: dict[str, Callable[..., Any]] = {
-    each.__name__: each
-    for each in (
-        load_model,
-        make_state,
-        read_json,
-        load_tokenizer,
-        vocabulary,
-        encode,
-        decode,
-        render,
-        deflated_size,
-    )
+    each.__name__: each for each in (load_model, make_state, render, deflated_size)
 }
 WITH_PAYLOAD: dict[str, Callable[..., Any]] = {
     each.__name__: each for each in (predict, read_state, write_state)

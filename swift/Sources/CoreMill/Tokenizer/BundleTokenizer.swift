@@ -1,7 +1,4 @@
 import Foundation
-import Hub
-import Synchronization
-import Tokenizers
 
 /// What a pipeline puts into a conversation besides the chat template's own text.
 struct PromptMarkup {
@@ -11,33 +8,21 @@ struct PromptMarkup {
     var image: (placeholder: Int, inline: [Int])?
 }
 
-/// A bundle's own tokenizer, through swift-transformers.
+/// A bundle's own tokenizer and chat template.
 final class BundleTokenizer: TextTokenizer {
-    private struct Added {
-        let id: Int
-        let text: String
-        let isSpecial: Bool
-    }
-
-    private let file: URL
-    private let backend: any Tokenizer
+    private let backend: TokenizerBackend
     private let template: Result<ChatTemplate, any Error>
-    private let specialIDs: Set<Int>
     private let marks: Marks
-    private let markTexts: [Int: String]
+    private let markIDs: HiddenTokens
     private let replyMarks: [String]
-    private let closing: Added?
     /// Some templates read a message's content only as a list of parts.
     private let needsParts: Bool
     /// What stands for a picture in a message's text. Nil if the template writes that itself.
     private let inlinePicture: String?
-    /// A copy whose marks start with `secret`, which nobody can type. It is made only if a user's text spells one.
-    private let renamed = Mutex<(any Tokenizer)?>(nil)
-    private let secret = "\u{10fffe}" + UUID().uuidString
 
     init(file: URL, settings: Manifest.Text, markup: PromptMarkup = .init()) throws {
-        let added: [Added]
-        (backend, added) = try Self.load(file)
+        backend = try TokenizerBackend.load(file)
+        let added = backend.added.all
         let template = Result {
             guard let source = settings.chatTemplate else {
                 throw CoreMillError.chatTemplate(
@@ -52,11 +37,10 @@ final class BundleTokenizer: TextTokenizer {
                 among: added.filter { !$0.isSpecial }.map { ($0.id, $0.text) }, settings, try? template.get())
         let reserved = Set(templateIDs + (settings.endIDs ?? []))
         let marking = added.filter { ($0.isSpecial || reserved.contains($0.id)) && !$0.text.hasPrefix("<0x") }
-        (self.file, self.template, marks) = (file, template, Marks(marking.map(\.text)))
-        markTexts = Dictionary(marking.map { ($0.id, $0.text) }) { $1 }
-        specialIDs = Set(added.filter(\.isSpecial).map(\.id))
+        self.template = template
+        marks = Marks(marking)
+        markIDs = HiddenTokens(marking.map(\.id))
         replyMarks = markup.replyMarks
-        closing = marking.first { $0.text.allSatisfy { $0.isASCII && !$0.isWhitespace } }
 
         func shows(_ expected: String, for content: JSONValue) -> Bool {
             let message: JSONValue = ["role": "user", "content": content]
@@ -66,69 +50,24 @@ final class BundleTokenizer: TextTokenizer {
         let probe = "What does the template do with this?"
         needsParts =
             !shows(probe, for: .string(probe)) && shows(probe, for: [["type": "text", "text": .string(probe)]])
-        let spelled = { [backend] (ids: [Int]) in ids.compactMap(backend.convertIdToToken).joined() }
+        let spelled = { [backend] (ids: [Int]) in ids.compactMap { backend.token($0)?.string }.joined() }
         inlinePicture = markup.image.flatMap {
             shows(spelled([$0.placeholder]), for: [["type": "image"]]) ? nil : spelled($0.inline)
         }
     }
 
-    private static func load(_ file: URL, changing change: (Config) -> Config = { $0 }) throws -> (
-        any Tokenizer, [Added]
-    ) {
-        try translating(to: CoreMillError.damagedBundle, "\(file.path) is not a tokenizer") {
-            let data = change(try HubApi.shared.configuration(fileURL: file))
-
-            // The file alone decides, as in Python. A named class would add tokens, or tidy the spaces of a reply.
-            let model = data["model"]
-            let classes = ["BPE": "PreTrainedTokenizer", "Unigram": "T5Tokenizer", "WordPiece": "BertTokenizer"]
-            guard let name = classes[model["type"].string() ?? "BPE"] else {
-                throw CoreMillError.unsupported("swift-transformers has no tokenizer of the type in \(file.path).")
-            }
-            guard name != classes["BPE"] || model["merges"].array() != nil else {
-                throw CoreMillError.damagedBundle("\(file.path) has no merges.")  // on which the library would trap
-            }
-            let config: [BinaryDistinctString: Config] = [
-                "tokenizer_class": Config(name), "clean_up_tokenization_spaces": Config(false),
-                "unk_token": model["unk_token"], "fuse_unk": model["fuse_unk"], "do_lower_case": Config(false),
-            ]
-            let added = data["added_tokens"].array(or: []).map { token in
-                let (id, text) = (token["id"].integer() ?? -1, token["content"].string() ?? "")
-                return Added(id: id, text: text, isSpecial: token["special"].boolean(or: false))
-            }
-            return (try AutoTokenizer.from(tokenizerConfig: Config(config), tokenizerData: data), added)
-        }
-    }
-
-    /// The library's own `encode` traps on a token that has no id.
-    private func encode(_ text: String, with tokenizer: any Tokenizer) throws -> [Int] {
-        try (text.isEmpty ? [] : tokenizer.tokenize(text: text)).map { token in
-            guard let id = tokenizer.convertTokenToId(token) else {
-                throw CoreMillError.invalidInput("The tokenizer has no id for \"\(token)\", and no unknown token.")
-            }
-            return id
-        }
-    }
-
-    func encode(_ text: String) throws -> [Int] { try encode(text, with: backend) }
+    func encode(_ text: String) throws -> [Int] { try backend.encode(text.scalars) }
 
     func encodeAsText(_ text: String) throws -> [Int] { try encode(guarded: marks.guarded(text)) }
 
-    /// The library gives the unknown token's id for a text that is no token.
-    func id(of token: String) -> Int? {
-        backend.convertTokenToId(token).flatMap { backend.convertIdToToken($0) == token ? $0 : nil }
-    }
+    func id(of token: String) -> Int? { backend.id(of: token) }
 
+    /// Tokenizes a text in which only the marks that are not broken up may become tokens.
     private func encode(guarded: String) throws -> [Int] {
         let (text, written) = marks.unguarded(guarded)
-        let ids = try encode(text)
-        guard ids.count(where: { markTexts[$0] != nil }) > written else { return ids }
-        let tokenizer = try renamed.withLock { kept in
-            let names = Set(markTexts.values.map { BinaryDistinctString($0) })
-            let tokenizer = try kept ?? Self.load(file) { $0.renaming(names, prefix: secret) }.0
-            kept = tokenizer
-            return tokenizer
-        }
-        return try encode(marks.unguarded(guarded, prefix: secret).text, with: tokenizer)
+        let ids = try backend.encode(text)
+        guard ids.count(where: markIDs.contains) > written.count else { return ids }
+        return try backend.encode(text, hiding: markIDs, placed: written)
     }
 
     func encode(_ messages: [Message], tools: [Tool], variables: [String: JSONValue]) throws -> [Int] {
@@ -153,17 +92,7 @@ final class BundleTokenizer: TextTokenizer {
             variables: variables.mapValues { $0.mapStrings { marks.guarded($0) } })
     }
 
-    func decode(_ ids: [Int]) -> String {
-        guard let closing, ids.last.map(kind(of:)) == .byte else {
-            return backend.decode(tokens: ids, skipSpecialTokens: false)
-        }
-        // The library loses byte tokens that end a text, so another token is decoded after them.
-        let text = backend.decode(tokens: ids + [closing.id], skipSpecialTokens: false)
-        return String(decoding: text.utf8.dropLast(closing.text.utf8.count), as: UTF8.self)
-    }
+    func decode(_ ids: [Int]) -> String { backend.decode(ids) }
 
-    func kind(of id: Int) -> TokenKind? {
-        if specialIDs.contains(id) { return .special }
-        return backend.convertIdToToken(id).map { $0.utf8.count == 6 && $0.hasPrefix("<0x") ? .byte : .text }
-    }
+    func kind(of id: Int) -> TokenKind? { backend.kind(of: id) }
 }

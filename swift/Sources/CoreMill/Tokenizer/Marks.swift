@@ -1,6 +1,3 @@
-import Foundation
-import Hub
-
 /// The tokens that give a conversation its structure. They are tokens where a template wrote them, and text elsewhere.
 ///
 /// It works on bytes: to `String`, a mark that an accent follows is another character, but not to a tokenizer.
@@ -10,9 +7,11 @@ struct Marks {
     private static let (gap, itself) = (UInt8(ascii: "0"), UInt8(ascii: "1"))
 
     private let byFirstByte: [UInt8: [[UInt8]]]
+    private let ids: [[UInt8]: Int]
 
-    init(_ texts: some Sequence<String>) {
-        let longestFirst = texts.map { Array($0.utf8) }.filter { !$0.isEmpty }.sorted { $0.count > $1.count }
+    init(_ tokens: [AddedToken]) {
+        ids = Dictionary(tokens.map { (Array($0.text.utf8), $0.id) }) { $1 }
+        let longestFirst = ids.keys.sorted { $0.count > $1.count }
         byFirstByte = Dictionary(grouping: longestFirst) { $0[0] }
     }
 
@@ -35,63 +34,33 @@ struct Marks {
         return String(decoding: result, as: UTF8.self)
     }
 
-    /// A rendered template as it was before it was guarded, with `prefix` before each mark that the template wrote.
-    func unguarded(_ rendered: String, prefix: String = "") -> (text: String, marks: Int) {
-        var (rest, text, count) = (Array(rendered.utf8)[...], [UInt8](), 0)
-        while let first = rest.first {
+    /// Removes the escapes from a rendered template, and returns it with the marks that the template wrote.
+    func unguarded(_ rendered: String) -> (text: Scalars, marks: [PlacedToken]) {
+        var rest = Array(rendered.utf8)[...]
+        var text: [UInt8] = []
+        var scalarCount = 0
+        var written: [PlacedToken] = []
+        func keep(_ bytes: some Collection<UInt8>) {
+            text += bytes
+            scalarCount += bytes.count(where: { !UTF8.isContinuation($0) })
+        }
+        while !rest.isEmpty {
             if rest.starts(with: Self.escape) {
-                if rest.dropFirst(4).first == Self.itself { text += Self.escape }
-                rest = rest.dropFirst(5)
-            } else if let mark = mark(atStartOf: rest),
+                rest = rest.dropFirst(Self.escape.count)
+                if rest.first != Self.gap { keep(Self.escape) }
+                if rest.first == Self.gap || rest.first == Self.itself { rest = rest.dropFirst() }
+            } else if let mark = mark(atStartOf: rest), let id = ids[mark],
                 !rest.dropFirst(mark.count).starts(with: Self.escape + [Self.gap])
             {
-                text += prefix.utf8 + mark
-                (rest, count) = (rest.dropFirst(mark.count), count + 1)
+                let start = scalarCount
+                keep(mark)
+                written.append(PlacedToken(id: id, range: start..<scalarCount))
+                rest = rest.dropFirst(mark.count)
             } else {
-                text.append(first)
+                keep(rest.prefix(1))
                 rest = rest.dropFirst()
             }
         }
-        return (String(decoding: text, as: UTF8.self), count)
-    }
-}
-
-extension Config {
-    fileprivate func with(_ members: [BinaryDistinctString: Config]) -> Config {
-        Config(dictionary(or: [:]).merging(members) { $1 })
-    }
-
-    /// A tokenizer's data, in which `marks` start with `prefix`, and no normalising or merging yields them.
-    func renaming(_ marks: Set<BinaryDistinctString>, prefix: String) -> Config {
-        func isMark(_ text: String) -> Bool { marks.contains(BinaryDistinctString(text)) }
-        func renamed(_ value: Config) -> Config {
-            value.string().flatMap { isMark($0) ? Config(prefix + $0) : nil } ?? value
-        }
-
-        let added = self["added_tokens"].array(or: []).map { token in
-            guard isMark(token["content"].string() ?? "") else { return token }
-            return token.with([
-                "content": renamed(token["content"]), "normalized": Config(false), "single_word": Config(false),
-            ])
-        }
-        var model = self["model"].dictionary(or: [:])
-        model["unk_token"] = model["unk_token"].map(renamed)
-        model["vocab"] = model["vocab"].map { vocabulary in
-            if let scored = vocabulary.array() { return Config(scored.map { Config($0.array(or: []).map(renamed)) }) }
-            var ids = vocabulary.dictionary(or: [:])
-            for mark in marks { ids[BinaryDistinctString(prefix + mark.string)] = ids.removeValue(forKey: mark) }
-            return Config(ids)
-        }
-        model["merges"] = model["merges"].map { merges in
-            let kept = merges.array(or: []).filter { merge in
-                let parts =
-                    merge.string()?.components(separatedBy: " ") ?? merge.array(or: []).compactMap { $0.string() }
-                return !(parts + [parts.joined()]).contains(where: isMark)
-            }
-            return Config(kept)
-        }
-        var data = with(["added_tokens": Config(added), "model": Config(model)]).dictionary(or: [:])
-        data["post_processor"] = nil
-        return Config(data)
+        return (Scalars(utf8: text), written)
     }
 }
