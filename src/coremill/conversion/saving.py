@@ -19,6 +19,7 @@ from coremill.formats.manifest.schema import TablePiece
 from coremill.formats.manifest.storage import MANIFEST_NAME
 from coremill.formats.mil import Constant, DataType
 from coremill.formats.mil.weights import CompressedWeight
+from coremill.formats.swift_support import swift_note
 from coremill.formats.tensors.packing import AffineTensor
 from coremill.formats.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, load_tokenizer
@@ -141,7 +142,10 @@ def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterab
             f"no text. {NO_TOKENIZER_CURE}"
         )
     else:  # as it was loaded, so that a host needs no other file
-        (folder / TOKENIZER_NAME).write_text(load_tokenizer(source / TOKENIZER_NAME).to_str(), "utf-8")
+        tokenizer = load_tokenizer(source / TOKENIZER_NAME)
+        (folder / TOKENIZER_NAME).write_text(tokenizer.to_str(), "utf-8")
+        if note := swift_note(tokenizer):
+            warn(note)
     if manifest.text.chat_template is not None:
         (folder / "chat_template.jinja").write_text(manifest.text.chat_template, "utf-8")
     copy_legal_files(source, folder)

@@ -12,6 +12,8 @@ from coremill.formats.manifest.integrity import check_files
 from coremill.formats.mil import Program
 from coremill.formats.mil.views import PackageView, layers_in
 from coremill.formats.opening import OpenedModel, open_model
+from coremill.formats.swift_support import swift_note
+from coremill.formats.tokenizer import load_tokenizer
 from coremill.utils.files import PathLike
 
 
@@ -55,6 +57,21 @@ def _for_another_tool(finding: Finding) -> Finding:
     )
 
 
+def _tokenizer_notes(model: OpenedModel) -> list[str]:
+    """Return a sentence on what Swift lacks, for the bundle's tokenizer and for those of its routes."""
+    if model.manifest is None:
+        return []
+    routes = (open_model(model.folder / route) for route in model.manifest.routes)
+    notes = [note for route in routes for note in _tokenizer_notes(route)]
+    if model.manifest.text.tokenizer:
+        try:
+            note = swift_note(load_tokenizer(model.folder / model.manifest.text.tokenizer))
+        except CoremillError as error:
+            note = f"The tokenizer was not checked. {error}"
+        notes += [note] if note else []
+    return list(dict.fromkeys(notes))
+
+
 def lint(path: PathLike, *, ignore: Collection[str] = (), strict: bool = False) -> LintReport:
     """Check a model's graph for known problems with Core ML and the Neural Engine, without running it.
 
@@ -80,6 +97,7 @@ def lint(path: PathLike, *, ignore: Collection[str] = (), strict: bool = False) 
             f"Only a Git LFS pointer stands for {', '.join(absent)}. The graph was checked; the values and "
             "hashes of the weights were not. Run `git lfs pull` for those."
         )
+    notes += _tokenizer_notes(model)
     if not _is_ours(model):
         findings = list(map(_for_another_tool, findings))
     return LintReport(findings, strict, damaged, notes)
