@@ -5,6 +5,7 @@ import inspect
 import json
 import random
 import unicodedata
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.tokenizer_bundles import save_tokenizer_bundle
 from tests.support.tokenizer_kinds import BUILDERS, BYTE_TOKENS, WORD_PATTERNS, described
 from tests.support.vocabularies import KINDS, opened, trained
 from tests.swift.comparing import stored
+from tests.swift.conftest import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -41,13 +43,19 @@ BEHAVIORS = ["removed", "isolated", "contiguous", "merged_with_previous", "merge
 
 
 @pytest.fixture
-def tokenize(optimised_swift, tmp_path):
-    """Runs the command on a `tokenizer.json`, with no Python for the stand-ins to start."""
+def alone(optimised_swift, execute):
+    """Runs the release build that `optimised_swift` makes, with no Python for the stand-ins to start."""
+    return partial(execute, ROOT / ".build/release/coremill-swift", COREMILL_PYTHON="/bin/false")
+
+
+@pytest.fixture
+def tokenize(alone, tmp_path):
+    """Runs the command on a `tokenizer.json`."""
 
     def tokenize(file, items, *options):
         bundle = save_tokenizer_bundle(tmp_path / "bundle", file)
         arguments = ("tokenize", bundle, "--file", "-", "--json", *options)
-        return optimised_swift(*arguments, stdin=json.dumps(items), COREMILL_PYTHON="/bin/false")
+        return alone(*arguments, stdin=json.dumps(items))
 
     return tokenize
 
@@ -395,18 +403,18 @@ def test_a_bad_file_is_refused_with_its_fault(tokenize, file, phrase):
 
 
 @pytest.mark.parametrize("name", ["v1/anemll", "v2/embedding", "v2/native-whisper"])
-def test_the_command_reads_stored_bundles(optimised_swift, tmp_path, name):
+def test_the_command_reads_stored_bundles(alone, tmp_path, name):
     bundle = stored(name, tmp_path)
     texts = random_texts(200)
     (tmp_path / "texts.json").write_text(json.dumps(texts))
-    finished = optimised_swift("tokenize", bundle, "--file", tmp_path / "texts.json", "--json")
+    finished = alone("tokenize", bundle, "--file", tmp_path / "texts.json", "--json")
     assert_agrees(finished, reference((bundle / "tokenizer.json").read_text("utf-8")), texts)
 
 
-def test_the_command_prints_a_line_a_text_and_refuses_other_input(optimised_swift, tmp_path):
+def test_the_command_prints_a_line_a_text_and_refuses_other_input(alone, tmp_path):
     bundle = save_tokenizer_bundle(tmp_path, described("surya"))
     ids = reference(described("surya")).encode("a\n").ids
-    assert optimised_swift("tokenize", bundle, "--file", "-", stdin='["a\\n"]').out == f'{ids} "a\\n"\n'
-    assert_refused(optimised_swift("tokenize", bundle), "--file is missing")
+    assert alone("tokenize", bundle, "--file", "-", stdin='["a\\n"]').out == f'{ids} "a\\n"\n'
+    assert_refused(alone("tokenize", bundle), "--file is missing")
     for text in ('{"a": 1}', "[1]", '[["a"]]', "["):
-        assert_refused(optimised_swift("tokenize", bundle, "--file", "-", stdin=text), "not a JSON list")
+        assert_refused(alone("tokenize", bundle, "--file", "-", stdin=text), "not a JSON list")
