@@ -8,7 +8,7 @@ import PackageDescription
     let packages: [Package.Dependency] = []
     let imports: [Target.Dependency] = ["Compression", "CoreML", "CryptoKit", "Jinja"]
     let linuxOnly: [Target] = [
-        .target(name: "PythonBridge", path: "swift/StandIns/PythonBridge", exclude: ["server.py"]),
+        .target(name: "PythonBridge", path: "swift/StandIns/PythonBridge", exclude: ["server.py", "swift_jinja.py"]),
         .target(name: "Compression", dependencies: ["PythonBridge"], path: "swift/StandIns/Compression"),
         .target(name: "CoreML", dependencies: ["PythonBridge"], path: "swift/StandIns/CoreML"),
         .target(name: "CryptoKit", path: "swift/StandIns/CryptoKit"),

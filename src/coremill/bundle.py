@@ -1,6 +1,8 @@
 """Open a bundle on an engine. Each pipeline adds its methods in a subclass of `Bundle`."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -11,6 +13,7 @@ from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
 from coremill.registry import all_pipelines, find_pipeline
 from coremill.runtime.prefix_cache import PrefixCache
+from coremill.runtime.prompt_test import prompt_faults
 from coremill.runtime.runner import Runner
 from coremill.runtime.self_test import SelfTestResult, replay
 from coremill.runtime.session import Session
@@ -69,7 +72,7 @@ class Bundle:
         raise self._runner.manifest.cannot("speak")
 
     def self_test(self) -> SelfTestResult:
-        """Replay the probe that was stored at conversion, on this bundle's engine.
+        """Replay the probes that were stored at conversion: the prompts' ids, and the logits on this bundle's engine.
 
         A bundle that holds several models gives the worst of their results.
 
@@ -80,11 +83,19 @@ class Bundle:
         if manifest.routes:
             results = [Bundle(self._runner.open_route(route)).self_test() for route in manifest.routes]
             return max(results, key=lambda result: (not result.passed, result.worst / result.tolerance))
-        if manifest.self_test is None:
+        prompts = manifest.text.prompt_test
+        if manifest.self_test is None and prompts is None:
             raise WrongTaskError(
                 "This bundle has no self-test. Convert with `self_test=True`, or run `doctor()`."
             )
-        return replay(self._runner, manifest.self_test)
+        result = (
+            replay(self._runner, manifest.self_test) if manifest.self_test else SelfTestResult((), math.inf)
+        )
+        return (
+            replace(result, prompt_faults=prompt_faults(self._runner.tokenizer, prompts))
+            if prompts
+            else result
+        )
 
 
 class DecoderBundle(Bundle):

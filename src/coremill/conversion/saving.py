@@ -22,7 +22,7 @@ from coremill.formats.mil.weights import CompressedWeight
 from coremill.formats.swift_support import swift_note
 from coremill.formats.tensors.packing import AffineTensor
 from coremill.formats.tensors.safetensors_file import StoredTensor, stored_as, write_safetensors
-from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, load_tokenizer
+from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, chat_template, load_tokenizer
 from coremill.utils.files import read_json, read_json_object, read_text, stem_of
 
 _TEXT_FILES = (TOKENIZER_NAME, "tokenizer_config.json", "special_tokens_map.json")
@@ -146,8 +146,8 @@ def _copy_companions(source: Path, folder: Path, manifest: Manifest, own: Iterab
         (folder / TOKENIZER_NAME).write_text(tokenizer.to_str(), "utf-8")
         if note := swift_note(tokenizer):
             warn(note)
-    if manifest.text.chat_template is not None:
-        (folder / "chat_template.jinja").write_text(manifest.text.chat_template, "utf-8")
+    if (template := chat_template(source)) is not None:  # the original; the manifest has it normalised
+        (folder / "chat_template.jinja").write_text(template, "utf-8")
     copy_legal_files(source, folder)
 
 

@@ -10,13 +10,12 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from coremill.errors import CoremillError
+from coremill.formats.templates.parsing import SYNTAX
 
 Message = Mapping[str, Any]
 
@@ -26,22 +25,20 @@ _MAX_BITS = 1 << 12
 _deadline: ContextVar[float] = ContextVar("template_deadline")
 
 
-class _GenerationBlock(Extension):
-    """`{% generation %}` marks the text that training scores. Here only its body matters."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _check_size(size: int, limit: int = MAX_LENGTH) -> None:
@@ -106,9 +103,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, "jinja2.ext.loopcontrols"]
-    )
+    environment = _Sandbox(**SYNTAX)
     filters: dict[str, Any] = environment.filters
     filters.update(tojson=_to_json, _checked=_checked, _checked_items=_checked_items)
     filters.update({name: _bounded(filters[name]) for name in ("batch", "center", "indent", "slice")})

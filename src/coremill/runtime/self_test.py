@@ -32,16 +32,17 @@ class SelfTestResult:
 
     errors: tuple[float, ...]  # for each row, in logit units. Infinite where any logit is not finite
     tolerance: float
+    prompt_faults: tuple[str, ...] = ()  # a sentence for each text or conversation that got other ids
 
     @property
     def worst(self) -> float:
         """The largest error of any row."""
-        return max(self.errors)
+        return max(self.errors, default=0.0)
 
     @property
     def passed(self) -> bool:
-        """Whether every row is within the tolerance."""
-        return self.worst <= self.tolerance
+        """Whether every row is within the tolerance, and every prompt is right."""
+        return self.worst <= self.tolerance and not self.prompt_faults
 
 
 def _probe(runner: Runner) -> Probe:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from coremill.errors import ContextFullError, CoremillError, WrongTaskError
 from coremill.formats.manifest import Manifest
@@ -51,6 +53,17 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[int, str] = {id: token.content for id, token in added.items()}
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
+
+    def with_template(self, source: str) -> "Tokenizer":
+        """Return a tokenizer with another chat template, and this one's loaded vocabulary."""
+        other = copy(self)
+        other._settings = replace(self._settings, chat_template=source)
+        return other
+
+    @property
+    def size(self) -> int:
+        """The number of tokens, not counting those that were added past the model's own."""
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
 
     def find_template_ids(self) -> tuple[int, ...]:
         """Return the added tokens that the chat template writes, but that the tokenizer does not call special."""

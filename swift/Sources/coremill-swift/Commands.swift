@@ -111,7 +111,9 @@ enum Commands {
     static func selfTest(_ arguments: inout Arguments) async throws {
         let result = try await arguments.bundle().selfTest()
         let figures = String(format: "%.3g, and may be %.3g", result.errors.max() ?? 0, result.tolerance)
-        Console.say("\(result.passed ? "Passed" : "Failed") on the \(engine) engine: the worst error is \(figures).\n")
+        let logits = result.errors.isEmpty ? "the bundle stores only prompts" : "the worst error is \(figures)"
+        Console.say("\(result.passed ? "Passed" : "Failed") on the \(engine) engine: \(logits).\n")
+        for fault in result.promptFaults { Console.say(fault + "\n") }
         if !result.passed { exit(1) }
     }
 }

@@ -1,4 +1,4 @@
-// A stand-in for the part of swift-jinja that CoreMill calls.
+// A stand-in for the part of swift-jinja that CoreMill calls. `swift_jinja.py` renders, with its known differences.
 
 import Foundation
 import PythonBridge
@@ -21,10 +21,12 @@ public struct OrderedDictionary<Key: Hashable & Sendable, Value: Sendable>: Sequ
 
 public enum ObjectKey: Hashable, Sendable {
     case string(String)
+    case int(Int)
 
     public var stringValue: String {
         switch self {
         case .string(let key): key
+        case .int(let key): String(key)
         }
     }
 }
@@ -41,30 +43,62 @@ public enum Value: Sendable {
     case object(OrderedDictionary<ObjectKey, Value>)
     case function(@Sendable ([Value], [String: Value], Environment) throws -> Value)
 
+    public init(_ key: ObjectKey) {
+        switch key {
+        case .string(let text): self = .string(text)
+        case .int(let number): self = .int(number)
+        }
+    }
+
+    public var isNull: Bool { if case .null = self { true } else { false } }
+
+    public var isUndefined: Bool { if case .undefined = self { true } else { false } }
+
+    public var isTruthy: Bool {
+        switch self {
+        case .null, .undefined: false
+        case .boolean(let value): value
+        case .int(let value): value != 0
+        case .double(let value): value != 0
+        case .string(let text): !text.isEmpty
+        case .array(let items): !items.isEmpty
+        case .object(let pairs): pairs.contains { _ in true }
+        case .function: true
+        }
+    }
+
     fileprivate var sent: [Any] {
         switch self {
-        case .null, .undefined: ["null", NSNull()]
+        case .null: ["null", NSNull()]
+        case .undefined: ["undefined", NSNull()]
         case .boolean(let value): ["boolean", value]
         case .int(let value): ["int", value]
         case .double(let value): ["double", String(value)]
-        case .string(let value): ["string", value]
+        case .string(let value): ["string", " " + value]
         case .array(let values): ["array", values.map(\.sent)]
-        case .object(let pairs): ["object", pairs.map { [$0.key.stringValue, $0.value.sent] as [Any] }]
+        case .object(let pairs): ["object", pairs.map { [Value($0.key).sent, $0.value.sent] as [Any] }]
         case .function: ["function", NSNull()]
         }
     }
+
+    private var key: ObjectKey {
+        if case .int(let number) = self { .int(number) } else { .string(text) }
+    }
+
+    fileprivate var text: String { if case .string(let text) = self { text } else { "" } }
 
     fileprivate init(received: Any) {
         let (kind, content) = ((received as? [Any])?.first as? String, (received as? [Any])?.last)
         switch kind {
         case "boolean": self = .boolean(content as? Bool ?? false)
         case "int": self = .int(content as? Int ?? 0)
-        case "double": self = .double(content as? Double ?? 0)
-        case "string": self = .string(content as? String ?? "")
+        case "double": self = .double(Double(content as? String ?? "") ?? 0)
+        case "string": self = .string(String(decoding: (content as? String ?? "").utf8.dropFirst(), as: UTF8.self))
+        case "undefined": self = .undefined
         case "array": self = .array((content as? [Any] ?? []).map(Value.init(received:)))
         case "object":
             let pairs = (content as? [[Any]] ?? []).map {
-                (ObjectKey.string($0[0] as? String ?? ""), Value(received: $0[1]))
+                (Value(received: $0[0]).key, Value(received: $0[1]))
             }
             self = .object(OrderedDictionary(pairs) { $1 })
         default: self = .null
@@ -90,8 +124,9 @@ public struct Template: Sendable {
     }
 
     public func render(_ context: [String: Value], environment: Environment? = nil) throws -> String {
+        let variables: [[Any]] = context.map { [Value.string($0.key).sent, $0.value.sent] }
         let arguments: PythonBridge.Fields = [
-            "template": source, "context": ["object", context.map { [$0.key, $0.value.sent] as [Any] }] as [Any],
+            "template": source, "context": ["object", variables] as [Any],
             "trim": options.trimBlocks, "lstrip": options.lstripBlocks,
         ]
         let reply = try PythonBridge.shared.call("render", arguments) { question in
@@ -105,6 +140,6 @@ public struct Template: Sendable {
                 return ["error": "\(error)"]
             }
         }
-        return reply.value as? String ?? ""
+        return Value(received: reply.value).text
     }
 }

@@ -3,19 +3,22 @@
 import itertools
 import json
 import os
-import re
 import sys
 import zlib
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # The replies get a descriptor of their own, so that nothing which prints can spoil them.
 REPLIES = os.fdopen(os.dup(1), "wb")
 os.dup2(2, 1)
 
-import jinja2.sandbox  # noqa: E402
+sys.dont_write_bytecode = True  # SwiftPM warns of a folder among a target's sources
+
+import jinja2  # noqa: E402
 import numpy as np  # noqa: E402
+import swift_jinja  # noqa: E402
+
+sys.dont_write_bytecode = False
 
 import coremill  # noqa: E402
 
@@ -89,25 +92,33 @@ def deflated_size(data: list[int]) -> int:
 def from_swift(value: Any, name: str = "") -> Any:
     """Swift sends [kind, content], as its JSON keeps neither a key's place nor the kind of a number."""
     kind, content = value
-    if kind == "function":
-        return lambda *arguments, **keywords: ask(name, arguments, keywords)
-    if kind == "object":
-        return {key: from_swift(item, key) for key, item in content}
-    return (
-        [from_swift(item) for item in content]
-        if kind == "array"
-        else float(content)
-        if kind == "double"
-        else content
-    )
+    match kind:
+        case "function":
+            return lambda *arguments, **keywords: ask(name, arguments, keywords)
+        case "object":
+            return {from_swift(key): from_swift(item, from_swift(key)) for key, item in content}
+        case "array":
+            return [from_swift(item) for item in content]
+        case "undefined":
+            return jinja2.Undefined()
+        case "string":
+            return content[1:]
+    return float(content) if kind == "double" else content
 
 
 def to_swift(value: Any) -> Any:
+    """A string gets a first character, as Foundation would drop a byte-order mark there."""
+    if isinstance(value, jinja2.Undefined):
+        return ["undefined", None]
+    if isinstance(value, str):
+        return ["string", f" {value}"]
     if isinstance(value, dict):
-        return ["object", [[key, to_swift(item)] for key, item in value.items()]]
-    if isinstance(value, list | tuple):
+        return ["object", [[to_swift(key), to_swift(item)] for key, item in value.items()]]
+    if isinstance(value, Iterable):
         return ["array", [to_swift(item) for item in value]]
-    kind = {bool: "boolean", int: "int", float: "double", str: "string"}.get(type(value), "null")
+    if isinstance(value, float):
+        return ["double", repr(value)]
+    kind = {bool: "boolean", int: "int"}.get(type(value), "null")
     return [kind, None if kind == "null" else value]
 
 
@@ -119,27 +130,8 @@ def ask(function: str, arguments: Any, keywords: Any) -> Any:
     return from_swift(answer["value"])
 
 
-def refuse(message: str) -> None:
-    raise ValueError(message)
-
-
-def render(template: str, context: Any, trim: bool, lstrip: bool) -> str:
-    """As swift-jinja: `tojson` is compact and sorted, unless the context has a function of that name."""
-    values = from_swift(context)
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=trim, lstrip_blocks=lstrip, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **_: json.dumps(
-        value, sort_keys=True, separators=(",", ":")
-    )
-    environment.filters |= {name: value for name, value in values.items() if callable(value)}
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
-    source = re.sub(
-        r"(\{%-?\s*)(end)?generation", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), template
-    )
-    return environment.from_string(source).render(values)
+def render(template: str, context: Any, trim: bool, lstrip: bool) -> Any:
+    return to_swift(swift_jinja.render(template, from_swift(context), trim, lstrip))
 
 
 CALLS: dict[str, Callable[..., Any]] = {

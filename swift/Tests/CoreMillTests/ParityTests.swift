@@ -67,7 +67,11 @@ struct ParityTests {
         try table.seek(toOffset: 1000)
         try table.write(contentsOf: Data(count: 15_000))
         #expect(try await !load(folder).selfTest().passed)
-        await expectRefusal("--self-test") { try await load("anemll").selfTest() }
+    }
+
+    @Test func selfTestIsRefusedWhereNoneIsStored() async throws {
+        let folder = try Fixtures.copy("anemll", replacing: #"_test":"#, with: #"_unused":"#)
+        await expectRefusal("no self-test") { try await load(folder).selfTest() }
     }
 
     #if !(os(macOS) && arch(x86_64))

@@ -18,6 +18,7 @@ from coremill.builder.reading import locate_checkpoint, open_checkpoint
 from coremill.bundle import open_runner
 from coremill.checks.verification.reference.adapter_weights import merge_adapter
 from coremill.checks.verification.reference.quirks import Quirks
+from coremill.formats.templates.normal_form import normalised
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     edit_json,
@@ -238,6 +239,6 @@ def test_an_adapters_own_tokenizer_template_and_end_token_are_used(tiny_llama, t
     coremill.convert(tiny_llama[0], tmp_path / "out", adapter=tmp_path / "lora", context=48)
     runner = open_runner(tmp_path / "out")
     assert runner.manifest.text.end_ids == (2, tokenizer.eos_token_id)
-    assert runner.manifest.text.chat_template == (template or CHAT_TEMPLATE)
+    assert runner.manifest.text.chat_template == normalised(template or CHAT_TEMPLATE)
     assert runner.tokenizer.has_token[tokenizer.eos_token_id]
     assert coremill.verify(tmp_path / "out", engine="portable").passed

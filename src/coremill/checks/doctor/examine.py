@@ -16,10 +16,13 @@ import msgspec
 from coremill.checks.doctor import trial as worker
 from coremill.checks.doctor.results import Checkup, Examination, Trial, recommend
 from coremill.engines import COMPUTE_UNITS, apple
+from coremill.errors import CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import damaged_files
 from coremill.formats.opening import find_bundle
 from coremill.registry import find_pipeline
+from coremill.runtime.prompt_test import prompt_faults
+from coremill.runtime.tokenizer import Tokenizer
 from coremill.utils import progress
 from coremill.utils.files import PathLike
 from coremill.version import VERSION
@@ -81,6 +84,19 @@ def _describe_bundle(manifest: Manifest, damaged: list[str]) -> dict[str, str]:
     }
 
 
+def _check_prompts(folder: Path, manifest: Manifest, checkup: Checkup) -> None:
+    """Replay the self-test's prompts. No compute unit has a part in them, so they need no trial."""
+    if (test := manifest.text.prompt_test) is None:
+        return
+    try:
+        faults = prompt_faults(Tokenizer(folder, manifest), test)
+    except CoremillError as error:
+        faults = (str(error),)
+    checkup.prompt_faults = tuple(without_paths(fault, folder) for fault in faults)
+    counts = f"{len(test.texts)} texts and {len(test.conversations)} conversations"
+    checkup.facts["Prompts"] = f"{'FAILED' if faults else 'passed'}, on {counts}"
+
+
 def _run_trial(folder: Path, name: str, scratch: Path, timeout: float) -> Trial:
     command = [sys.executable, "-P", "-m", worker.__name__, str(folder), name, str(scratch)]
     cause = None
@@ -105,6 +121,7 @@ def _check(title: str, path: PathLike, names: tuple[str, ...], timeout: float) -
     folder, manifest = find_bundle(path)
     damaged = damaged_files(folder, manifest)
     checkup = Checkup(title, _describe_bundle(manifest, damaged), damaged)
+    _check_prompts(folder, manifest, checkup)
     with tempfile.TemporaryDirectory() as scratch:
         for name in progress.track(f"Trying: {title}", (worker.REFERENCE, *names)):
             checkup.trials.append(_run_trial(folder, name, Path(scratch), timeout))

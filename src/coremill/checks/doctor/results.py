@@ -41,11 +41,12 @@ class Checkup(msgspec.Struct):
     facts: dict[str, str]
     damaged: list[str]
     trials: list[Trial] = []
+    prompt_faults: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
-        """Whether no file is damaged and no trial failed."""
-        return not self.damaged and not any(trial.fault for trial in self.trials)
+        """Whether no file is damaged, every prompt is right, and no trial failed."""
+        return not self.damaged and not self.prompt_faults and not any(trial.fault for trial in self.trials)
 
     @property
     def sound_units(self) -> list[Trial]:
@@ -118,13 +119,17 @@ def _section(checkup: Checkup, with_facts: bool) -> list[str]:
         f"### {checkup.title}",
         _list(f"{key}: {value}" for key, value in checkup.facts.items() if with_facts),
         _table([_HEADINGS, *map(_row, checkup.trials)]) if checkup.trials else "",
-        _list([*checkup.damaged, *findings]),
+        _list([*checkup.damaged, *checkup.prompt_faults, *findings]),
     ]
 
 
 def _advice(found: Examination) -> str:
     if any(checkup.damaged for checkup in found.checkups):
         return "Files differ from those that were converted. Unless you edited them, download or convert it again."
+    if any(checkup.prompt_faults for checkup in found.checkups):
+        return (
+            "The tokenizer or the chat template gives other ids than at conversion. Convert the model again."
+        )
     if found.recommended:
         return f'Recommended: `compute_units="{found.recommended}"`.'
     if any(trial.name in COMPUTE_UNITS for checkup in found.checkups for trial in checkup.trials):

@@ -154,6 +154,31 @@ class SamplingDefaults(Record, frozen=True):
     repetition_penalty: float | None = None
 
 
+class TextProbe(Record, frozen=True):
+    """A text, its ids with nothing added, and their decoding with special tokens."""
+
+    name: str
+    text: str
+    ids: tuple[Index, ...]
+    decoded: str
+
+
+class ConversationProbe(Record, frozen=True):
+    """The chat template's variables, and the ids of what it renders for them."""
+
+    name: str
+    variables: str  # a JSON object as text, since many decoders lose the order of its members
+    ids: tuple[Index, ...]
+
+
+class PromptTest(Record, frozen=True):
+    """Reference ids with which a host checks its tokenizer and its rendering of the chat template."""
+
+    date: str  # what `strftime_now` formats, in ISO 8601 with no zone
+    texts: tuple[TextProbe, ...]
+    conversations: tuple[ConversationProbe, ...]
+
+
 class TextSettings(Record, frozen=True):
     """The tokenizer, chat template and special tokens."""
 
@@ -166,6 +191,7 @@ class TextSettings(Record, frozen=True):
     call_format: str | None = None  # how the model writes tool calls
     thinking_format: str | None = None
     template_ids: tuple[Index, ...] | None = None  # added tokens that a user's text must not spell
+    prompt_test: PromptTest | None = None
 
 
 class CompressedEntry(Record, frozen=True):

@@ -5,8 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from coremill.errors import CoremillError
-from coremill.formats.manifest import Manifest
+from coremill.errors import CoremillError, warn
+from coremill.formats.manifest import Manifest, TextSettings
+from coremill.formats.templates.normal_form import normalised
+from coremill.runtime.prompt_test import conversation_faults, record_prompts
 from coremill.runtime.tokenizer import Tokenizer
 
 # For each format, the strings that identify it in a chat template. The first format that matches is taken.
@@ -51,13 +53,31 @@ def _turn_end(tokenizer: Tokenizer, vocabulary: int) -> list[int]:
     return sorted(found, key=lambda id: -len(tokenizer.added[id]))[:1]
 
 
+def _for_other_hosts(text: TextSettings, tokenizer: Tokenizer) -> TextSettings:
+    """Add the self-test's prompts, whose ids come from the original template, and normalise that template."""
+    test = record_prompts(tokenizer)
+    template = text.chat_template and normalised(text.chat_template)
+    if template and not any(conversation_faults(tokenizer.with_template(template), test)):
+        return replace(text, chat_template=template, prompt_test=test)
+    if test.conversations:
+        warn(
+            "The chat template cannot be normalised, so it is stored as it is, and Swift may render it "
+            "differently. Run the self-test in your app."
+        )
+    return replace(text, prompt_test=test)
+
+
 def describe(folder: Path, manifest: Manifest) -> Manifest:
-    """Return the manifest with its reply formats, the token that ends a turn, and the template's own tokens."""
+    """Return the manifest with its reply formats, end tokens, template tokens, normalised template and prompt test."""
     text = replace(manifest.text, **reply_formats(manifest.text.chat_template or ""))
     if text.tokenizer is not None:
         tokenizer = Tokenizer(folder, manifest)
         end_ids = tuple(sorted({*text.end_ids, *_turn_end(tokenizer, manifest.vocabulary)}))
         text = replace(text, end_ids=end_ids, template_ids=tokenizer.find_template_ids())
+        if (
+            manifest.source.model
+        ):  # another tool's bundle is described each time it is loaded, and stores nothing
+            text = _for_other_hosts(text, tokenizer)
     return replace(manifest, text=text)
 
 

@@ -84,26 +84,17 @@ extension JSONValue: Equatable, CustomStringConvertible {
     public static func == (left: JSONValue, right: JSONValue) -> Bool { left.description == right.description }
 
     /// The JSON text, spaced as Python writes it. That is the form which models were trained on.
-    public var description: String { text(indent: nil, level: 0) }
-
-    func text(indent: Int?, level: Int) -> String {
-        func list(_ items: [String], _ open: String, _ close: String) -> String {
-            guard let indent, !items.isEmpty else { return open + items.joined(separator: ", ") + close }
-            let (outer, step) = (
-                "\n" + String(repeating: " ", count: indent * level), String(repeating: " ", count: indent)
-            )
-            return open + outer + step + items.joined(separator: "," + outer + step) + outer + close
-        }
+    public var description: String {
         switch self {
         case .null: return "null"
         case .bool(let value): return String(value)
         case .integer(let value): return String(value)
         case .number(let value): return value.isFinite ? String(value) : "null"
         case .string(let text): return "\"" + text.unicodeScalars.map(Self.escaped).joined() + "\""
-        case .array(let items): return list(items.map { $0.text(indent: indent, level: level + 1) }, "[", "]")
+        case .array(let items): return "[\(items.map(\.description).joined(separator: ", "))]"
         case .object(let members):
-            return list(
-                members.map { "\(Self.string($0.key)): \($0.value.text(indent: indent, level: level + 1))" }, "{", "}")
+            let pairs: [String] = members.map { "\(Self.string($0.key)): \($0.value)" }
+            return "{\(pairs.joined(separator: ", "))}"
         }
     }
 

@@ -113,6 +113,7 @@ struct Manifest: Decodable, Sendable {
         let callFormat, thinkingFormat: String?
         /// Added tokens that the chat template writes, and that a user's text must not spell.
         let templateIDs: [Int]?
+        let promptTest: PromptTest?
 
         enum CodingKeys: String, CodingKey {
             case tokenizer, sampling
@@ -123,6 +124,7 @@ struct Manifest: Decodable, Sendable {
             case callFormat = "call_format"
             case thinkingFormat = "thinking_format"
             case templateIDs = "template_ids"
+            case promptTest = "prompt_test"
         }
     }
 

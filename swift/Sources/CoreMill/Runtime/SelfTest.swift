@@ -1,25 +1,30 @@
 import Foundation
 
-/// How near this device comes to the logits that the bundle's self-test expects.
+/// How near this device comes to the ids and logits that the bundle's self-test expects.
 public struct SelfTestResult: Sendable {
     /// The RMS error of the top logits, for each probed token. It is infinite where a logit is not finite.
+    /// There are none if the bundle stores no logits, as an embedder does.
     public let errors: [Double]
     /// The most that an error may be.
     public let tolerance: Double
+    /// A sentence for each text or conversation that does not get Python's ids.
+    public let promptFaults: [String]
 
-    /// Whether every error is within the tolerance.
-    public var passed: Bool { errors.allSatisfy { $0 <= tolerance } }
+    /// Whether every error is within the tolerance, and every prompt is right.
+    public var passed: Bool { promptFaults.isEmpty && errors.allSatisfy { $0 <= tolerance } }
 }
 
 extension ModelBundle {
-    /// Replays the probe that `coremill convert --self-test` stored, to show whether this device runs the model right.
+    /// Replays the probes that `coremill convert` stored, to show whether this device makes the right prompts and logits.
     public func selfTest() async throws -> SelfTestResult {
         if let routes = manifest.routes {
             var results: [SelfTestResult] = []
             for route in routes { results.append(try await model(of: route).selfTest()) }
             if let result = results.first(where: { !$0.passed }) ?? results.last { return result }
         }
+        let promptFaults = try manifest.text.promptTest?.faults(of: neededTokenizer())
         guard let test = manifest.selfTest else {
+            if let promptFaults { return SelfTestResult(errors: [], tolerance: .infinity, promptFaults: promptFaults) }
             throw CoreMillError.unsupported("This bundle has no self-test. Convert it with --self-test.")
         }
         let known = 0..<manifest.vocabulary
@@ -39,7 +44,7 @@ extension ModelBundle {
                 let isFinite = session.logits.areAllBelow(.infinity, inMagnitude: true)
                 errors.append(isFinite ? (squares.reduce(0, +) / Double(squares.count)).squareRoot() : .infinity)
             }
-            return SelfTestResult(errors: errors, tolerance: test.tolerance)
+            return SelfTestResult(errors: errors, tolerance: test.tolerance, promptFaults: promptFaults ?? [])
         }
     }
 }

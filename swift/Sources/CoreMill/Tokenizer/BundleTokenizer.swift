@@ -11,7 +11,7 @@ struct PromptMarkup {
 /// A bundle's own tokenizer and chat template.
 final class BundleTokenizer: TextTokenizer {
     private let backend: TokenizerBackend
-    private let template: Result<ChatTemplate, any Error>
+    let template: Result<ChatTemplate, any Error>
     private let marks: Marks
     private let markIDs: HiddenTokens
     private let replyMarks: [String]

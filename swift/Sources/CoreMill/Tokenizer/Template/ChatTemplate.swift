@@ -1,14 +1,16 @@
+import Foundation
 import Jinja
 
-/// A model's chat template, rendered by swift-jinja with the settings that transformers gives it.
+/// A model's chat template, rendered by swift-jinja with the settings and helpers that transformers gives it.
 struct ChatTemplate {
-    let source: String
     private let template: Template
     private let specialTokens: [String: String]
 
     init(_ source: String, specialTokens: [String: String]) throws {
-        (self.source, self.specialTokens) = (source, specialTokens)
-        template = try Self.failing { try Template(source, with: .init(lstripBlocks: true, trimBlocks: true)) }
+        self.specialTokens = specialTokens
+        // Stripping lines also turns separators such as U+2028 into newlines. A normalised template has no line to strip.
+        let hasLines = source.utf8.contains(UInt8(ascii: "\n")) || source.utf8.first != UInt8(ascii: "{")
+        template = try Self.failing { try Template(source, with: .init(lstripBlocks: hasLines, trimBlocks: true)) }
     }
 
     private static func failing<Result>(_ work: () throws -> Result) throws -> Result {
@@ -17,18 +19,18 @@ struct ChatTemplate {
         }
     }
 
-    func render(messages: [JSONValue], tools: [JSONValue], variables: [String: JSONValue]) throws -> String {
-        var context: [String: Value] = ["documents": .null, "add_generation_prompt": .boolean(true)]
+    /// Renders a conversation. `date` is what the template takes for the present.
+    func render(
+        messages: [JSONValue], tools: [JSONValue], variables: [String: JSONValue], date: TemplateDate = .now
+    ) throws -> String {
+        var context = TemplateFunctions.all
+        context["strftime_now"] = .function { values, _, _ in .string(date.formatted(values.first?.pythonText ?? "")) }
+        context["documents"] = Value.null
+        context["add_generation_prompt"] = .boolean(true)
         context.merge(specialTokens.mapValues(Value.string)) { $1 }
         context.merge(variables.mapValues(Value.init(json:))) { $1 }
         context["messages"] = .array(messages.map(Value.init(json:)))
         context["tools"] = tools.isEmpty ? Value.null : .array(tools.map(Value.init(json:)))
-        // swift-jinja's own sorts the keys and leaves out the spaces, which is not what models were trained on.
-        context["tojson"] = .function { values, keywords, _ in
-            var indent: Int?
-            if case .int(let spaces)? = keywords["indent"] { indent = min(max(spaces, 0), 16) }
-            return .string((values.first?.json ?? .null).text(indent: indent, level: 0))
-        }
         return try Self.failing { try template.render(context) }
     }
 }
@@ -45,18 +47,6 @@ extension Value {
         case .object(let members):
             let pairs = members.map { (ObjectKey.string($0.key), Value(json: $0.value)) }
             self = .object(OrderedDictionary<ObjectKey, Value>(pairs, uniquingKeysWith: { $1 }))
-        }
-    }
-
-    fileprivate var json: JSONValue {
-        switch self {
-        case .boolean(let value): .bool(value)
-        case .int(let value): .integer(value)
-        case .double(let value): .number(value)
-        case .string(let text): .string(text)
-        case .array(let items): .array(items.map(\.json))
-        case .object(let members): .object(members.map { ($0.key.stringValue, $0.value.json) })
-        default: .null
         }
     }
 }
