@@ -58,7 +58,7 @@ MISREAD = {
 # The stand-in for swift-jinja renders these rightly as they are.
 OTHERS = {
     "loop-scope": "{% set a = 0 %}{% for x in [1, 0] %}{% if x %}{% set a = 5 %}{% endif %}{{ a }}{% endfor %}{{ a }}",
-    "precedence": "{{ 2 * odd | length }} {{ -1 | abs }} {{ 1 + 2 is even }} "
+    "precedence": "{{ 2 * odd | length }} {{ -1 | abs }} {{ 1 ~ 2 is even }} "
     "{{ 5 - (2 - 1) }} {{ 3 > 2 > 1 }} {{ 1e3 }}",
     "conditions": "{{ (1 if yes else 2) if (missing is defined) else (not (yes and nothing) or 0) }}{{ 1 if null }}",
     "slices": "{{ spec.a[1:] }}{{ spec.a[::-1] }}{{ spec.a[:-1] }}{{ spec.a.0 }}{{ {'a': {'b': 1}}.a.b }}",

@@ -1,7 +1,7 @@
 """Jinja2, changed to have the known differences of swift-jinja 2.4.2.
 
-A template that renders rightly here has not leaned on those. Two are not copied: there, what a loop's pass sets
-lasts into the next, and strings are compared and cut as graphemes.
+A template that renders rightly here has not leaned on those. Some are not copied: there, what a loop's pass sets
+lasts into the next, strings are compared and cut as graphemes, and a boolean is no number.
 """
 
 import json
@@ -144,6 +144,7 @@ FILTERS = {
     ),
     "tojson": lambda value, **_: json.dumps(value, sort_keys=True, separators=(",", ":")),
 }
+GLOBALS = {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
 TESTS = {
     "iterable": lambda value: isinstance(value, str | list | tuple | dict),
     "sequence": lambda value: isinstance(value, str | list | tuple),
@@ -164,13 +165,11 @@ def compiled(source: str, functions: frozenset[str]) -> Template:
     replaced = {name: variable(name) for name in functions}
     environment.filters |= FILTERS | replaced
     environment.tests |= TESTS | replaced
-    environment.globals.update(
-        raise_exception=refuse, strftime_now=lambda form: datetime.now().strftime(form)
-    )
     tree = Differences().visit(environment.parse("".join(translated(source))))
     return environment.from_string(tree.set_lineno(1).set_environment(environment))
 
 
 def render(template: str, variables: dict[str, Any], trim: bool = True, lstrip: bool = True) -> str:
+    """Render a template. A variable cannot replace one of the library's global functions."""
     functions = frozenset(name for name, value in variables.items() if callable(value))
-    return compiled(stripped(template, trim, lstrip), functions).render(variables)
+    return compiled(stripped(template, trim, lstrip), functions).render(variables | GLOBALS)

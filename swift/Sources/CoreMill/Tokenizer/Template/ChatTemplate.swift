@@ -10,7 +10,9 @@ struct ChatTemplate {
         self.specialTokens = specialTokens
         // Stripping lines also turns separators such as U+2028 into newlines. A normalised template has no line to strip.
         let hasLines = source.utf8.contains(UInt8(ascii: "\n")) || source.utf8.first != UInt8(ascii: "{")
-        template = try Self.failing { try Template(source, with: .init(lstripBlocks: hasLines, trimBlocks: true)) }
+        // A variable cannot replace one of swift-jinja's globals, but a statement can. Its newline is trimmed.
+        let whole = "{% set strftime_now = coremill_strftime %}\n" + source
+        template = try Self.failing { try Template(whole, with: .init(lstripBlocks: hasLines, trimBlocks: true)) }
     }
 
     private static func failing<Result>(_ work: () throws -> Result) throws -> Result {
@@ -24,7 +26,9 @@ struct ChatTemplate {
         messages: [JSONValue], tools: [JSONValue], variables: [String: JSONValue], date: TemplateDate = .now
     ) throws -> String {
         var context = TemplateFunctions.all
-        context["strftime_now"] = .function { values, _, _ in .string(date.formatted(values.first?.pythonText ?? "")) }
+        context["coremill_strftime"] = .function { values, _, _ in
+            .string(date.formatted(values.first?.pythonText ?? ""))
+        }
         context["documents"] = Value.null
         context["add_generation_prompt"] = .boolean(true)
         context.merge(specialTokens.mapValues(Value.string)) { $1 }
