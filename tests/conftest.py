@@ -20,6 +20,7 @@ import pytest
 
 import coremill
 from tests.support.as_a_mac import stand_in
+from tests.support.converting import convert_plain
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -105,7 +106,7 @@ def llama_folder(tiny_llama, tmp_path):
 def tiny_bundle(tiny_llama, tmp_path_factory):
     """Context 96, blocks of 8, two chunks. Do not change it: `bundle_folder` is a copy for that."""
     path = tmp_path_factory.mktemp("tiny-bundle") / "bundle"
-    coremill.convert(tiny_llama[0], path, context=96, batch=8, chunks=2)
+    convert_plain(tiny_llama[0], path, context=96, batch=8, chunks=2)
     return path
 
 
@@ -128,7 +129,7 @@ def smollm2():
 def anemll_bundle(tiny_llama, tmp_path_factory):
     """Context 96, blocks of 8, two chunks. Do not change it: `published` is a copy for that."""
     path = tmp_path_factory.mktemp("anemll") / "bundle"
-    coremill.convert(tiny_llama[0], path, layout="anemll", context=96, batch=8, chunks=2)
+    convert_plain(tiny_llama[0], path, layout="anemll", context=96, batch=8, chunks=2)
     return path
 
 
@@ -152,7 +153,7 @@ def d1a(tmp_path_factory):
 def pointer_bundle(d1a, tmp_path_factory):
     """One package, a context of 160, and 3 questions of 4 options in a pass."""
     path = tmp_path_factory.mktemp("pointer") / "bundle"
-    coremill.convert(d1a.folder, path, context=160, max_questions=3, max_options=4)
+    convert_plain(d1a.folder, path, context=160, max_questions=3, max_options=4)
     return path
 
 
@@ -175,7 +176,7 @@ def original_asr(asr, tmp_path_factory):
 @pytest.fixture(scope="session")
 def asr_bundle(original_asr, tmp_path_factory):
     path = tmp_path_factory.mktemp("asr-bundle") / "bundle"
-    coremill.convert(original_asr, path, context=512)
+    convert_plain(original_asr, path, context=512)
     return path
 
 
@@ -191,7 +192,7 @@ def mega_release(tmp_path_factory):
 @pytest.fixture(scope="session")
 def mega_bundle(mega_release, tmp_path_factory):
     path = tmp_path_factory.mktemp("mega-bundle") / "mega"
-    return coremill.convert(mega_release[0], path, context=128, fit_range=False, self_test=True).path
+    return convert_plain(mega_release[0], path, context=128, fit_range=False, self_test=True).path
 
 
 @pytest.fixture(scope="session")
@@ -207,7 +208,7 @@ def whisper(tmp_path_factory):
 def whisper_bundle(whisper, tmp_path_factory):
     """A window of 2 s, a context of 96, blocks of 16, two chunks, and a self-test."""
     path = tmp_path_factory.mktemp("whisper-bundle") / "whisper"
-    return coremill.convert(whisper[0], path, batch=16, chunks=2, self_test=True).path
+    return convert_plain(whisper[0], path, batch=16, chunks=2, self_test=True).path
 
 
 @pytest.fixture(scope="session")
@@ -224,7 +225,7 @@ def plapre_bundles(plapre, tmp_path_factory):
     """By layout."""
     folder = tmp_path_factory.mktemp("plapre-bundles")
     for layout in ("native", "plapre"):
-        coremill.convert(plapre[0], folder / layout, layout=layout, context=96)
+        convert_plain(plapre[0], folder / layout, layout=layout, context=96)
     return {layout: folder / layout for layout in ("native", "plapre")}
 
 
@@ -239,7 +240,7 @@ def sound_sources(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sound_bundle(plapre, sound_sources, tmp_path_factory):
     path = tmp_path_factory.mktemp("sound-bundle") / "bundle"
-    coremill.convert(plapre[0], path, context=96, **sound_sources)
+    convert_plain(plapre[0], path, context=96, **sound_sources)
     return path
 
 
@@ -256,14 +257,14 @@ def tiny_qwen(tmp_path_factory):
 def qwen_bundle(tiny_qwen, tmp_path_factory):
     """Context 192, blocks of 20 (which end inside a sub-block), two chunks, up to 96 patches."""
     path = tmp_path_factory.mktemp("qwen-bundle") / "bundle"
-    coremill.convert(tiny_qwen[0], path, context=192, batch=20, chunks=2, patches=96)
+    convert_plain(tiny_qwen[0], path, context=192, batch=20, chunks=2, patches=96)
     return path
 
 
 @pytest.fixture(scope="session")
 def surya_bundle(tiny_qwen, tmp_path_factory):
     path = tmp_path_factory.mktemp("surya-bundle") / "bundle"
-    coremill.convert(tiny_qwen[0], path, layout="surya")
+    convert_plain(tiny_qwen[0], path, layout="surya")
     return path
 
 

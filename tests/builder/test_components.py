@@ -13,6 +13,7 @@ from coremill.conversion import job
 from coremill.formats.tensors import LazyTensor
 from coremill.runtime.step import Step
 from tests.support.apple import assert_apple_agrees_with_bundle
+from tests.support.converting import convert_plain
 
 WEIGHT = np.random.default_rng(0).standard_normal((6, 4)).astype(np.float32)
 
@@ -30,7 +31,7 @@ class TwoWays:
 
 def test_a_component_alone_makes_a_bundle(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "read_network", lambda checkpoint: Network(None, components=(TwoWays(),)))
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", precision="fp32")
+    convert_plain(tiny_llama[0], tmp_path / "bundle", precision="fp32")
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path)
     runner, rows = open_runner(tmp_path / "bundle", "portable"), np.linspace(-1, 1, 12).reshape(3, 4)
     outcome = runner.run("probe", Step.of_inputs({"rows": rows}))
@@ -39,4 +40,4 @@ def test_a_component_alone_makes_a_bundle(tiny_llama, tmp_path, monkeypatch):
     with pytest.raises(coremill.WrongTaskError, match="generates no tokens"):
         coremill.load(tmp_path / "bundle").generate("Hi")
     with pytest.raises(coremill.UnsupportedError, match="has no decoder"):
-        coremill.convert(tiny_llama[0], tmp_path / "other", layout="embeds")
+        convert_plain(tiny_llama[0], tmp_path / "other", layout="embeds")

@@ -10,6 +10,7 @@ import coremill
 from coremill.checks import evaluation
 from tests.support.checkpoints import save_tiny, save_tokenizer
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 TEXT = evaluation.sample_text()[:700]
 
@@ -17,8 +18,8 @@ TEXT = evaluation.sample_text()[:700]
 @pytest.fixture(scope="module")
 def bundles(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluated")
-    coremill.convert(tiny_llama[0], folder / "plain", context=300, batch=48)
-    coremill.convert(tiny_llama[0], folder / "small", context=400, lut=6)
+    convert_plain(tiny_llama[0], folder / "plain", context=300, batch=48)
+    convert_plain(tiny_llama[0], folder / "small", context=400, lut=6)
     return folder / "plain", folder / "small"
 
 
@@ -68,7 +69,7 @@ def test_a_long_text_is_read_in_stretches_that_lose_nothing(bundles):
 def test_what_cannot_be_compared_is_refused(bundles, pointer_bundle, tmp_path):
     save_tiny(tmp_path / "model")
     save_tokenizer(tmp_path / "model", ["<a>", "<b>", "<c>", "<d>"])
-    coremill.convert(tmp_path / "model", tmp_path / "other", context=32)
+    convert_plain(tmp_path / "model", tmp_path / "other", context=32)
     assert_refused(run("eval", bundles[0], tmp_path / "other"), "different tokens")
     assert_refused(run("eval", bundles[0], "--text", "a"), "at least two tokens")
     assert_refused(run("eval", bundles[0], "--against", tmp_path / "missing"), "does not exist")

@@ -14,12 +14,13 @@ import coremill
 from coremill import cli
 from coremill.utils.files import read_text_from
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 
 @pytest.fixture(scope="module")
 def embedder(tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("embedder") / "bundle"
-    return coremill.convert(tiny_llama[0], path, layout="embedding", pooling="mean", context=16).path
+    return convert_plain(tiny_llama[0], path, layout="embedding", pooling="mean", context=16).path
 
 
 def test_no_output_replaces_an_input(plapre_bundles, embedder, tmp_path):
@@ -52,7 +53,7 @@ def test_links_and_modes_are_kept(embedder, tmp_path, link):
 
 def test_a_replaced_bundle_stays_private(tiny_llama, bundle_folder):
     bundle_folder.chmod(0o700)
-    coremill.convert(tiny_llama[0], bundle_folder, context=16, force=True)
+    convert_plain(tiny_llama[0], bundle_folder, context=16, force=True)
     assert bundle_folder.stat().st_mode & 0o777 == 0o700
 
 

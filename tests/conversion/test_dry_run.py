@@ -6,6 +6,7 @@ import coremill
 from coremill.formats.tensors.safetensors_file import OpenFile
 from tests.support.checkpoints import edit_json
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.utils.test_hub import Hub, hub  # noqa: F401
 
 
@@ -13,10 +14,10 @@ def test_a_dry_run_foresees_the_bundle_and_reads_no_weight(llama_folder, tmp_pat
     edit_json(llama_folder / "config.json", tie_word_embeddings=True)  # so that the stored head is in doubt
     options = {"context": 32, "chunks": 2, "lut": 6}
     with pytest.warns(coremill.CoremillWarning, match="different head"):
-        real = coremill.convert(llama_folder, tmp_path / "bundle", **options)
+        real = convert_plain(llama_folder, tmp_path / "bundle", **options)
     offsets, read = [], OpenFile.read
     monkeypatch.setattr(OpenFile, "read", lambda self, at, count: offsets.append(at) or read(self, at, count))
-    dry = coremill.convert(llama_folder, tmp_path / "dry", dry_run=True, **options)
+    dry = convert_plain(llama_folder, tmp_path / "dry", dry_run=True, **options)
     assert (dry.sizes, dry.lint) == (real.sizes, real.lint)
     assert dry.layers == {"chunk_1.mlpackage": [0, 1], "chunk_2.mlpackage": [2]}
     assert max(offsets) == 8  # where the header starts
@@ -40,6 +41,6 @@ def test_a_dry_run_fetches_only_the_headers_of_a_hub_model(hub, tiny_llama, shar
     hub.files |= {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
     hub.RequestHandlerClass = RangedHub
     finished = hub.convert("tiny", "--dry-run", "--json")
-    assert finished.json["sizes"] == coremill.convert(tiny_llama[0], tmp_path / "x", dry_run=True).sizes
+    assert finished.json["sizes"] == convert_plain(tiny_llama[0], tmp_path / "x", dry_run=True).sizes
     assert not [name for name in hub.downloaded if name.endswith((".safetensors", ".bin"))]
     assert not list(tmp_path.glob("cache/**/*.safetensors"))

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-import coremill
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 SECRET = "unannounced"
 
@@ -26,7 +26,7 @@ def test_no_file_names_the_sources_folder(tiny_llama, tmp_path, layout):
     (source / "README.md").write_text(
         f"---\nlicense: mit\nbase_model: {source}\n---\nTuned on ~/{SECRET} work.csv"
     )
-    bundle = coremill.convert(source, tmp_path / "bundle", layout=layout, context=32, batch=8).path
+    bundle = convert_plain(source, tmp_path / "bundle", layout=layout, context=32, batch=8).path
     assert files_that_name(bundle, SECRET) == []
     assert "license: mit" in (bundle / "MODEL_CARD.md").read_text()
 
@@ -39,7 +39,7 @@ def test_adapters_routes_and_components_are_not_named_either(mega_bundle, sound_
 @pytest.mark.slow
 def test_verify_remembers_the_source_here_and_asks_for_it_elsewhere(llama_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "mine"))
-    moved = coremill.convert(llama_folder, tmp_path / "bundle", context=16).path.rename(tmp_path / "moved")
+    moved = convert_plain(llama_folder, tmp_path / "bundle", context=16).path.rename(tmp_path / "moved")
     assert run("verify", moved, "--json").json["reference"] == str(llama_folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
     assert_refused(run("verify", moved), "a local folder", "--against")
@@ -50,7 +50,7 @@ def test_only_real_licence_files_are_copied(llama_folder, tmp_path):
     for name in (*real, "license_key.txt", "notice-to-staff.docx", "LICENSE.key", "licenses.xlsx"):
         (llama_folder / name).write_text("terms")
     (llama_folder / "README.md").write_text("See https://example.org/a/b and and/or 1/2/3.")
-    coremill.convert(llama_folder, tmp_path / "bundle", context=16)
+    convert_plain(llama_folder, tmp_path / "bundle", context=16)
     assert set(files_that_name(tmp_path / "bundle", "terms")) == real
     assert "example.org" in (tmp_path / "bundle/MODEL_CARD.md").read_text()
     assert real <= json.loads((tmp_path / "bundle/coremill.json").read_text())["files"].keys()

@@ -12,6 +12,7 @@ from markdown_it import MarkdownIt
 import coremill
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.hub import TOKEN, imitation_hub
 
 
@@ -42,7 +43,7 @@ def python(hub, tmp_path):
 def bundle(llama_folder, tmp_path):
     edit_json(llama_folder / "tokenizer_config.json", name_or_path=str(llama_folder))
     (llama_folder / "README.md").write_text("---\nlicense: mit\n---\n")
-    coremill.convert(llama_folder, tmp_path / "bundle", context=64, lut=6)
+    convert_plain(llama_folder, tmp_path / "bundle", context=64, lut=6)
     (tmp_path / "bundle/notes.txt").write_text("mine")
     return tmp_path / "bundle"
 
@@ -79,7 +80,10 @@ def test_the_card_has_the_source_the_recipe_and_the_measured_loss(bundle, llama_
     said = run("publish", bundle, "owner/name", *flags).json
     card = ModelCard(said["card"])
     assert said["url"] is None and (card.data.license, card.data.base_model) == ("mit", "maker/model")
-    assert "coremill convert maker/model -o bundle --context 64 --lut 6\n" in card.text
+    assert (
+        "coremill convert maker/model -o bundle --context 64 --lut 6 --embedding-bits 16 --no-calibrate\n"
+        in card.text
+    )
     assert f"| {coremill.evaluate(bundle, text=text, against=llama_folder).kl:.4f} |" in card.text
     assert (
         'coremill.load("owner/name")' in card.text

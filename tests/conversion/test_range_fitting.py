@@ -9,6 +9,7 @@ from coremill.conversion.calibration import calibrate
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tokenizer, tiny_model
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 
 IDS = random_ids(30)
@@ -37,11 +38,11 @@ def test_a_residual_past_100000_needs_fit_range(tmp_path, cache):
     model = save_changed(tmp_path / "model", "llama-tied-biases", factors)
     assert residual_peak(model) > 100_000
     options = {"context": 40, "batch": 8, "chunks": 2, "cache": cache}
-    coremill.convert(tmp_path / "model", tmp_path / "plain", **options)
+    convert_plain(tmp_path / "model", tmp_path / "plain", **options)
     failed = run("verify", tmp_path / "plain", "--engine=fp16")
     assert failed.status == 1
     assert "not finite: layer_0_conv" in failed.out and "--fit-range" in failed.out
-    coremill.convert(tmp_path / "model", tmp_path / "fitted", fit_range=True, **options)
+    convert_plain(tmp_path / "model", tmp_path / "fitted", fit_range=True, **options)
     assert_close(
         coremill.load(tmp_path / "fitted", "fp16").logits(IDS, 11), reference_logits(model, IDS)[11:]
     )
@@ -55,9 +56,9 @@ def test_gemma_3_is_fitted_by_default_also_inside_its_blocks(tmp_path):
         "layers.1.mlp.up_proj.weight": 2**15,  # overflows before a norm, and never reaches the residual
     }
     model = save_changed(tmp_path / "model", "gemma3", factors)
-    coremill.convert(tmp_path / "model", tmp_path / "bundle", context=40, batch=8, lut=8)
+    convert_plain(tmp_path / "model", tmp_path / "bundle", context=40, batch=8, lut=8)
     assert coremill.verify(tmp_path / "bundle", engine="fp16").passed
-    coremill.convert(tmp_path / "model", tmp_path / "plain", context=40, fit_range=False)
+    convert_plain(tmp_path / "model", tmp_path / "plain", context=40, fit_range=False)
     assert not np.isfinite(coremill.load(tmp_path / "plain", "fp16").logits(IDS)).all()
     assert residual_peak(model) > 65504
 
@@ -67,7 +68,7 @@ def test_values_that_would_be_subnormal_are_raised(tmp_path):
     model = save_changed(tmp_path / "model", "llama", factors | {"layers.0.mlp.down_proj.weight": 2**16})
     errors = {}
     for fit in (False, True):
-        coremill.convert(tmp_path / "model", tmp_path / str(fit), context=40, fit_range=fit)
+        convert_plain(tmp_path / "model", tmp_path / str(fit), context=40, fit_range=fit)
         errors[fit] = worst_error(
             coremill.load(tmp_path / str(fit), "ane-sim").logits(IDS), reference_logits(model, IDS)
         )
@@ -95,7 +96,7 @@ def test_any_scales_leave_the_function_unchanged(tmp_path, monkeypatch, row):
     monkeypatch.setattr(calibrate, "fit_ranges", draw_scales)
     model = save_changed(tmp_path / "model", row, {})
     options = {"context": 40, "batch": 8, "chunks": 2, "cache": "io", "precision": "fp32"}
-    assert coremill.convert(tmp_path / "model", tmp_path / "bundle", fit_range=True, **options).remarks
+    assert convert_plain(tmp_path / "model", tmp_path / "bundle", fit_range=True, **options).remarks
     assert_close(
         coremill.load(tmp_path / "bundle").logits(IDS, 11), reference_logits(model, IDS)[11:], limit=1e-4
     )

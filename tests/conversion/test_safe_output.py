@@ -13,6 +13,7 @@ from coremill.conversion import job
 from coremill.utils import atomic
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 
 def contents(folder):
@@ -79,7 +80,7 @@ KILLED_IN = """
 import importlib, os, signal, sys
 import coremill
 setattr(importlib.import_module(sys.argv[3]), sys.argv[4], lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
-coremill.convert(sys.argv[1], sys.argv[2], context=33, force=True)
+convert_plain(sys.argv[1], sys.argv[2], context=33, force=True)
 """
 
 
@@ -100,7 +101,7 @@ def test_a_killed_run_leaves_a_whole_bundle_and_the_next_run_clears_up(
     bundle = coremill.load(bundle_folder)
     assert (bundle.context, bundle.logits([5]).shape) == (context, (1, 277))
     assert len(list(bundle_folder.parent.iterdir())) == 2
-    coremill.convert(tiny_llama[0], bundle_folder, force=True)
+    convert_plain(tiny_llama[0], bundle_folder, force=True)
     assert list(bundle_folder.parent.iterdir()) == [bundle_folder]
 
 
@@ -118,7 +119,7 @@ def test_force_replaces_only_what_was_written(tiny_llama, bundle_folder, tmp_pat
     own = add_own_files(bundle_folder)
     (bundle_folder / "chunk_2.mlmodelc").mkdir()
     for target in (bundle_folder, tmp_path / "fresh"):
-        coremill.convert(tiny_llama[0], target, context=33, force=True)
+        convert_plain(tiny_llama[0], target, context=33, force=True)
     assert contents(bundle_folder) == contents(tmp_path / "fresh") | own
     assert not list(bundle_folder.glob("chunk_2*")) and not list(bundle_folder.glob(".*partial*"))
 

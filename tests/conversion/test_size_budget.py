@@ -13,6 +13,7 @@ from coremill.bundle import open_runner
 from coremill.utils.files import size_on_disk
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 1024}
@@ -32,7 +33,7 @@ def manifest_of(bundle):
 def test_the_whole_folder_fits_and_a_larger_one_loses_less(tied, tmp_path):
     ids, errors = random_ids(24, 1024), []
     for size in (0.8, 1.1, 1.5, 3.2):
-        summary = coremill.convert(tied[0], tmp_path / "bundle", context=32, max_size=size, force=True)
+        summary = convert_plain(tied[0], tmp_path / "bundle", context=32, max_size=size, force=True)
         assert 0.9 < size_on_disk(tmp_path / "bundle") / (size * 1e6) <= 1
         assert (
             f"to fit {size} MB" in summary.remarks[0]
@@ -50,9 +51,9 @@ def test_the_whole_folder_fits_and_a_larger_one_loses_less(tied, tmp_path):
 )
 def test_the_least_size_that_a_refusal_names_is_possible(llama_folder, tmp_path, options):
     with pytest.raises(coremill.OptionError, match="smallest possible") as refusal:
-        coremill.convert(llama_folder, tmp_path / "bundle", context=32, max_size=0.01, **options)
+        convert_plain(llama_folder, tmp_path / "bundle", context=32, max_size=0.01, **options)
     least = float(re.search(r"takes ([\d.]+) MB", str(refusal.value))[1])
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32, max_size=least, **options)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32, max_size=least, **options)
     assert size_on_disk(tmp_path / "bundle") <= least * 1e6
     assert_refused(
         run("convert", llama_folder, "-o", tmp_path / "b", "--max-size=1", "--lut=4"), "Leave out --lut"
@@ -83,7 +84,7 @@ def test_shared_rows_are_those_that_the_head_multiplies_by(tmp_path, options):
     """An odd width puts rows across bytes, and the last few rows would make a piece too short for the weight file."""
     shape = {"hidden_size": 20, "head_dim": 8, "num_hidden_layers": 1, "vocab_size": 16392}
     model = save_tiny(tmp_path / "model", **shape, tie_word_embeddings=True)
-    coremill.convert(tmp_path / "model", tmp_path / "bundle", context=32, share_embeddings=True, **options)
+    convert_plain(tmp_path / "model", tmp_path / "bundle", context=32, share_embeddings=True, **options)
     manifest = manifest_of(tmp_path / "bundle")
     assert len(manifest["tables"]["embeddings"]["pieces"]) == 2
     table = open_runner(tmp_path / "bundle").tables["embeddings"]
@@ -98,24 +99,24 @@ def test_shared_rows_are_those_that_the_head_multiplies_by(tmp_path, options):
 
 
 def test_todays_flags_keep_the_table_and_an_untied_head_is_not_shared(tied, tmp_path):
-    coremill.convert(tied[0], tmp_path / "plain", context=32, lut=4)
+    convert_plain(tied[0], tmp_path / "plain", context=32, lut=4)
     assert "file" in manifest_of(tmp_path / "plain")["tables"]["embeddings"]
     assert manifest_of(tmp_path / "plain")["tables"]["embeddings"]["file"] == "embeddings.safetensors"
 
     save_tiny(tmp_path / "model", vocab_size=280)
     edit_json(tmp_path / "model/config.json", tie_word_embeddings=True)
     with pytest.warns(coremill.CoremillWarning) as warned:
-        coremill.convert(tmp_path / "model", tmp_path / "untied", context=32, share_embeddings=True)
+        convert_plain(tmp_path / "model", tmp_path / "untied", context=32, share_embeddings=True)
     assert "not tied" in str(warned[-1].message) and (tmp_path / "untied/embeddings.safetensors").exists()
     edit_tensors(
         tmp_path / "model", lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()})
     )
-    coremill.convert(tmp_path / "model", tmp_path / "twice", context=32, share_embeddings=True)
+    convert_plain(tmp_path / "model", tmp_path / "twice", context=32, share_embeddings=True)
     assert not (tmp_path / "twice/embeddings.safetensors").exists()
 
 
 def test_a_piece_that_is_not_where_the_manifest_says_is_refused(tied, tmp_path):
-    coremill.convert(tied[0], tmp_path / "bundle", context=32, lut=4, share_embeddings=True)
+    convert_plain(tied[0], tmp_path / "bundle", context=32, lut=4, share_embeddings=True)
     tables = manifest_of(tmp_path / "bundle")["tables"]
     tables["embeddings"]["pieces"][0]["values"] += 64
     edit_json(tmp_path / "bundle/coremill.json", tables=tables)
@@ -125,7 +126,7 @@ def test_a_piece_that_is_not_where_the_manifest_says_is_refused(tied, tmp_path):
 @pytest.mark.parametrize("bits", [4, 6, 8])
 def test_mlx_unpacks_a_table_to_the_hosts_rows(tied, tmp_path, bits):
     mx = pytest.importorskip("mlx.core")
-    coremill.convert(tied[0], tmp_path / "bundle", context=32, embedding_bits=bits)
+    convert_plain(tied[0], tmp_path / "bundle", context=32, embedding_bits=bits)
     stored = load_file(tmp_path / "bundle/embeddings.safetensors")
     scales, biases = (
         mx.array(stored[f"embeddings.{part}"].astype(np.float32)) for part in ("scales", "biases")

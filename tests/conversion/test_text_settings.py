@@ -11,10 +11,11 @@ from coremill.conversion.calibration import samples
 from coremill.formats.manifest.storage import read_manifest
 from tests.support.checkpoints import SPECIAL_TOKENS, edit_json, save_tokenizer
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 
 def end_ids(folder, **options):
-    coremill.convert(folder, folder.parent / "bundle", context=32, **options)
+    convert_plain(folder, folder.parent / "bundle", context=32, **options)
     return read_manifest(folder.parent / "bundle").text.end_ids
 
 

@@ -18,6 +18,7 @@ from coremill.formats import mil
 from coremill.formats.coreml.writer import write_package
 from tests.support.checkpoints import random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.programs import Sketch
 
 
@@ -40,7 +41,7 @@ def as_links(folder, target):
 @pytest.fixture(scope="module", params=[{}, {"cache": "io"}, {"lut": 8}, {"layout": "anemll"}], ids=str)
 def each_form(request, tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("form") / "bundle"
-    coremill.convert(tiny_llama[0], path, context=64, batch=8, self_test=True, **request.param)
+    convert_plain(tiny_llama[0], path, context=64, batch=8, self_test=True, **request.param)
     return path
 
 
@@ -83,7 +84,7 @@ def test_the_stand_in_notices_a_temporary_input(mac, tmp_path):
 
 @pytest.mark.parametrize(("precision", "units"), [("fp16", "CPU_AND_NE"), ("fp32", "ALL")])
 def test_fp16_is_kept_off_the_gpu(mac, tiny_llama, tmp_path, precision, units):
-    coremill.convert(tiny_llama[0], tmp_path / "out", context=16, precision=precision)
+    convert_plain(tiny_llama[0], tmp_path / "out", context=16, precision=precision)
     coremill.load(tmp_path / "out").logits([5])
     assert {used for _, used, _ in mac.loads} == {units}
 

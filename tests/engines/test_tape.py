@@ -11,6 +11,7 @@ import coremill
 from coremill.engines.interpreter import engine, planning
 from coremill.engines.interpreter.kernels import jit
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.converting import convert_plain
 from tests.support.embedders import assert_same_vectors, save_bare
 from tests.support.parity import assert_close
 from tests.support.programs import FP16, FP32, INT32, Sketch
@@ -47,8 +48,8 @@ def test_a_decoder_matches_transformers(family, tmp_path, request):
     ids = random_ids(CONTEXT)
     expected = reference_logits(save_tiny(tmp_path, family, **SIZES, **MODELS[family]), ids)
     options = {"context": CONTEXT, "batch": BATCH, "cache": "state", "precision": "fp32"}
-    bundle = coremill.load(coremill.convert(tmp_path, tmp_path / "bundle", **options).path)
-    halves = coremill.convert(tmp_path, tmp_path / "halves", **options | {"precision": "fp16"}).path
+    bundle = coremill.load(convert_plain(tmp_path, tmp_path / "bundle", **options).path)
+    halves = convert_plain(tmp_path, tmp_path / "halves", **options | {"precision": "fp16"}).path
     request.getfixturevalue("only_tapes")
     starts = (0, 1, BATCH - 1, BATCH, BATCH + 1, CONTEXT - 2)
     with ThreadPoolExecutor(3) as threads:
@@ -63,7 +64,7 @@ def test_anemll_s_forms_match_transformers(family, kv_heads, tmp_path, request):
     ids, sizes = random_ids(CONTEXT), SIZES | {"num_key_value_heads": kv_heads}
     expected = reference_logits(save_tiny(tmp_path, family, **sizes), ids)
     options = {"context": CONTEXT, "batch": BATCH, "layout": "anemll"}
-    bundle = coremill.load(coremill.convert(tmp_path, tmp_path / "bundle", **options).path)
+    bundle = coremill.load(convert_plain(tmp_path, tmp_path / "bundle", **options).path)
     request.getfixturevalue("only_tapes")
     for start in (0, BATCH, 2 * BATCH + 1):
         assert_close(bundle.logits(ids, start), expected[start:], 5e-3)
@@ -72,7 +73,7 @@ def test_anemll_s_forms_match_transformers(family, kv_heads, tmp_path, request):
 def test_an_encoder_matches_transformers(tmp_path, request):
     source = save_bare(tmp_path / "source", "bert", hidden_size=64, intermediate_size=96)
     options = {"pooling": "mean", "precision": "fp32"}
-    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle", **options).path)
+    bundle = coremill.load(convert_plain(source, tmp_path / "bundle", **options).path)
     request.getfixturevalue("only_tapes")
     texts, model = (
         ["a b c " * count for count in (0, 4, 5, 15)],

@@ -13,6 +13,7 @@ from coremill.utils.hub import Location
 from tests.support.apple import load_with_coremltools
 from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 HEAD = "head_1.mlpackage/Data/com.apple.CoreML/weights/weight.bin"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
@@ -37,7 +38,7 @@ def test_weights_that_truly_end_in_zeros_and_an_edited_tokenizer_load(llama_fold
         tensors["model.embed_tokens.weight"][-18:] = 0
 
     edit_tensors(llama_folder, clear_the_last_rows)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     with (tmp_path / "bundle/tokenizer.json").open("a") as file:
         file.write("\n")
     assert len(coremill.load(tmp_path / "bundle").generate("Hi", max_tokens=1).tokens) == 1
@@ -46,7 +47,7 @@ def test_weights_that_truly_end_in_zeros_and_an_edited_tokenizer_load(llama_fold
 
 
 def test_another_conversions_manifest_is_refused(tiny_llama, bundle_folder, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "other", context=96, batch=8, chunks=1)
+    convert_plain(tiny_llama[0], tmp_path / "other", context=96, batch=8, chunks=1)
     shutil.copy(tmp_path / "other/coremill.json", bundle_folder)
     with pytest.raises(coremill.CoremillError, match=r"chunk_1.*bytes, and the manifest lists"):
         coremill.load(bundle_folder)
@@ -93,7 +94,7 @@ def test_an_open_bundle_never_mixes_two_models(bundle_folder, tmp_path):
     unused, used = coremill.load(bundle_folder), coremill.load(bundle_folder)
     before = used.logits([5, 6, 7])
     save_tiny(tmp_path / "other", seed=1)
-    coremill.convert(tmp_path / "other", bundle_folder, context=96, batch=8, chunks=2, force=True)
+    convert_plain(tmp_path / "other", bundle_folder, context=96, batch=8, chunks=2, force=True)
     np.testing.assert_array_equal(used.logits([5, 6, 7]), before)
     for call in (lambda: unused.logits([5]), lambda: used.generate("Hi")):
         with pytest.raises(coremill.CoremillError, match="changed after the bundle was opened"):

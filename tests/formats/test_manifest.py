@@ -13,6 +13,7 @@ from msgspec.structs import replace
 import coremill
 from coremill.formats.manifest.storage import read_manifest, write_manifest
 from tests.support.checkpoints import edit_json, random_ids, reference_logits
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 from tools import manifest_schema
 
@@ -59,11 +60,11 @@ def test_every_file_is_listed_with_its_size_and_hash(bundles):
 
 
 def test_the_options_make_the_same_bundle_again(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "first", context=40, lut=6, cache="io", chunks=2, force=True)
+    convert_plain(tiny_llama[0], tmp_path / "first", context=40, lut=6, cache="io", chunks=2, force=True)
     first = stored(tmp_path / "first")
     assert first["options"].items() >= {"context": 40, "lut": 6, "batch": 64, "layout": "native"}.items()
     assert "force" not in first["options"]
-    coremill.convert(tiny_llama[0], tmp_path / "second", **first["options"])
+    convert_plain(tiny_llama[0], tmp_path / "second", **first["options"])
     assert stored(tmp_path / "second") == first
 
 
@@ -80,7 +81,7 @@ def test_each_plan_states_its_kv_caches(tiny_bundle, qwen_bundle, surya_bundle):
 
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_a_plan_that_is_shorter_than_its_bundle_sets_the_limit(tiny_llama, tmp_path, cache):
-    coremill.convert(tiny_llama[0], tmp_path, context=20, batch=8, cache=cache)
+    convert_plain(tiny_llama[0], tmp_path, context=20, batch=8, cache=cache)
     write_manifest(replace(read_manifest(tmp_path), context=64), tmp_path)
     ids = random_ids(20)
     assert_close(coremill.load(tmp_path).logits(ids, 18), reference_logits(tiny_llama[1], ids)[18:])
@@ -98,7 +99,7 @@ def test_a_plan_that_is_shorter_than_its_bundle_sets_the_limit(tiny_llama, tmp_p
 )
 def test_the_sampling_defaults_are_the_models(llama_folder, tmp_path, settings, expected):
     transformers.GenerationConfig(**settings).save_pretrained(llama_folder)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=8)
+    convert_plain(llama_folder, tmp_path / "bundle", context=8)
     stated = {key: value for key, value in settings.items() if key != "do_sample"}
     assert stored(tmp_path / "bundle")["text"]["sampling"] == (expected or stated)
 
@@ -114,7 +115,7 @@ def test_the_sampling_defaults_are_the_models(llama_folder, tmp_path, settings, 
 )
 def test_the_licence_comes_from_the_cards_front_matter(llama_folder, tmp_path, card, license):
     (llama_folder / "README.md").write_bytes(card)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=8)
+    convert_plain(llama_folder, tmp_path / "bundle", context=8)
     assert stored(tmp_path / "bundle")["source"].get("license") == license
 
 

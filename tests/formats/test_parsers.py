@@ -19,6 +19,7 @@ from coremill.formats.tensors.packing import pack_bits, unpack_bits
 from coremill.formats.tensors.safetensors_file import StoredTensor, open_safetensors, write_safetensors
 from coremill.formats.tensors.torch_file import open_torch_file
 from coremill.utils.files import parse_json, read_text_from
+from tests.support.converting import convert_plain
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 TENSORS = st.dictionaries(
@@ -135,7 +136,7 @@ def test_an_odd_value_in_a_config_converts_or_is_refused(llama_folder, tmp_path,
     def check(choices, odd):
         (llama_folder / name).write_text(json.dumps(with_odd_value(json.loads(clean), choices, odd)))
         with outcomes:
-            assert coremill.convert(llama_folder, tmp_path / "out", context=8, dry_run=True).sizes
+            assert convert_plain(llama_folder, tmp_path / "out", context=8, dry_run=True).sizes
 
     check()
     assert outcomes.passed

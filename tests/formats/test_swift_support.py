@@ -5,6 +5,7 @@ import pytest
 import coremill
 from tests.support.checkpoints import edit_json
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 
 def test_convert_and_lint_name_each_component_that_swift_lacks(llama_folder, tmp_path):
@@ -13,7 +14,7 @@ def test_convert_and_lint_name_each_component_that_swift_lacks(llama_folder, tmp
     edit_json(llama_folder / "tokenizer.json", normalizer=steps, pre_tokenizer=split)
     phrase = "lacks this tokenizer's normalizer Nmt, and its pattern (?<=a)b."
     with pytest.warns(coremill.CoremillWarning) as warned:
-        coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+        convert_plain(llama_folder, tmp_path / "bundle", context=32)
     assert sum(phrase in str(each.message) for each in warned) == 1
     finished = run("lint", tmp_path / "bundle")
     assert finished.status == 0 and phrase in " ".join((finished.out + finished.err).split())

@@ -18,6 +18,7 @@ from tests.support.apple import assert_apple_agrees
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 LADDER, BATCH = (12, 26, 44), 8
 
@@ -25,7 +26,7 @@ LADDER, BATCH = (12, 26, 44), 8
 def converted(folder, family, **options):
     model_type, settings = MODELS[family]
     model = save_tiny(folder / "model", model_type, **settings)
-    coremill.convert(
+    convert_plain(
         folder / "model", folder / "bundle", **{"context": LADDER, "batch": BATCH, "chunks": 2} | options
     )
     return folder / "bundle", model
@@ -66,7 +67,7 @@ def test_a_ring_that_wrapped_is_reused_from_its_copy(tmp_path):
 @pytest.mark.slow
 def test_todays_flags_keep_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
     path, _ = converted(tmp_path, "gemma3", cache="io")
-    coremill.convert(tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io")
+    convert_plain(tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io")
     assert not open_runner(tmp_path / "one").manifest.rings
     weights = "chunk_1.mlpackage/Data/com.apple.CoreML/weights"
     assert size_on_disk(path / weights) == size_on_disk(tmp_path / "one" / weights)
@@ -126,6 +127,7 @@ def test_each_steps_cache_and_work_are_shown(tiny_llama, tmp_path):
     weights = sum(
         p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "embed_tokens" not in name
     )
+    planned = [{key: value for key, value in step.items() if "memory" not in key} for step in planned]
     assert planned == [  # 3 layers, with 4 heads and 2 KV heads of 12
         {
             "context": n,

@@ -9,6 +9,7 @@ import coremill
 from coremill.runtime.runner import Runner
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 
 END = 2
@@ -24,7 +25,7 @@ def family(request, tmp_path_factory):
 
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_every_family_and_cache(family, cache, tmp_path):
-    path = coremill.convert(family[0], tmp_path / "b", context=64, batch=8, chunks=2, cache=cache).path
+    path = convert_plain(family[0], tmp_path / "b", context=64, batch=8, chunks=2, cache=cache).path
     bundle, fresh = coremill.load(path), coremill.load(path, prefix_caches=0)
 
     def started(ids, cached):

@@ -7,12 +7,13 @@ import coremill
 from coremill.bundle import open_runner
 from coremill.runtime.self_test import judge, replay
 from tests.support.checkpoints import edit_json, reference_logits
+from tests.support.converting import convert_plain
 
 
 @pytest.fixture(scope="module")
 def probed(tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("probed") / "bundle"
-    coremill.convert(tiny_llama[0], path, context=96, batch=8, self_test=True)
+    convert_plain(tiny_llama[0], path, context=96, batch=8, self_test=True)
     return path
 
 
@@ -44,7 +45,7 @@ def test_one_row_past_the_tolerance_fails_and_so_does_any_nan(probed):
 
 @pytest.mark.parametrize("options", [{"context": 2}, {"context": 12, "batch": 8}, {"layout": "anemll"}])
 def test_it_fits_any_context(tiny_llama, tmp_path, options):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", self_test=True, **options)
+    convert_plain(tiny_llama[0], tmp_path / "bundle", self_test=True, **options)
     runner = open_runner(tmp_path / "bundle", "fp16")
     assert replay(runner, runner.manifest.self_test).passed
 
@@ -59,4 +60,4 @@ def test_a_damaged_one_is_refused(probed, bundle_folder, change):
 
 def test_a_bundle_that_generates_nothing_cannot_have_one(d1a, tmp_path):
     with pytest.raises(coremill.OptionError, match="generates none"):
-        coremill.convert(d1a.folder, tmp_path / "bundle", self_test=True)
+        convert_plain(d1a.folder, tmp_path / "bundle", self_test=True)

@@ -14,6 +14,7 @@ from coremill.runtime import chat_template
 from coremill.runtime.detokenizer import Detokenizer
 from coremill.runtime.step import common_prefix
 from tests.support.checkpoints import edit_json
+from tests.support.converting import convert_plain
 from tests.support.vocabularies import KINDS, opened, trained
 
 
@@ -154,6 +155,6 @@ def test_the_config_overrides_the_file_as_in_transformers_and_is_saved_into_it(
     expected = transformers.AutoTokenizer.from_pretrained(llama_folder).encode(
         "The Café 中文", add_special_tokens=False
     )
-    coremill.convert(llama_folder, tmp_path / "bundle", context=16)
+    convert_plain(llama_folder, tmp_path / "bundle", context=16)
     saved = tokenizers.Tokenizer.from_file(str(tmp_path / "bundle/tokenizer.json"))
     assert saved.encode("The Café 中文", add_special_tokens=False).ids == expected

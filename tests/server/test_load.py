@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-import coremill
 from tests.support.chats import CITY, TOOLS, convert_tool_model, user
+from tests.support.converting import convert_plain
 from tests.support.schemas import damaged
 from tests.support.servers import serving
 
@@ -143,8 +143,8 @@ def test_stopping_the_server_tells_every_client(model):
 
 def test_a_replaced_ladder_is_the_servers_fault_and_names_no_path(tiny_llama, tmp_path):
     options = {"context": "32,256", "batch": 16, "force": True}
-    with serving(coremill.convert(tiny_llama[0], tmp_path / "tools", **options).path) as (url, _):
-        coremill.convert(tiny_llama[0], tmp_path / "tools", **options)
+    with serving(convert_plain(tiny_llama[0], tmp_path / "tools", **options).path) as (url, _):
+        convert_plain(tiny_llama[0], tmp_path / "tools", **options)
         for body in ({**SMALL, "prompt": "a" * 100}, {**ENDLESS, "n": 1}):  # before a reply, and within one
             status, answer = ask(url, body)
             assert (status, answer["error"]["type"]) == (503, "server_error")

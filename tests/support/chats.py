@@ -5,9 +5,9 @@ import io
 
 import numpy as np
 
-import coremill
 from coremill.runtime.session import Session
 from tests.support.checkpoints import SPECIAL_TOKENS, save_tiny, save_tokenizer
+from tests.support.converting import convert_plain
 
 # Thinking is left out of the history, so a later prompt parts from an earlier one's reply.
 TOOL_TEMPLATE = """\
@@ -38,7 +38,7 @@ def convert_tool_model(folder, name="tools", context=1024):
     tokenizer.add_tokens(MARKS)
     tokenizer.save_pretrained(folder / "source")
     return (
-        coremill.convert(folder / "source", folder / name, context=context, batch=32).path,
+        convert_plain(folder / "source", folder / name, context=context, batch=32).path,
         model,
         tokenizer,
     )

@@ -12,6 +12,7 @@ import coremill
 from tests.pipelines.text.test_parity import MODELS
 from tests.support import vocabularies
 from tests.support.checkpoints import SPECIAL_TOKENS, random_ids, save_tiny, save_tokenizer
+from tests.support.converting import convert_plain
 from tests.support.mlx_exports import WIDE, export
 from tests.swift import input_fixtures
 from tests.swift.draws import swifts_draws
@@ -87,9 +88,7 @@ def replies(path):
 def convert_all(folder):
     def convert(source, name, **options):
         blocks = {} if options.get("layout") == "embeds" else {"batch": BATCH}
-        coremill.convert(
-            folder / "sources" / source, folder / name, **{"context": CONTEXT} | blocks | options
-        )
+        convert_plain(folder / "sources" / source, folder / name, **{"context": CONTEXT} | blocks | options)
         return name
 
     for family, (model_type, settings) in MODELS.items():
@@ -136,7 +135,7 @@ def tool_prompt(folder):
     tokenizer = save_tokenizer(source, SPECIAL_TOKENS, TOOL_TEMPLATE)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     tokenizer.save_pretrained(source)
-    coremill.convert(source, folder / "tools", context=512, batch=64)
+    convert_plain(source, folder / "tools", context=512, batch=64)
     call = {"type": "function", "function": {"name": "weather", "arguments": {"zone": 1, "city": "Århus"}}}
     messages = [
         {"role": "system", "content": "Be brief."},

@@ -13,6 +13,7 @@ from tests.conftest import SMOLLM2
 from tests.pipelines.text.test_parity import MODELS
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.sound import recording
 from tests.swift.comparing import stored, wav
 
@@ -43,7 +44,7 @@ def test_the_json_is_pythons(swift, tiny_bundle):
 @pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
 @pytest.mark.parametrize("options", [{}, {"lut": 4}], ids=["16", "4"])
 def test_smollm2_gives_pythons_tokens(optimised_swift, tmp_path, options):
-    coremill.convert(SMOLLM2, tmp_path / "bundle", self_test=True, **options)
+    convert_plain(SMOLLM2, tmp_path / "bundle", self_test=True, **options)
     question = "What is the capital of France? " + "Think of its river, and of its towers. " * 6
     reply = assert_same_reply(
         optimised_swift, tmp_path / "bundle", "--prompt", question, "--max-tokens", 24, "--end-id", 0
@@ -64,7 +65,7 @@ def test_smollm2_gives_pythons_tokens(optimised_swift, tmp_path, options):
 def test_diagnose_finds_no_fault_in_a_recording(swift, tmp_path, family, options):
     model_type, settings = MODELS[family]
     save_tiny(tmp_path / "source", model_type, **settings)
-    coremill.convert(
+    convert_plain(
         tmp_path / "source", tmp_path / "bundle", **{"context": 96, "batch": 8, "chunks": 2} | options
     )
     recorded = swift("record", tmp_path / "bundle", "--prompt", LONG, "-o", tmp_path / "calls")

@@ -14,6 +14,7 @@ import coremill
 from coremill.media.audio import read_samples
 from tests.pipelines.d1a.test_decide import REQUEST
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
 from tests.support.mega_asr import recordings
 from tests.support.sound import recording
@@ -37,7 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 )
 def test_embed(swift, tmp_path, model_type, pooling, options):
     save_embedder(tmp_path / "source", model_type, pooling, **options)
-    coremill.convert(tmp_path / "source", tmp_path / "bundle")
+    convert_plain(tmp_path / "source", tmp_path / "bundle")
     texts = [*TEXTS[:12], TEXTS[-1] * 9]
     assert_same(swift, "embed", tmp_path / "bundle", *texts, "--prompt-name", "query", **EXACTLY)
 
@@ -84,7 +85,7 @@ def test_a_receipt_is_read_in_pythons_strips(swift, qwen_bundle, tmp_path):
 @pytest.mark.parametrize("resample", range(6))
 def test_tiles_have_pillows_pixels(swift, tmp_path, resample):
     save_tiny_idefics(tmp_path / "source", resample=resample)
-    bundle = coremill.convert(tmp_path / "source", tmp_path / "bundle", context=384, batch=64).path
+    bundle = convert_plain(tmp_path / "source", tmp_path / "bundle", context=384, batch=64).path
     asked = ["--image", ppm(tmp_path / "a.ppm", noise(131, 53)), "--prompt", "What?", "--max-tokens", 2]
     assert swift("record", bundle, *asked, "-o", tmp_path / "ours").status == 0
     assert run("record", bundle, *asked, "-o", tmp_path / "pythons").status == 0
@@ -108,7 +109,7 @@ def test_a_prompt_with_two_pictures(swift, qwen_bundle, tmp_path):
 
 
 def test_transcribe_with_sound_in_the_prompt(swift, original_asr, tmp_path):
-    bundle = coremill.convert(original_asr, tmp_path / "bundle", context=160).path
+    bundle = convert_plain(original_asr, tmp_path / "bundle", context=160).path
     files = [wav(tmp_path / "long.wav", clip(7.3)), wav(tmp_path / "short.wav", clip(0.01))]
     long, _ = assert_same(
         swift, "transcribe", bundle, *files, "--max-tokens", 6, "--context-text", "<asr_text>"
@@ -120,7 +121,7 @@ def test_transcribe_with_sound_in_the_prompt(swift, original_asr, tmp_path):
 
 
 def test_a_piece_that_fills_the_context_is_halved_as_in_python(swift, original_asr, tmp_path):
-    bundle = coremill.convert(original_asr, tmp_path / "bundle", context=288).path
+    bundle = convert_plain(original_asr, tmp_path / "bundle", context=288).path
     asked = ["transcribe", bundle, wav(tmp_path / "clip.wav", clip(10)), "--json"]
     ours, pythons = (
         [(each["start"], each["end"]) for each in done.json[0]["segments"]]
@@ -179,7 +180,7 @@ def test_every_audio_layout_records_what_diagnose_accepts(swift, whisper_bundle,
 
 @pytest.mark.parametrize("layout", ["native", "plapre"])
 def test_speak(swift, plapre, sound_sources, tmp_path, layout):
-    bundle = coremill.convert(plapre[0], tmp_path / "bundle", layout=layout, context=96, **sound_sources).path
+    bundle = convert_plain(plapre[0], tmp_path / "bundle", layout=layout, context=96, **sound_sources).path
     voice = ["--voice", "ida"]
     if layout == "native":
         voice = ["--speaker", wav(tmp_path / "voice.wav", recording(30000), 24000)]
@@ -210,7 +211,7 @@ def test_real_whisper_writes_pythons_text(optimised_swift, tmp_path):
         pytest.skip("COREMILL_SPEECH_CLIPS names no folder of recordings.")
     clips = [path for path in sorted(Path(folder).iterdir()) if path.suffix != ".md"]
     files = [wav(tmp_path / f"{path.stem}.wav", read_samples(path)) for path in clips]
-    bundle = coremill.convert("openai/whisper-tiny", tmp_path / "bundle").path
+    bundle = convert_plain("openai/whisper-tiny", tmp_path / "bundle").path
     found = assert_same(
         optimised_swift, "transcribe", bundle, *files, "--word-times", within=0.045
     )  # two vectors
@@ -222,7 +223,7 @@ def test_real_whisper_writes_pythons_text(optimised_swift, tmp_path):
 def test_real_smolvlm_reads_an_invoice_as_in_python(optimised_swift, tmp_path):
     picture = Image.new("RGB", (512, 128), "white")
     ImageDraw.Draw(picture).text((40, 24), "Invoice 123\nTotal $42.00", "black", ImageFont.load_default(32))
-    bundle = coremill.convert("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "bundle").path
+    bundle = convert_plain("HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "bundle").path
     (found,) = assert_same(
         optimised_swift, "ocr", bundle, ppm(tmp_path / "a.ppm", picture), "--max-tokens", 40
     )
@@ -232,7 +233,7 @@ def test_real_smolvlm_reads_an_invoice_as_in_python(optimised_swift, tmp_path):
 @pytest.mark.hub
 @pytest.mark.slow
 def test_real_minilm_gives_pythons_vectors(optimised_swift, tmp_path):
-    bundle = coremill.convert("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "bundle").path
+    bundle = convert_plain("sentence-transformers/all-MiniLM-L6-v2", tmp_path / "bundle").path
     texts = [*TEXTS[:12], "A long text. " * 200]
     ours = optimised_swift("embed", bundle, *texts, "--json").json
     assert lowest_cosine(np.array(ours, np.float32), coremill.load(bundle).embed(texts)) >= 0.9999

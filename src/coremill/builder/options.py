@@ -21,6 +21,7 @@ COMPONENT_SOURCES = ("codec", "vocoder", "speaker_encoder")  # the options that 
 SOUND_OPTIONS = ("sound", *COMPONENT_SOURCES)
 _MOST = 1 << 18  # of any count
 _MOST_LENGTHS = 8
+_MEGABYTES_IN = {"": 1, "kb": 1e-3, "mb": 1, "m": 1, "gb": 1e3, "g": 1e3, "mib": 1.048576, "gib": 1073.741824}
 
 Value = TypeVar("Value")
 
@@ -54,9 +55,9 @@ class Option(Generic[Value]):
     def __set__(self, options: ConvertOptions, value: Value) -> None:
         raise AttributeError(f"{self.name} cannot be changed. Make new options.")
 
-    def _files(self, value: Any) -> tuple[Path, ...] | None:
+    def _files(self, value: Any) -> tuple[Path, ...] | Literal[False] | None:
         if isinstance(value, int) and value in (0, 1):
-            return () if value else None
+            return () if value else False
         named = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
         if not all(isinstance(each, str | os.PathLike) for each in named):
             raise option_error(self.name, "True, a file or a list of files", value)
@@ -104,6 +105,31 @@ class Lengths(Option[int]):
         return tuple(lengths) if len(lengths) > 1 else lengths[0]
 
 
+class AverageBits(Option[float | None]):
+    """An average width within the bounds, or 16 for no compression."""
+
+    def checked(self, value: Any) -> Any:
+        """Check an average width, and return it."""
+        try:
+            return PLAIN if isinstance(value, int | float) and value == PLAIN else super().checked(value)
+        except OptionError:
+            low, high = self.bounds
+            raise option_error(self.name, f"a number from {low} to {high}, or {PLAIN}", value) from None
+
+
+class Megabytes(Option[float | None]):
+    """A size: a number of megabytes, or text with a unit, such as "1GB"."""
+
+    def checked(self, value: Any) -> Any:
+        """Check a size, and return it in megabytes."""
+        if not isinstance(value, str):
+            return super().checked(value)
+        found = re.fullmatch(r"(\d{1,12}\.?\d*|\.\d+) *([a-z]*)", value.strip().lower())
+        if not found or found[2] not in _MEGABYTES_IN:
+            raise option_error(self.name, "a size such as 500MB or 1.5GB", value)
+        return super().checked(round(float(found[1]) * _MEGABYTES_IN[found[2]], 6))
+
+
 class ConvertOptions:
     """The keywords of `convert`, checked. Each reads as an attribute, and None leaves it at its default.
 
@@ -120,7 +146,7 @@ class ConvertOptions:
         1024,
         "Tokens that the KV cache holds, or that are read of a text to embed. 512,2048 is a ladder.",
         metavar="TOKENS",
-        shown_default="1024; 4096 with a vision tower; the model's for embedding; 512 in other layouts",
+        shown_default="512,1024,2048,4096 for a text model, up to its limit",
     )
     batch: Option[int] = Option(int, 64, "Tokens in a prefill block.", per_layout=True)
     chunks: Option[int | None] = Option(
@@ -138,7 +164,7 @@ class ConvertOptions:
         bool,
         None,
         "Let sliding layers keep only their window, in the io cache.",
-        shown_default="with a ladder",
+        shown_default="where a window is shorter than the context",
         per_layout=True,
     )
     precision: Option[str] = Option(
@@ -164,15 +190,20 @@ class ConvertOptions:
     lut: Option[int | None] = Option(
         int, None, "Store the layers as palettes of 1, 2, 3, 4, 6 or 8 bits.", choices=WIDTHS, metavar="BITS"
     )
-    bits: Option[float | None] = Option(
-        float, None, "As `lut`, with each weight's width chosen to meet this average.", bounds=(1, 8)
-    )
-    max_size: Option[float | None] = Option(
+    bits: Option[float | None] = AverageBits(
         float,
         None,
-        "Choose all bit widths so that the bundle fits this size.",
+        "The layers' average bits a weight, from 1 to 8, as palettes. 16 turns compression off.",
+        bounds=(1, 8),
+        metavar="BITS",
+        shown_default="int8",
+    )
+    max_size: Option[float | None] = Megabytes(
+        float,
+        None,
+        "Make the best bundle that fits a size, such as 1GB or 500MB.",
         bounds=(0, 10**6),
-        metavar="MB",
+        metavar="SIZE",
     )
     group: Option[int] = Option(int, 8, "Output rows that share one palette.")
     head_lut: Option[int | None] = Option(
@@ -184,18 +215,29 @@ class ConvertOptions:
         shown_default="8 with `lut`",
     )
     embedding_bits: Option[int | None] = Option(
-        int, None, "Store the token embeddings in this many bits.", choices=WIDTHS, metavar="BITS"
+        int,
+        None,
+        "Store the token embeddings in a table of this many bits.",
+        choices=(*WIDTHS, PLAIN),
+        metavar="BITS",
+        shown_default="8 in a compressed native bundle",
     )
-    int8: Option[bool] = Option(bool, False, "Store weights as int8 with a scale for each row.")
+    int8: Option[bool | None] = Option(
+        bool, None, "Store weights as int8 with a scale for each row.", shown_default="in native"
+    )
     share_embeddings: Option[bool | None] = Option(
         bool,
         None,
         "Let the host read tied embeddings from the head's weights.",
-        shown_default="with `max_size`",
+        shown_default="on",
         per_layout=True,
     )
-    calibrate: Option[tuple[Path, ...] | None] = Option(
-        tuple, None, "Fit palettes on built-in samples, or on text, image or audio files.", metavar="[FILE]"
+    calibrate: Option[tuple[Path, ...] | Literal[False] | None] = Option(
+        tuple,
+        None,
+        "Fit palettes on built-in samples, or on text, image or audio files.",
+        metavar="[FILE]",
+        shown_default="under 6 bits",
     )
     rotate: Option[bool | None] = Option(
         bool,
@@ -204,7 +246,7 @@ class ConvertOptions:
         shown_default="where that is exact and the layout allows",
     )
     tune: Option[bool | None] = Option(
-        bool, None, "With `calibrate`: also use gradients.", shown_default="if torch is installed"
+        bool, None, "With `calibrate`: also use gradients, which needs torch.", shown_default="off"
     )
     fit_range: Option[bool | None] = Option(
         bool, None, "Rescale activations to fit fp16.", shown_default="by family"
@@ -238,8 +280,14 @@ class ConvertOptions:
     speaker_encoder: Option[PathLike | None] = Option(
         Path, None, "A WavLM checkpoint, to take voices from recordings.", metavar="SOURCE", per_layout=True
     )
-    self_test: Option[bool] = Option(
-        bool, False, "Store a probe and its logits, for any host to replay on its device."
+    self_test: Option[bool | None] = Option(
+        bool,
+        None,
+        "Store a probe and its logits, for any host to replay on its device.",
+        shown_default="in native",
+    )
+    measure: Option[bool | None] = Option(
+        bool, None, "Measure what compression lost, on a short built-in sample.", shown_default="on"
     )
     compile: Option[bool] = Option(bool, False, "On macOS, also write each package as an .mlmodelc.")
     adapter: Option[PathLike | None] = Option(
@@ -259,7 +307,7 @@ class ConvertOptions:
             if (checked := known[name].checked(value)) is not None:
                 given[name] = checked
         self.given: Mapping[str, Any] = MappingProxyType(given)
-        if (self.lut is not None) + (self.bits is not None) + self.int8 > 1:
+        if (self.lut is not None) + (self.bits is not None) + bool(self.int8) > 1:
             raise OptionError("`lut`, `bits` and `int8` each say how to store the layers. Give one of them.")
         if self.ring and given.get("cache") == "state":
             raise OptionError(

@@ -12,7 +12,7 @@ from typing import NoReturn
 import click
 
 from coremill import CoremillError, CoremillWarning, on_progress
-from coremill.cli.console import ProgressBars, note, note_error, show_warning
+from coremill.cli.console import ProgressBars, note, note_error, show_warning, showing_announcements
 from coremill.cli.discovered import DiscoveredGroup
 from coremill.version import VERSION
 
@@ -36,7 +36,12 @@ def coremill() -> None:
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status: 0 done or passed, 1 a check failed, 2 bad input or use."""
     try:
-        with warnings.catch_warnings(), ProgressBars() as bars, on_progress(bars.update):
+        with (
+            warnings.catch_warnings(),
+            ProgressBars() as bars,
+            on_progress(bars.update),
+            showing_announcements(),
+        ):
             warnings.simplefilter("always", CoremillWarning)
             warnings.showwarning = show_warning
             # Not click's `main`, which gives a closed pipe the status of a failed check.

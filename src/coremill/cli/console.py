@@ -1,9 +1,11 @@
 """Print results to standard output, and progress and warnings to standard error."""
 
 import json
+import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import click
@@ -52,6 +54,25 @@ def note_error(error: Exception) -> None:
 def show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     """Print a warning, with its options spelled as flags. It replaces `warnings.showwarning`."""
     note(f"Warning: {as_flags(str(message))}")
+
+
+@contextmanager
+def showing_announcements() -> Iterator[None]:
+    """Print on standard error what the library logs within the block."""
+
+    class Printer(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            note(as_flags(record.getMessage()))
+
+    logger, printer = logging.getLogger("coremill"), Printer()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(printer)
+    try:
+        yield
+    finally:
+        logger.removeHandler(printer)
+        logger.setLevel(level)
 
 
 def table(rows: Iterable[Sequence[object]], indent: int = 2) -> str:

@@ -28,8 +28,8 @@ def flag(keyword: str) -> str:
 
 def _words(keywords: str) -> Iterator[str]:
     for name, value in re.findall(_KEYWORD, keywords):
-        yield flag(name)
-        if value not in ("", "True"):
+        yield flag(f"no_{name}" if value == "False" else name)
+        if value not in ("", "True", "False"):
             yield value.strip('"')
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from coremill.checks.inspection.description import Description, FunctionInfo, PortInfo
 from coremill.checks.inspection.ladder import LadderStep
 from coremill.cli.console import say, table
+from coremill.formats.manifest.schema import Loss
 from coremill.formats.mil import DataType, TensorType
 from coremill.utils.units import format_bytes, format_layers
 
@@ -62,12 +63,19 @@ def _say_weights(description: Description) -> None:
 
 
 def steps_table(steps: Sequence[LadderStep]) -> str:
-    """Format the cache size and the cost of each length of a context ladder."""
-    rows = [
-        (step.context, format_bytes(step.cache_bytes), f"{step.multiply_adds / 1e6:,.1f} million")
-        for step in steps
-    ]
-    return table([("Context", "Cache", "Multiply-adds a token"), *rows], indent=0)
+    """Format the memory, the cache's share of it and the work at each length of a context ladder."""
+
+    def row(step: LadderStep) -> tuple[object, ...]:
+        memory = dict.fromkeys(map(format_bytes, (step.least_memory_bytes, step.most_memory_bytes)))
+        work = f"{step.multiply_adds / 1e6:,.1f} million"
+        return step.context, " to ".join(memory), format_bytes(step.cache_bytes), work
+
+    return table([("Context", "Memory", "Cache", "Multiply-adds a token"), *map(row, steps)])
+
+
+def loss_line(loss: Loss | None, otherwise: str = "not measured") -> str:
+    """Say what compression lost."""
+    return f"Loss: {loss.describe() if loss else otherwise}."
 
 
 def say_description(description: Description) -> None:
@@ -96,3 +104,5 @@ def say_description(description: Description) -> None:
     say(table((name, format_bytes(size), remark) for name, size, remark in rows))
     if description.steps:
         say("\n" + steps_table(description.steps))
+    if description.loss:
+        say("\n" + loss_line(description.loss))

@@ -18,7 +18,7 @@ def export_decoder(
     if output.suffix != ".mlpackage":
         raise CoremillError(f"--output is {output}. Core ML needs a name that ends in .mlpackage.")
     palettes = {"lut": lut, "head_lut": lut, "group": per_channel} if 0 < lut < PLAIN else {}
-    options = ConvertOptions(layout="embeds", context=context_length, **palettes)
+    options = ConvertOptions(layout="embeds", context=context_length, calibrate=False, **palettes)
     job = Job(*locate_checkpoint(model, None), options, None if adapter is None else locate_adapter(adapter))
-    warn_if_narrow(lut, f"Use --lut 8, or `coremill convert --layout embeds --lut {lut} --calibrate`.")
+    warn_if_narrow(lut, f"Use --lut 8, or `coremill convert --layout embeds --lut {lut}`, which calibrates.")
     job.write_package(DECODER_PACKAGE, output)

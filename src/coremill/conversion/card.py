@@ -2,14 +2,17 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 
 import yaml
 
 from coremill.builder.options import ConvertOptions
 from coremill.checks.evaluation import Evaluation
 from coremill.formats.manifest import Manifest
+from coremill.formats.manifest.schema import Loss, MemoryEntry
 from coremill.registry import find_pipeline
 from coremill.utils.hub import is_hub_id
+from coremill.utils.units import format_bytes
 
 _NOT_RUN = (
     "coremill has not run this bundle on Apple hardware, and does not promise that Core ML loads it, where it places "
@@ -32,16 +35,32 @@ def _shell_word(value: object) -> str:
 
 def _command(manifest: Manifest) -> str:
     """Return the `coremill convert` command, with the flags that differ from their defaults."""
+    options = manifest.options | {"adapter": manifest.source.adapter}
+    has_palettes = any(options.get(name) for name in ("lut", "bits", "max_size"))
+    idle = "int8" if has_palettes else "calibrate"  # turning it off would change nothing
     flags = []
-    for name, value in (manifest.options | {"adapter": manifest.source.adapter}).items():
+    for name, value in options.items():
         field = ConvertOptions.fields().get(name)
-        if field and value != field.default and (value or name in ("rotate", "tune")):
-            flag = ("no_" * (value is False and field.default is None) + name).replace("_", "-")
+        is_usual = not field or value is None or (value == field.default and name != "context")
+        if not (is_usual or (name == idle and not value)):
+            flag = ("no_" * (value is False) + name).replace("_", "-")
             flags.append(f"--{flag}" if isinstance(value, bool) else f"--{flag} {_shell_word(value)}")
     return " ".join([f"coremill convert {_shell_word(manifest.source.model)} -o bundle", *flags])
 
 
-def _loss(measured: Evaluation | None, text_name: str) -> str:
+def _memory(entries: Sequence[MemoryEntry]) -> str:
+    rows = (
+        f"| {each.context:,} | {format_bytes(each.least)} | {format_bytes(each.most)} |" for each in entries
+    )
+    head = "| Context | With each weight held once | With a copy for each loaded function |\n|---|---|---|"
+    return "\n".join(
+        ["By arithmetic on the weights and the KV cache, without Core ML's own memory:\n", head, *rows]
+    )
+
+
+def _loss(stored: Loss | None, measured: Evaluation | None, text_name: str) -> str:
+    if stored and (measured is None or measured.kl is None):
+        return f"As `coremill convert` measured it, the loss is {stored.describe()}."
     if measured is None:
         return "The loss against the source was not measured. `coremill verify` compares the two."
     place = (
@@ -103,7 +122,8 @@ def model_card(
         f"## Recipe\n\n```sh\n{_command(manifest)}\n```"
         if manifest.options
         else "## Recipe\n\nIt was not recorded.",
-        f"## Loss\n\n{_loss(measured, text_name)}",
+        *([f"## Memory\n\n{_memory(manifest.memory)}"] if manifest.memory else []),
+        f"## Loss\n\n{_loss(manifest.loss, measured, text_name)}",
         f"## What was not run\n\n{_NOT_RUN}",
     ]
     return "\n\n".join(sections) + "\n"

@@ -13,19 +13,20 @@ from coremill.builder.layers.decoder import residual_key
 from coremill.builder.layers.rotation import RotatedWeight
 from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder
 from coremill.builder.layouts.caches import sliding_caches
-from coremill.builder.options import WIDTHS, ConvertOptions
+from coremill.builder.options import PLAIN, WIDTHS, ConvertOptions
 from coremill.formats.manifest import Settings
 from coremill.formats.manifest.schema import CompressedEntry, CompressionSettings
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors.packing import AffineTensor
 
 INSTALL_TUNE = 'Install it with: pip install "coremill[tune]"'
+NARROW_CURE = "Leave out `calibrate=False`."
 _EXAMPLES = 3
 
 
 def quantise_tables(bundle: BundleBuilder, options: ConvertOptions) -> tuple[str, ...]:
     """Quantise the token tables to `embedding_bits`, and return their names. One that came packed is left alone."""
-    if not options.embedding_bits:
+    if options.embedding_bits is None or options.embedding_bits == PLAIN:
         return ()
     tables, names = bundle.tables.get(TOKEN_TABLES, {}), []
     for name, table in tables.items():
@@ -72,8 +73,9 @@ def idle_options(
     """Yield each compression option that the caller set and that had no effect, with the reason."""
     parts = {choice.part for choice in compressor.choices}
     decoder = bundle.network.decoder
-    has_palettes = compressor.scheme.uses_palettes or (options.embedding_bits and Part.EMBEDDING in parts)
-    if options.embedding_bits and not (quantised_tables or Part.EMBEDDING in parts):
+    scheme = compressor.scheme
+    has_palettes = scheme.uses_palettes or (options.embedding_bits in WIDTHS and Part.EMBEDDING in parts)
+    if options.embedding_bits in WIDTHS and not (quantised_tables or Part.EMBEDDING in parts):
         yield "embedding_bits", "the embeddings are packed already, or are read from the head's weights"
     if options.head_lut in WIDTHS and Part.HEAD not in parts:
         yield "head_lut", "this layout has no vocabulary head"
@@ -83,9 +85,9 @@ def idle_options(
         yield "ring", "no layer of this model has a window that is shorter than the context"
     if options.rotate and not (decoder and decoder.rotation):
         yield "rotate", "it needs `calibrate`, layers as palettes, and a family that can be rotated exactly"
-    if options.tune and options.calibrate is None:
+    if options.tune and scheme.calibration_files is None:
         yield "tune", "it is a part of `calibrate`"
-    if options.calibrate is not None and not compressor.scheme.uses_palettes:
+    if isinstance(options.calibrate, tuple) and not scheme.uses_palettes:
         yield "calibrate", "the bundle fits `max_size` with no compression"
     if "group" in options.given and not has_palettes:
         yield "group", "it is for palettes, which `lut` or `bits` asks for"

@@ -2,8 +2,6 @@
 
 import importlib.util
 import os
-import re
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
@@ -23,8 +21,8 @@ from coremill.builder.reading import (
     read_config,
 )
 from coremill.conversion.compile import compile_bundle
-from coremill.conversion.compression_report import INSTALL_TUNE
-from coremill.conversion.job import Job
+from coremill.conversion.compression_report import INSTALL_TUNE, NARROW_CURE
+from coremill.conversion.job import Job, source_files
 from coremill.conversion.routing import RouterJob
 from coremill.conversion.saving import written_entries
 from coremill.conversion.summary import Summary, summarize
@@ -34,13 +32,8 @@ from coremill.formats.manifest.origins import remember_source
 from coremill.formats.manifest.storage import MANIFEST_NAME
 from coremill.formats.mil.weights import Part
 from coremill.utils.atomic import check_target, staged
-from coremill.utils.files import PathLike, user_path
+from coremill.utils.files import PathLike, size_on_disk, user_path
 from coremill.utils.hub import Location
-from coremill.utils.snapshot import Snapshot
-
-_SOURCE_FILE = re.compile(
-    r"^(?!optimizer|scheduler).*(\.(safetensors|bin|pt|jinja)|\.yaml|(config|index|tokenizer)\.json)$"
-)
 
 
 def _is_bundle(folder: Path) -> bool:
@@ -51,23 +44,20 @@ def _staged_bundle(target: Path, source: Location, force: bool) -> AbstractConte
     return staged(target, force, "a bundle", _is_bundle, partial(written_entries, source.folder))
 
 
-def _source_files(folders: Sequence[Path]) -> Snapshot:
-    paths = (path for folder in folders for path in folder.iterdir() if _SOURCE_FILE.search(path.name))
-    return Snapshot(paths, "changed while it was converted, so nothing was written. Wait until it is saved.")
-
-
 def _check_calibration(options: ConvertOptions) -> None:
     scheme = Scheme(options)
+    if options.tune and not importlib.util.find_spec("torch"):
+        raise OptionError(f"`tune` needs torch. {INSTALL_TUNE}", "tune")
     if options.calibrate is None:
-        warn_if_narrow(scheme.palette_width(Part.BODY), "Add `calibrate=True`.")
+        return
+    if options.calibrate is False:
+        warn_if_narrow(scheme.palette_width(Part.BODY), NARROW_CURE)
     elif not (scheme.uses_palettes or options.max_size is not None):
         raise OptionError(
             "`calibrate` fits palettes, so it needs `lut`, `bits`, `max_size` or `head_lut`.", "calibrate"
         )
     elif missing := [file for file in options.calibrate if not file.is_file()]:
         raise CoremillError(f"The calibration file {missing[0]} does not exist. Check its path.")
-    elif options.tune and not importlib.util.find_spec("torch"):
-        raise OptionError(f"`tune` needs torch. {INSTALL_TUNE}", "tune")
 
 
 def _convert_checkpoint(
@@ -82,22 +72,23 @@ def _convert_checkpoint(
     if given.dry_run:
         with without_weights(location) as headers, ExitStack() as stack:
             others = {name: stack.enter_context(without_weights(each)) for name, each in others.items()}
-            return summarize(Job(headers, config, given, lora, others).preview(), target)
+            job = Job(headers, config, given, lora, others)
+            laid_out = job.preview()
+            return summarize(laid_out, target, job.size_of(laid_out))
 
-    folders = [each.folder for each in (location, *([lora.location] if lora else []), *others.values())]
-    before = _source_files(folders)
+    before = source_files(location, lora, others)
     job = Job(location, config, given, lora, others)
-    fetched = _source_files(folders)  # opening the job downloads the weights
     with _staged_bundle(target, location, given.force) as folder:
         try:
             laid_out = job.write(folder)
         finally:  # a change is the truer cause of any other error
             before.require_same()
-            fetched.require_same()
+            job.source_files.require_same()
+        size = size_on_disk(folder)
         if given.compile:
             compile_packages([folder / name for name in laid_out.bundle.programs], folder)
     remember_source(target, laid_out.manifest)
-    return summarize(laid_out, target)
+    return summarize(laid_out, target, size)
 
 
 def _convert_release(location: Location, release: Release, given: ConvertOptions, target: Path) -> Summary:
@@ -135,8 +126,8 @@ def convert(model: PathLike, output: PathLike, **options: Any) -> Summary:
     Args:
         model: A hub id or a checkpoint folder.
         output: The bundle's folder. It is written whole, or not at all.
-        **options: Those of `ConvertOptions`, such as `context`, `cache`, `precision`, `lut` and `fit_range`. None
-            stands for an option's default. `calibrate` is True for the built-in samples, or names files.
+        **options: Those of `ConvertOptions`, such as `max_size`, `bits` and `context`. None stands for an
+            option's default. `calibrate` is True for the built-in samples, False for none, or names files.
 
     Returns:
         What was written, or with `dry_run` what would be.

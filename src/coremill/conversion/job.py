@@ -1,7 +1,7 @@
 """One conversion: read the model, measure it on samples, lay it out, and save it."""
 
 import dataclasses
-import tempfile
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,31 +14,46 @@ from coremill.builder.compress.compressor import Compressor
 from coremill.builder.compress.scheme import Scheme, warn_if_narrow
 from coremill.builder.graph import WeightStore
 from coremill.builder.graph.scales import Scales
+from coremill.builder.layers.decoder import Decoder
 from coremill.builder.layers.network import Network
+from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layouts.bundle import BundleBuilder, find_layout
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.builder.reading import open_checkpoint, read_network
-from coremill.conversion.compression_report import final_settings, idle_options, quantise_tables
+from coremill.checks.inspection.ladder import memory_by_context
+from coremill.conversion.calibration.resuming import resumable_spill
+from coremill.conversion.compression_report import NARROW_CURE, final_settings, idle_options, quantise_tables
 from coremill.conversion.provenance import declared_license
 from coremill.conversion.saving import LaidOut, save_contents, table_entries
-from coremill.conversion.size_budget import fit_size, require_fit
+from coremill.conversion.size_budget import fit_size, folder_size, require_fit
+from coremill.engines.interpreter.engine import single_threaded_blas
 from coremill.engines.select import portable_interpreter
 from coremill.errors import OptionError, UnsupportedError, warn
 from coremill.formats.coreml.writer import replace_package
 from coremill.formats.manifest import Manifest, Source
-from coremill.formats.manifest.schema import FORMAT_VERSION, ComponentSource
+from coremill.formats.manifest.schema import FORMAT_VERSION, MAX_CONTEXT, ComponentSource
 from coremill.formats.manifest.storage import described, write_manifest
 from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.tokenizer import describe_text
 from coremill.registry import BASE_PIPELINE
 from coremill.runtime.runner import Runner
-from coremill.runtime.self_test import record
 from coremill.utils.hub import Location
+from coremill.utils.snapshot import Snapshot
 from coremill.version import VERSION
 
+_SOURCE_FILE = re.compile(
+    r"^(?!optimizer|scheduler).*(\.(safetensors|bin|pt|jinja)|\.yaml|(config|index|tokenizer)\.json)$"
+)
 # Options that the manifest's `options` leave out. Those that name checkpoints are in its `source`.
-_NOT_RECORDED = (*SOUND_OPTIONS, "adapter", "revision", "self_test", "compile", "force", "dry_run")
+_NOT_RECORDED = (*SOUND_OPTIONS, "adapter", "revision", "self_test", "measure", "compile", "force", "dry_run")
+
+
+def source_files(location: Location, adapter: Adapter | None, others: Mapping[str, Location]) -> Snapshot:
+    """Return a snapshot of the files that a conversion reads."""
+    folders = [each.folder for each in (location, *([adapter.location] if adapter else []), *others.values())]
+    paths = (path for folder in folders for path in folder.iterdir() if _SOURCE_FILE.search(path.name))
+    return Snapshot(paths, "changed while it was converted, so nothing was written. Wait until it is saved.")
 
 
 def _warn_past_training(config: Config, context: int | None) -> None:
@@ -46,6 +61,14 @@ def _warn_past_training(config: Config, context: int | None) -> None:
         warn(
             f"`context` is {context}, but the model was made for {trained} tokens. Expect poor text past that."
         )
+
+
+def _most_tokens(config: Config, decoder: Decoder | None) -> int:
+    """Return the longest sequence that a model was made for, and that a bundle can hold."""
+    limits = [config.text_section().size("max_position_embeddings", MAX_CONTEXT)]
+    if decoder:
+        limits += filter(None, [decoder.positions, *(rope.longest_context for rope in decoder.needs(Rotary))])
+    return min(limits)
 
 
 class Job:
@@ -61,6 +84,7 @@ class Job:
     ) -> None:
         checkpoint = open_checkpoint(location, config, adapter, sources)
         self._sources = checkpoint.sources
+        self.source_files = source_files(location, adapter, self._sources)  # with the weights downloaded
         self._text_files = TextFiles(location.folder, adapter.location.folder if adapter else None)
         self._network = read_network(checkpoint)
         self._folder = self._text_files.folder
@@ -83,14 +107,14 @@ class Job:
             raise OptionError(f"The {name} layout has one length. Give one number as `context`.", "context")
         # The caller's options win over the layout's defaults, and those over the family's.
         options = given.over(self._layout.defaults).over(self._network.preferences)
+        self._most_tokens = _most_tokens(config, decoder)
+        options = options.over(self._layout.choose_defaults(options, self._network, self._most_tokens))
         self._dtype = DataType(options.precision)
         if given.fit_range is None:  # a family asks for it only to fit fp16
             fits = bool(options.fit_range) and self._dtype is DataType.FP16
             options = ConvertOptions(fit_range=fits).over(options)
         if options.ring:
             options = ConvertOptions(cache="io").over(options)
-        if options.max_size is not None and "share_embeddings" in taken:
-            options = options.over(ConvertOptions(share_embeddings=True))
         self._given = given
         self._scheme = Scheme(options)
 
@@ -99,7 +123,8 @@ class Job:
         license = declared_license(self._folder)
         used = {key: getattr(options, key) for key in taken if key not in _NOT_RECORDED}
         used["context"] = ",".join(map(str, options.ladder)) if len(options.ladder) > 1 else options.context
-        used["calibrate"] = options.calibrate is not None  # the files' paths are the user's own business
+        if not options.fit_range:
+            used["fit_range"] = given.fit_range  # unless it was asked for, off is this family's default
         others = {
             key: ComponentSource(each.name, each.revision, declared_license(each.folder))
             for key, each in self._sources.items()
@@ -145,7 +170,7 @@ class Job:
 
     @property
     def _calibrates(self) -> bool:
-        return self._options.calibrate is not None and self._scheme.uses_palettes
+        return self._scheme.calibration_files is not None
 
     def _built_network(self) -> Network:
         decoder = self._network.decoder
@@ -172,14 +197,22 @@ class Job:
                 "self_test",
             )
         quantised = quantise_tables(bundle, options)
+        idle = {name for name, _ in idle_options(options, bundle, compressor, quantised)} - {
+            *self._given.given
+        }
+        used = {name: value for name, value in self._manifest.options.items() if name not in idle}
+        used["calibrate"] = self._calibrates  # the files' paths are the user's own business
         listed = {"plans": bundle.plans, "tables": table_entries(bundle), "packages": tuple(bundle.packages)}
-        manifest = replace(self._manifest, settings=bundle.settings, **listed).with_recipe(bundle.recipe)
+        manifest = replace(self._manifest, settings=bundle.settings, options=used, **listed).with_recipe(
+            bundle.recipe
+        )
+        manifest = replace(manifest, memory=memory_by_context(manifest, bundle.programs))
         others = {name: source.folder for name, source in self._sources.items()}
         return LaidOut(bundle, manifest, compressor, quantised, others, self._layout.is_foreign)
 
     def _warn_of_idle_options(self, laid_out: LaidOut) -> None:
-        if self._options.calibrate is None and self._options.max_size is not None:
-            warn_if_narrow(self._scheme.palette_width(Part.BODY), "Add `calibrate=True`.")
+        if not self._calibrates and self._options.max_size is not None:
+            warn_if_narrow(self._scheme.palette_width(Part.BODY), NARROW_CURE)
         idle = idle_options(self._given, laid_out.bundle, laid_out.compressor, laid_out.quantised_tables)
         for name, reason in idle:
             warn(f"`{name}` has no effect, as {reason}.")
@@ -194,9 +227,13 @@ class Job:
         self._warn_of_idle_options(laid_out)
         return laid_out
 
+    def size_of(self, laid_out: LaidOut) -> int:
+        """Return an upper bound on the bytes that an outline would take once it is saved."""
+        return folder_size(laid_out, self._folder)
+
     @contextmanager
-    def _measured(self, scratch: Path) -> Iterator[LaidOut]:
-        """Run the samples that the options need, and yield the layout. Calibrated weights wait in `scratch`."""
+    def _measured(self) -> Iterator[LaidOut]:
+        """Run the samples that the options need, and yield the layout."""
         options = self._options
         scales = Scales()
         compressor = self._compressor()
@@ -204,38 +241,56 @@ class Job:
             compressor.widths = {}
         for check in self._value_checks:
             check()
-        with compressor.spill_file.opened_in(scratch):
-            mixes = self._scheme.mixes_widths and self._network.decoder
-            if options.fit_range or mixes or self._calibrates:
-                from coremill.conversion.calibration.calibrate import run_on_samples
+        mixes = self._scheme.mixes_widths and self._network.decoder
+        if not (options.fit_range or mixes or self._calibrates):
+            laid_out = self._lay_out(compressor, scales)
+            self._warn_of_idle_options(laid_out)
+            yield laid_out
+            return
+        from coremill.conversion.calibration.calibrate import run_on_samples
 
-                # What the layout refuses or ignores is said before the slow part.
-                manifest = self.preview().manifest
-                fitted = scales if options.fit_range else None
-                files = options.calibrate if self._calibrates else None
-                run_on_samples(self._built_network(), self._folder, manifest, files, compressor, fitted)
-                yield self._lay_out(compressor, scales)
-            else:
-                laid_out = self._lay_out(compressor, scales)
-                self._warn_of_idle_options(laid_out)
-                yield laid_out
+        outline = self.preview()  # what the layout refuses or ignores is said before the slow part
+        files = self._scheme.calibration_files
+        inputs = (self.source_files, Snapshot(files or (), ""), outline.manifest.options)
+        with resumable_spill(inputs) as compressor.spill:
+            fitted = scales if options.fit_range else None
+            run_on_samples(outline, self._folder, files, compressor, fitted)
+            yield self._lay_out(compressor, scales)
+
+    def _checked(self, laid_out: LaidOut, folder: Path, manifest: Manifest) -> Manifest:
+        """Run the weights that were saved in `folder`, and return the manifest with its self-test and its loss."""
+        options = self._options
+        is_compressed = laid_out.quantised_tables or any(
+            choice.bits for choice in laid_out.compressor.choices
+        )
+        measures = is_compressed and options.measure is not False
+        if not (options.self_test or measures):
+            return manifest
+        from coremill.conversion.calibration.measuring import measure_loss, record_self_test
+        from coremill.conversion.calibration.saved_weights import SavedWeights
+
+        network, runner = laid_out.bundle.network, Runner(folder, manifest, portable_interpreter())
+        saved = SavedWeights(laid_out, folder, runner.tables)
+        with single_threaded_blas:  # the samples are spread over our own threads
+            self_test = record_self_test(network, saved, runner) if options.self_test else None
+            loss = measure_loss(network, saved, runner, self._most_tokens) if measures else None
+        return replace(manifest, self_test=self_test, loss=loss)
 
     def write(self, folder: Path, only: Collection[str] | None = None) -> LaidOut:
         """Fill an empty folder with the bundle, or with `only` some of its packages and all the rest."""
         needs_no_weight = only is not None and not only
-        with nullcontext(self.outline()) if needs_no_weight else self._measured(folder) as laid_out:
+        with nullcontext(self.outline()) if needs_no_weight else self._measured() as laid_out:
             bundle = laid_out.bundle
             save_contents(laid_out, self._folder, folder, bundle.programs if only is None else only)
-        settings = final_settings(bundle, laid_out.compressor, laid_out.quantised_tables)
-        manifest = replace(laid_out.manifest, settings=settings)
-        if self._options.self_test:
-            runner = Runner(folder, manifest.with_cache_lengths(), portable_interpreter())
-            manifest = replace(manifest, self_test=record(runner))
+            settings = final_settings(bundle, laid_out.compressor, laid_out.quantised_tables)
+            manifest = replace(laid_out.manifest, settings=settings).with_cache_lengths()
+            if only is None:
+                manifest = self._checked(laid_out, folder, manifest)
         manifest = write_manifest(manifest, folder)
         require_fit(folder, self._options)
         return dataclasses.replace(laid_out, manifest=manifest)
 
     def write_package(self, name: str, target: Path) -> None:
         """Write one package alone, replacing any at `target`."""
-        with self._measured(Path(tempfile.gettempdir())) as laid_out:
+        with self._measured() as laid_out:
             replace_package(laid_out.bundle.programs[name], target)

@@ -17,7 +17,7 @@ FORMS: dict[str, dict[str, Any]] = {
     "KV cache in a state": {},
     "KV cache in a state, with separate packages": {"separate": True},
     "KV cache as inputs and outputs": {"cache": "io"},
-    "4-bit palettes": {"lut": 4},
+    "4-bit palettes": {"lut": 4, "calibrate": False},
     "int8 weights": {"int8": True},
     "ANEMLL's graph": {"layout": "anemll"},
 }
@@ -64,5 +64,6 @@ def convert_random_models(folder: Path) -> dict[str, Path]:
     bundles = {title: folder / f"bundle_{number}" for number, title in enumerate(FORMS)}
     with warnings.catch_warnings(action="ignore", category=CoremillWarning):  # of their tokenizer and quality
         for title in progress.track("Making models", list(FORMS)):
-            convert(folder / "checkpoint", bundles[title], context=256, self_test=True, **FORMS[title])
+            options = {"int8": False, "measure": False, "self_test": True} | FORMS[title]
+            convert(folder / "checkpoint", bundles[title], context=256, **options)
     return bundles

@@ -77,17 +77,19 @@ class RouterJob:
             recipe=self._recipe,
             routes=self._routes,
             options=inner.options | shaping,
+            loss=inner.loss,
         )
         manifest = write_manifest(manifest, folder)
         require_fit(folder, self._given)
         return manifest
 
     def summary(self, routes: Mapping[str, Summary], path: Path) -> Summary:
-        """Merge the routes' summaries with the router's. What the routes share is taken from the first."""
+        """Merge the routes' summaries with the router's. The loss is the worst, and the rest the first route's."""
         programs, first = self._bundle.programs, next(iter(routes.values()))
         sizes = {name: sum(c.type.byte_count for c in each.constants()) for name, each in programs.items()}
         lint = LintReport(lint_programs(programs))
         rules = lint.rules("error") + lint.rules("warning")
+        losses = [each.loss for each in routes.values() if each.loss]
         return replace(
             first,
             path=path,
@@ -96,6 +98,8 @@ class RouterJob:
             | {f"{r}/{name}": size for r, each in routes.items() for name, size in each.sizes.items()},
             layers={f"{r}/{name}": held for r, each in routes.items() for name, held in each.layers.items()},
             remarks=[f"{r}: {remark}" for r, each in routes.items() for remark in each.remarks],
+            bytes=sum(map(package_size, programs.values())) + sum(each.bytes for each in routes.values()),
+            loss=max(losses, key=lambda loss: loss.kl or 0, default=None),
             lint=first.lint + f" The router: {lint.summary(first.layout, ())}" * bool(rules),
             lint_rules=list(dict.fromkeys([*first.lint_rules, *rules])),
         )

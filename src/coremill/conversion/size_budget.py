@@ -36,10 +36,10 @@ def folder_size(laid_out: LaidOut, source: Path) -> int:
     for tables in bundle.tables.values():
         parts = stored_tables(tables.values(), bundle.store.dtype).values()
         size += sum(part.size * part.dtype.itemsize + _FOR_A_TENSOR for part in parts)
-    size += len(encode_manifest(laid_out.manifest.with_cache_lengths()))
+    size += len(encode_manifest(laid_out.manifest.with_cache_lengths())) + _FOR_A_RECORD  # the loss
     size += _FOR_A_FILE * (files + 3 * len(bundle.programs) + len(bundle.tables) + 1)
     size += _FOR_A_FOLDER * (4 * len(bundle.programs) + 1)
-    size += _FOR_A_RECORD * len(laid_out.compressor.choices) + _FOR_THE_SELF_TEST * options.self_test
+    size += _FOR_A_RECORD * len(laid_out.compressor.choices) + _FOR_THE_SELF_TEST * bool(options.self_test)
     layers = len(bundle.decoder.blocks) if bundle.network.decoder else 0
     scaled_layers = layers + 16 * len(bundle.network.components) if options.fit_range else 0
     return size + _FOR_A_LAYERS_SCALES * scaled_layers

@@ -1,6 +1,6 @@
 """What a conversion wrote, or would write."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from coremill.builder.layouts.bundle import find_layout
@@ -9,6 +9,7 @@ from coremill.checks.linting.findings import LintReport
 from coremill.checks.linting.lint import lint_programs
 from coremill.conversion.compression_report import bits_per_weight, remarks
 from coremill.conversion.saving import LaidOut
+from coremill.formats.manifest.schema import Loss
 from coremill.formats.mil.views import layers_in
 
 
@@ -17,13 +18,15 @@ class Summary:
     """What `convert` wrote, or would write.
 
     Attributes:
+        bytes: The size of all the files. For a dry run it is a close upper bound.
         sizes: The bytes of weights in each package and table file.
         bits_per_weight: The mean bit width of each part that is compressed.
         remarks: Sentences on what compression and range fitting did.
         layers: The decoder layers in each package that holds any.
         lint: The result of linting, in one line.
         lint_rules: The ids of the rules that gave errors and warnings.
-        steps: One entry for each context length.
+        steps: The cache, memory and work at each context length.
+        loss: What compression lost on a short sample. None if nothing is compressed, or it was not measured.
     """
 
     path: Path
@@ -37,10 +40,12 @@ class Summary:
     layers: dict[str, list[int]]
     lint: str
     lint_rules: list[str]
-    steps: list[LadderStep] = field(default_factory=list)
+    steps: list[LadderStep]
+    bytes: int
+    loss: Loss | None
 
 
-def summarize(laid_out: LaidOut, path: Path) -> Summary:
+def summarize(laid_out: LaidOut, path: Path, size: int) -> Summary:
     """Lint a laid-out bundle, and return its summary."""
     bundle = laid_out.bundle
     manifest = laid_out.manifest
@@ -62,4 +67,6 @@ def summarize(laid_out: LaidOut, path: Path) -> Summary:
         lint.summary(manifest.layout, find_layout(manifest.layout).forces),
         lint.rules("error") + lint.rules("warning"),
         ladder_steps(manifest, bundle.programs),
+        size,
+        manifest.loss,
     )

@@ -45,7 +45,7 @@ class SelfTestResult:
         return self.worst <= self.tolerance and not self.prompt_faults
 
 
-def _probe(runner: Runner) -> Probe:
+def choose_probe(runner: Runner) -> Probe:
     """Choose a probe that prefills two and a half blocks, if they fit. On a ladder, decoding changes length."""
     manifest, context = runner.manifest, Session(runner).context
     prefill = manifest.plans.get("prefill")
@@ -76,11 +76,19 @@ def probe_tokens(runner: Runner, ids: Sequence[int]) -> Tokens:
 
 def record(runner: Runner, probe: Probe | None = None) -> SelfTest:
     """Run a probe, and return a self-test that expects the logits that `runner` gave."""
-    ids, start = probe or _probe(runner)
-    logits = Session(runner).logits(probe_tokens(runner, ids), start).astype(np.float64)
+    ids, start = probe or choose_probe(runner)
+    return expecting(
+        (ids, start), Session(runner).logits(probe_tokens(runner, ids), start), runner.engine.name
+    )
+
+
+def expecting(probe: Probe, logits: Array, engine: str) -> SelfTest:
+    """Return the self-test that expects `logits`, of shape [rows, vocabulary], which an engine gave for a probe."""
+    ids, start = probe
+    logits = logits.astype(np.float64)
     if not np.isfinite(logits).all():
         raise CoremillError(
-            f"The {runner.engine.name} engine gave logits that are not finite, so there is nothing for a "
+            f"The {engine} engine gave logits that are not finite, so there is nothing for a "
             "self-test to expect. `verify()` finds where they start."
         )
     best = np.argsort(-logits, axis=1, kind="stable")[:, :_BEST]

@@ -1,5 +1,6 @@
 """Report the progress of long work to a listener. The library never prints; the command line listens."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -25,6 +26,11 @@ def report(activity: str, done: int, total: int) -> None:
     """Tell the current listener, if any, how far an activity is."""
     if listener := _listener.get():
         listener(activity, done, total)
+
+
+def announce(message: str) -> None:
+    """Log what long work is about to start, at level INFO of the logger "coremill"."""
+    logging.getLogger("coremill").info(message)
 
 
 def track(activity: str, items: Sequence[Item]) -> Iterator[Item]:

@@ -32,6 +32,9 @@ class Snapshot:
         self._stamps = {path: _stamp(path) for path in map(Path.absolute, paths)}
         self._consequence = consequence
 
+    def __repr__(self) -> str:
+        return f"Snapshot({sorted(self._stamps.items())})"
+
     def require_same(self) -> None:
         """Raise if a file was changed, replaced or deleted. Use it for files that are read by path."""
         for path, before in self._stamps.items():

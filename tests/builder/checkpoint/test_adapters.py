@@ -28,6 +28,7 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 from tests.support.speech import AUDIO_ID, clip, original_name, reference_features
 
@@ -112,10 +113,10 @@ def test_an_encoder_adapter_in_mega_asrs_names_fits_both_checkpoint_layouts(asr,
     ids = [5, *[AUDIO_ID] * 13, 6]
     expected = reference_logits(merged, ids, **reference_features(clip(1)))
     for folder in (asr[0], original_asr):
-        coremill.convert(folder, tmp_path / "out", adapter=lora, context=64, fit_range=False, force=True)
+        convert_plain(folder, tmp_path / "out", adapter=lora, context=64, fit_range=False, force=True)
         assert_close(coremill.load(tmp_path / "out").logits(ids, audio=clip(1)), expected)
     assert coremill.verify(tmp_path / "out", audio=clip(1)).passed
-    coremill.convert(original_asr, tmp_path / "plain", context=64, fit_range=False)
+    convert_plain(original_asr, tmp_path / "plain", context=64, fit_range=False)
     assert not coremill.verify(tmp_path / "plain", audio=clip(1), adapter=lora).passed
 
 
@@ -223,7 +224,7 @@ def test_an_adapter_of_mlx_lm_gives_what_it_fuses(tmp_path, tied):
     fused.load_state_dict(load_file(tmp_path / "fused/model.safetensors"), strict=not tied)
     expected = reference_logits(fused, IDS)
     assert len(trained) == 10 and worst_error(reference_logits(model, IDS), expected) > 0.1
-    coremill.convert(base, tmp_path / "out", adapter=lora, precision="fp32", cache="io", context=32)
+    convert_plain(base, tmp_path / "out", adapter=lora, precision="fp32", cache="io", context=32)
     assert_close(coremill.load(tmp_path / "out", "portable").logits(IDS), expected, 1e-4)
     assert coremill.verify(tmp_path / "out", engine="portable").passed
     edit_json(lora / "adapter_config.json", fine_tune_type="dora")
@@ -236,7 +237,7 @@ def test_an_adapters_own_tokenizer_template_and_end_token_are_used(tiny_llama, t
     tokenizer = save_tokenizer(tmp_path / "lora", chat_template=template)
     tokenizer.add_special_tokens({"eos_token": "<done>"})
     tokenizer.save_pretrained(tmp_path / "lora")
-    coremill.convert(tiny_llama[0], tmp_path / "out", adapter=tmp_path / "lora", context=48)
+    convert_plain(tiny_llama[0], tmp_path / "out", adapter=tmp_path / "lora", context=48)
     runner = open_runner(tmp_path / "out")
     assert runner.manifest.text.end_ids == (2, tokenizer.eos_token_id)
     assert runner.manifest.text.chat_template == normalised(template or CHAT_TEMPLATE)

@@ -12,6 +12,7 @@ import coremill
 from coremill import CoremillWarning
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 INDEX = "model.safetensors.index.json"
 
@@ -142,7 +143,7 @@ def test_text_files_are_read_however_they_were_saved(tiny_llama, tiny_bundle, tm
     (folder / "prompt.txt").write_text("Grüße\naus Köln\n")
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja"), folder / "prompt.txt"]:
         path.write_text(path.read_text(), encoding, newline="\r\n")
-    bundle = coremill.convert(folder, folder.with_name("été"), context=96, batch=8, chunks=2).path
+    bundle = convert_plain(folder, folder.with_name("été"), context=96, batch=8, chunks=2).path
     reply = run("generate", bundle, "--prompt-file", folder / "prompt.txt", "--max-tokens=5", "--json").json
     assert reply["tokens"] == coremill.load(tiny_bundle).generate("Grüße\naus Köln", max_tokens=5).tokens
     assert coremill.verify(bundle).passed

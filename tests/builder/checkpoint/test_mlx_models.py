@@ -16,6 +16,7 @@ from coremill.utils.hub import Location
 from tests.conftest import SMOLLM2
 from tests.support import mlx_exports
 from tests.support.checkpoints import edit_tensors, random_ids, reference_logits, save_tiny
+from tests.support.converting import convert_plain
 from tests.support.mlx_exports import export, load_dequantized, mlx_logits, save_multimodal
 from tests.support.parity import assert_close
 
@@ -33,7 +34,7 @@ def saved(request, tmp_path_factory):
 
 
 def converted_logits(folder, bundle):
-    coremill.convert(folder, bundle, context=32, batch=8, cache="io", precision="fp32", force=True)
+    convert_plain(folder, bundle, context=32, batch=8, cache="io", precision="fp32", force=True)
     return coremill.load(bundle, "portable").logits(IDS, 9)
 
 
@@ -101,7 +102,7 @@ def test_a_tower_with_its_channels_last_is_the_same_tower(saved, tmp_path):
         torch.testing.assert_close(loaded[name], tensor)
     weights = []
     for origin in (folder, source):
-        coremill.convert(origin, tmp_path / "bundle", context=32, force=True)
+        convert_plain(origin, tmp_path / "bundle", context=32, force=True)
         weights.append(next((tmp_path / "bundle/vision.mlpackage").rglob("weight.bin")).read_bytes())
     assert weights[0] == weights[1]
 
@@ -112,5 +113,5 @@ def test_smollm2_quantised_by_mlx_lm_gives_its_logits(tmp_path):
     folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "model.safetensors"], ignore_patterns="*/*")
     source = export(Path(folder), tmp_path / "mlx", bits=4, group_size=64, dtype=mx.bfloat16)
     ids = [504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 7158]
-    coremill.convert(source, tmp_path / "bundle", context=32)
+    convert_plain(source, tmp_path / "bundle", context=32)
     assert_close(coremill.load(tmp_path / "bundle").logits(ids, 4), mlx_logits(source, ids)[4:], 0.01)

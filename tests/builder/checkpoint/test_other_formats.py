@@ -10,6 +10,7 @@ from coremill.checks.verification.target import load_reference
 from coremill.utils.hub import Location
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 IDS = random_ids(12)
@@ -58,7 +59,7 @@ def store_as_fp8(folder, model, settings, scale_name, block, scale_shape, dtype=
 )
 def test_fp8_is_scaled_as_it_is_read(kind, dtype, tiny_llama, llama_folder, tmp_path):
     expected = reference_logits(store_as_fp8(llama_folder, tiny_llama[1], *FP8[kind], dtype), IDS)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=24, cache="io", precision="fp32")
+    convert_plain(llama_folder, tmp_path / "bundle", context=24, cache="io", precision="fp32")
     assert_close(coremill.load(tmp_path / "bundle", "portable").logits(IDS), expected, 1e-4)
     assert_close(load_reference(Location(llama_folder)).run(IDS).logits, expected, 1e-4)
     assert coremill.verify(tmp_path / "bundle").passed
@@ -99,7 +100,7 @@ def test_each_tensor_keeps_its_own_type_and_range(tiny_llama, llama_folder, tmp_
     edit_tensors(
         llama_folder, lambda ts: {name: t.to(types[n % 3]) for n, (name, t) in enumerate(ts.items())}
     )
-    coremill.convert(llama_folder, tmp_path / "bundle", context=24)
+    convert_plain(llama_folder, tmp_path / "bundle", context=24)
     assert_close(coremill.load(tmp_path / "bundle").logits(IDS), reference_logits(tiny_llama[1], IDS))
     edit_tensors(llama_folder, lambda tensors: tensors.update({"lm_head.weight": torch.full((277, 48), 1e5)}))
     assert_refused(

@@ -8,6 +8,7 @@ import torch
 import coremill
 from coremill import CoremillWarning
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, save_tiny
+from tests.support.converting import convert_plain
 
 LLAMA3 = {
     "factor": 8.0,
@@ -62,12 +63,12 @@ def test_a_tied_head_may_be_absent_or_equal(tmp_path, matches):
     model = save_tiny(tmp_path / "tied", tie_word_embeddings=True)
     with warnings.catch_warnings(action="error", category=CoremillWarning):
         matches(tmp_path / "tied", model)
-        absent = coremill.convert(tmp_path / "tied", tmp_path / "x", dry_run=True).sizes
+        absent = convert_plain(tmp_path / "tied", tmp_path / "x", dry_run=True).sizes
         edit_tensors(
             tmp_path / "tied", lambda t: t | {"lm_head.weight": t["model.embed_tokens.weight"].clone()}
         )
         matches(tmp_path / "tied", model)
-    assert coremill.convert(tmp_path / "tied", tmp_path / "x", dry_run=True).sizes == absent
+    assert convert_plain(tmp_path / "tied", tmp_path / "x", dry_run=True).sizes == absent
 
 
 def test_a_different_stored_head_wins_over_the_tied_flag(llama_folder, matches, tmp_path):

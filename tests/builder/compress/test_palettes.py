@@ -17,6 +17,7 @@ from coremill.formats.tensors import LazyTensor
 from tests.support.apple import assert_apple_agrees_with_bundle, weights_folder
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
@@ -50,7 +51,7 @@ def test_constant_sparse_and_few_valued_groups_are_kept_exactly():
 @pytest.mark.slow
 @pytest.mark.parametrize("options", FORMS, ids=str)
 def test_our_engine_uses_the_weights_that_coremltools_decompresses(tiny_llama, tmp_path, options):
-    coremill.convert(
+    convert_plain(
         tiny_llama[0], tmp_path / "bundle", context=32, batch=8, separate=True, cache="io", **options
     )
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path / "scratch")
@@ -75,7 +76,7 @@ def test_each_extra_bit_brings_the_logits_closer(tiny_llama, tmp_path):
     folder, model = tiny_llama
     errors = []
     for bits in (2, 3, 4, 6, 8):
-        coremill.convert(folder, tmp_path / str(bits), context=32, lut=bits)
+        convert_plain(folder, tmp_path / str(bits), context=32, lut=bits)
         errors.append(
             worst_error(coremill.load(tmp_path / str(bits)).logits(IDS), reference_logits(model, IDS))
         )
@@ -86,8 +87,8 @@ def test_each_extra_bit_brings_the_logits_closer(tiny_llama, tmp_path):
 @pytest.mark.slow
 def test_functions_share_one_fit_and_the_bytes_repeat(tiny_llama, tmp_path):
     options = {"context": 32, "lut": 4, "calibrate": True}
-    coremill.convert(tiny_llama[0], tmp_path / "both", **options)
-    coremill.convert(tiny_llama[0], tmp_path / "apart", separate=True, **options)
+    convert_plain(tiny_llama[0], tmp_path / "both", **options)
+    convert_plain(tiny_llama[0], tmp_path / "apart", separate=True, **options)
     both, alone = tmp_path / "both" / "chunk_1.mlpackage", tmp_path / "apart" / "chunk_1_decode.mlpackage"
     assert (weights_folder(both) / "weight.bin").read_bytes() == (
         weights_folder(alone) / "weight.bin"
@@ -106,7 +107,7 @@ def test_the_defaults_are_grouped_tables_and_a_wider_head(tiny_llama, tmp_path):
     summary = run("convert", tmp_path / "even", "-o", tmp_path / "b", "--lut=6", "--json")
     assert (summary.json["bits_per_weight"], summary.err) == ({"body": 6, "head": 8}, "")
     assert summary.json["remarks"] == ["lm_head.weight: groups of 6, as it has 282 rows."]
-    assert coremill.convert(tmp_path / "even", tmp_path / "c", lut=6, head_lut=3).bits_per_weight["head"] == 3
+    assert convert_plain(tmp_path / "even", tmp_path / "c", lut=6, head_lut=3).bits_per_weight["head"] == 3
 
 
 @pytest.mark.slow
@@ -131,7 +132,7 @@ def test_bits_meets_its_average_and_favours_the_sensitive_weights(llama_folder, 
         tensors["model.layers.0.mlp.down_proj.weight"] *= 1e-3
 
     edit_tensors(llama_folder, mute_the_first_mlp)
-    summary = coremill.convert(llama_folder, tmp_path / "bundle", context=32, bits=4.5)
+    summary = convert_plain(llama_folder, tmp_path / "bundle", context=32, bits=4.5)
     assert 4.4 < summary.bits_per_weight["body"] <= 4.5
     operations = read_program(tmp_path / "bundle" / "chunk_1.mlpackage").functions["decode"].operations
     widths = [
@@ -161,7 +162,7 @@ def test_a_budget_goes_where_it_removes_most_harm():
 )
 def test_verify_tells_loss_from_a_wrong_graph(tmp_path, model_type, options):
     save_tiny(tmp_path / "model", model_type, vocab_size=280, tie_word_embeddings=True)
-    coremill.convert(tmp_path / "model", tmp_path / "bundle", context=48, **options)
+    convert_plain(tmp_path / "model", tmp_path / "bundle", context=48, **options)
     report = run("verify", tmp_path / "bundle", "--engine=fp16", "--json").json
     assert [stage["name"] for stage in report["stages"]] == [
         "fp32 arithmetic",
@@ -177,7 +178,7 @@ def test_verify_tells_loss_from_a_wrong_graph(tmp_path, model_type, options):
 
 
 def test_a_damaged_palette_is_not_taken_for_loss(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", context=32, lut=4)
+    convert_plain(tiny_llama[0], tmp_path / "bundle", context=32, lut=4)
     constants = read_program(tmp_path / "bundle" / "chunk_1.mlpackage").constants()
     codes = next(c for c in constants if isinstance(c, Mapped) and c.type.dtype.is_packed)
     with codes.file.open("r+b") as file:
@@ -209,7 +210,7 @@ def test_calibration_leaves_no_files_behind_even_when_interrupted(tiny_llama, tm
             raise KeyboardInterrupt
 
     with coremill.on_progress(interrupt), pytest.raises(KeyboardInterrupt):
-        coremill.convert(tiny_llama[0], tmp_path / "bundle", lut=4, calibrate=True)
+        convert_plain(tiny_llama[0], tmp_path / "bundle", lut=4, calibrate=True)
     assert not any(tmp_path.iterdir())
 
 

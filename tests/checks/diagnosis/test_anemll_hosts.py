@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 import coremill
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 CONTEXT, BATCH = 48, 8
 PROMPT = "Quick brown foxes jump"  # 22 tokens: two blocks and a part
@@ -22,9 +23,7 @@ load = cache(coremill.Model)
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     save_tiny(folder / "model", "qwen3", head_dim=16, vocab_size=259)
-    coremill.convert(
-        folder / "model", folder / "out", layout="anemll", context=CONTEXT, batch=BATCH, chunks=2
-    )
+    convert_plain(folder / "model", folder / "out", layout="anemll", context=CONTEXT, batch=BATCH, chunks=2)
     return folder / "out"
 
 

@@ -9,6 +9,7 @@ import soundfile
 
 import coremill
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.speech import RATE, clip
 from tests.support.vision import noise, save_tiny_idefics
 
@@ -23,7 +24,7 @@ def recorded(tiny_bundle, qwen_bundle, asr_bundle, whisper_bundle, tmp_path_fact
     noise(96, 64).save(root / "a.png")
     soundfile.write(root / "a.flac", clip(1.5), RATE)
     save_tiny_idefics(root / "source")
-    tiles = coremill.convert(root / "source", root / "bundle", context=384, batch=64).path
+    tiles = convert_plain(root / "source", root / "bundle", context=384, batch=64).path
     looking = ["--image", root / "a.png", "--prompt", "What?"]
     asked = {
         "messages": (tiny_bundle, ["--messages", root / "turns.json", "--prompt", "More", "--system", "Be."]),

@@ -16,6 +16,7 @@ from coremill.bundle import open_runner
 from coremill.checks.diagnosis.diagnose import diagnose
 from tests.support.checkpoints import edit_json, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 from tests.support.vision import save_tiny_qwen
 
@@ -42,7 +43,7 @@ def recorded(tiny_llama, tmp_path_factory):
     def make(name):
         model, options = VARIANTS[name]
         if not (root / name).exists():
-            coremill.convert(tiny_llama[0] if model == "llama" else root / model, root / name, **options)
+            convert_plain(tiny_llama[0] if model == "llama" else root / model, root / name, **options)
             assert (
                 run("record", root / name, *PROMPT, "-o", root / f"{name}-calls", "--engine", "fp16").status
                 == 0
@@ -213,7 +214,7 @@ def host_of_the_manual():
 )
 def test_the_host_in_the_manual_runs_what_people_ship(model_type, settings, options, tmp_path):
     save_tiny(tmp_path / "source", model_type, **settings)
-    path = coremill.convert(tmp_path / "source", tmp_path / "bundle", **BLOCKS | options).path
+    path = convert_plain(tmp_path / "source", tmp_path / "bundle", **BLOCKS | options).path
     for length in (3, 21):
         ids = random_ids(length)
         reply = host_of_the_manual()(path, ids, 6)
@@ -257,7 +258,7 @@ def test_swapped_rotary_tables_are_named(recorded, tmp_path):
 @pytest.mark.slow
 def test_a_table_that_is_unpacked_wrongly_is_named(tiny_llama, tmp_path):
     bundle, folder = tmp_path / "bundle", tmp_path / "calls"
-    coremill.convert(tiny_llama[0], bundle, embedding_bits=8, **BLOCKS)
+    convert_plain(tiny_llama[0], bundle, embedding_bits=8, **BLOCKS)
     run("record", bundle, *PROMPT, "-o", folder)
     file = folder / next(iter(index_of(folder)["calls"][0]["inputs"].values()))
     np.save(file, (rows := np.load(file)) - rows.min(axis=-1, keepdims=True))  # with no bias

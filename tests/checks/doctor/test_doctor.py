@@ -13,12 +13,13 @@ from coremill.checks.doctor.results import Checkup, Trial, recommend
 from coremill.conversion import random_models
 from tests.support.checkpoints import edit_json
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 
 @pytest.fixture(scope="module")
 def probed(tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("private name") / "bundle"
-    coremill.convert(tiny_llama[0], path, context=96, batch=8, self_test=True)
+    convert_plain(tiny_llama[0], path, context=96, batch=8, self_test=True)
     return path
 
 
@@ -79,7 +80,7 @@ def test_the_self_test_alone_catches_a_faulty_cache(mac, probed, fault):
 @pytest.mark.parametrize("lut", [None, 4])
 def test_smollm2_s_self_test_passes_rounding_and_catches_faults(mac, tmp_path, lut):
     out = tmp_path / "out"
-    coremill.convert("HuggingFaceTB/SmolLM2-135M-Instruct", out, context=256, lut=lut, self_test=True)
+    convert_plain("HuggingFaceTB/SmolLM2-135M-Instruct", out, context=256, lut=lut, self_test=True)
     assert all(coremill.load(out, engine).self_test().passed for engine in ("fp16", "ane-sim"))
     for fault in ("lose", "misplace"):
         mac.set(faults={"cpu-and-ne": fault})

@@ -7,8 +7,8 @@ import coremltools as ct
 import pytest
 from coremltools.models import compute_device, compute_plan
 
-import coremill
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 KEYS_AND_VALUES = 2 * 3 * 2 * 96  # rows: three layers of two heads, and the context
 
@@ -42,7 +42,7 @@ def test_ports_have_their_roles_in_a_bundle_and_none_alone(tiny_bundle):
 
 
 def test_palettes_count_with_their_tables_and_a_cache_on_the_host_counts_too(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", context=96, lut=6, cache="io")
+    convert_plain(tiny_llama[0], tmp_path / "bundle", context=96, lut=6, cache="io")
     described = run("inspect", tmp_path / "bundle", "--json").json
     group = next(group for group in described["weights"] if group["shape"] == [80, 48])
     assert (group["form"], group["count"]) == ("6-bit palette", 6)

@@ -10,6 +10,7 @@ from coremill.formats.mil.views import layer_of
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.support.speech import save_asr, save_plapre
 from tests.support.vision import save_tiny_idefics, save_tiny_qwen
 
@@ -28,7 +29,7 @@ OP_COUNTS = {
 
 def problems(source, target, **options):
     """The errors and warnings of the saved bundle, which `convert` must have foreseen."""
-    summary = coremill.convert(source, target, force=True, **{"context": 44, **options})
+    summary = convert_plain(source, target, force=True, **{"context": 44, **options})
     report = coremill.lint(target)
     assert summary.lint_rules == report.rules("error") + report.rules("warning")
     return summary.lint_rules
@@ -39,15 +40,15 @@ def layer_ops(function, layer):
 
 
 @pytest.mark.parametrize("name", mostly_slow(MODELS))
-def test_a_native_bundle_has_no_error_and_only_the_warnings_of_a_state(name, tmp_path):
+def test_a_native_bundle_has_no_problem_but_gemma_4_with_a_state(name, tmp_path):
     model_type, settings = MODELS[name]
     save_tiny(tmp_path / "model", model_type, **settings)
     options = {"batch": 8, "chunks": 2, "fit_range": False}
-    with_state = ["S12", "S15"] if name == "gemma4" else ["S12"]  # its chunks share keys and values
+    with_state = ["S12", "S15"] if name == "gemma4" else []  # two sizes of head, and chunks that share keys
     assert problems(tmp_path / "model", tmp_path / "bundle", cache="state", **options) == with_state
     assert problems(tmp_path / "model", tmp_path / "bundle", cache="io", **options) == []
     if name in OP_COUNTS:
-        coremill.convert(tmp_path / "model", tmp_path / "usual", context=44, batch=8, fit_range=False)
+        convert_plain(tmp_path / "model", tmp_path / "usual", context=44, batch=8, fit_range=False)
         functions = read_program(tmp_path / "usual" / "chunk_1.mlpackage").functions.values()
         counts = [layer_ops(function, layer).total() for function in functions for layer in (0, 1)]
         assert counts == OP_COUNTS[name]
@@ -89,11 +90,11 @@ def test_shapes_are_static_and_fp32_is_named_as_a_cause_of_fallback(tiny_llama, 
     ]
     assert functions and all(port.type.is_static and not f.flexible for f in functions for port in f.inputs)
     finished = run("convert", tiny_llama[0], "-o", tmp_path / "bundle", "--precision=fp32", "--context=32")
-    assert finished.status == 0 and "Lint: 2 warnings (G3, S12). See" in finished.out
+    assert finished.status == 0 and "Lint: 1 warning (G3). See" in finished.out
     assert "go to the CPU or the GPU" in " ".join(run("lint", tmp_path / "bundle").out.split())
 
 
-@pytest.mark.parametrize(("layout", "forced"), [("anemll", "S2, S12, N7"), ("embeds", "S2, G3")])
+@pytest.mark.parametrize(("layout", "forced"), [("anemll", "S2, N7"), ("embeds", "S2, G3")])
 def test_convert_says_what_a_contract_forces_and_still_succeeds(tiny_llama, layout, forced, tmp_path):
     finished = run("convert", tiny_llama[0], "-o", tmp_path / "bundle", "--layout", layout, "--context=64")
     assert finished.status == 0 and f"The {layout} layout's contract forces {forced}." in finished.out
@@ -102,15 +103,15 @@ def test_convert_says_what_a_contract_forces_and_still_succeeds(tiny_llama, layo
 
 def test_plapre_s_many_states_are_forced(tmp_path):
     save_plapre(tmp_path / "model")
-    summary = coremill.convert(tmp_path / "model", tmp_path / "bundle", layout="plapre", dry_run=True)
+    summary = convert_plain(tmp_path / "model", tmp_path / "bundle", layout="plapre", dry_run=True)
     assert summary.lint == "1 warning (S3). The plapre layout's contract forces S3."
 
 
 def test_an_anemll_bundle_needs_no_manifest_of_ours(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", layout="anemll", context=64, chunks=2)
+    convert_plain(tiny_llama[0], tmp_path / "bundle", layout="anemll", context=64, chunks=2)
     (tmp_path / "bundle" / "coremill.json").unlink()
     findings = run("lint", tmp_path / "bundle", "--json").json["findings"]
-    assert [(each["rule"], each["count"]) for each in findings[:2]] == [("S2", 4), ("S12", 2)]
+    assert [(each["rule"], each["count"]) for each in findings[:2]] == [("S2", 4), ("N7", 6)]
     described = run("inspect", tmp_path / "bundle", "--json").json
     assert (described["bundle"]["layout"], len(described["packages"])) == ("anemll", 4)
     assert described["memory"]["cache"] == 2 * 3 * 2 * 64 * 12 * 2  # the chunks share one state

@@ -6,6 +6,7 @@ import coremill
 from coremill.formats.mil import Mapped
 from tests.checks.linting.twins import CASES, save
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.programs import Sketch
 
 ARRAY = Mapped.array
@@ -50,7 +51,7 @@ def test_the_exit_status_follows_the_options(faulty, options, status):
 
 def test_a_clean_result_promises_nothing(tiny_bundle):
     caveat = "The rules come from others' reports. Only a device can show where a model runs."
-    finished = run("lint", tiny_bundle, "--ignore=S12", "--strict")
+    finished = run("lint", tiny_bundle, "--strict")
     assert finished.status == 0 and "no known problem" in finished.out
     assert finished.out.splitlines()[-2:] == [f"{tiny_bundle}: no known problem.", caveat]
 
@@ -59,7 +60,7 @@ def test_another_tools_package_gets_a_cure_that_applies_to_it(tiny_llama, tmp_pa
     def cure(path):
         return next(finding.cure for finding in coremill.lint(path).findings if finding.rule == "G3")
 
-    coremill.convert(tiny_llama[0], tmp_path / "ours", context=48, precision="fp32")
+    convert_plain(tiny_llama[0], tmp_path / "ours", context=48, precision="fp32")
     assert cure(tmp_path / "ours").startswith("Convert with")
     assert cure(save(CASES["G3"](True), tmp_path / "theirs")).startswith("Change this in the tool that made")
 

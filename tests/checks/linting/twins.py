@@ -270,9 +270,11 @@ def disagreeing_functions(bad):
 @case("S12")
 def stateful_prefill(bad):
     def body(s, x):
-        return accumulate(s, mb.reduce_sum(x=mb.conv(x=x, weight=noise(8, 8, 1, 1)), keep_dims=True))
+        weights = mb.softmax(x=mb.conv(x=x, weight=noise(8, 8, 1, 1)))
+        heads = [mb.matmul(x=weights, y=noise(x.shape[3], size)) for size in (16, 32 if bad else 16)]
+        return accumulate(s, mb.reduce_sum(x=mb.concat(values=heads, axis=3), keep_dims=True))
 
-    return [build(body, s=state(), x=tensor(1, 8, 1, tokens)) for tokens in (1, 4 if bad else 1)]
+    return [build(body, s=state(), x=tensor(1, 8, 1, tokens)) for tokens in (1, 4)]
 
 
 @case("S13")

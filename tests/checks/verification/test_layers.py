@@ -12,6 +12,7 @@ from coremill.pipelines.text.build import gated_delta
 from tests.support.architectures import MODELS
 from tests.support.checkpoints import edit_tensors, save_tiny
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.support.speech import clip, save_asr
 
 SMALL = {"context": 32, "batch": 8, "force": True}
@@ -29,7 +30,7 @@ def inflate(folder, layer, factor):
 def test_swapped_weights(tiny_llama, llama_folder, layer, layout, tmp_path):
     gate, up = (f"model.layers.{layer}.mlp.{name}_proj.weight" for name in ("gate", "up"))
     edit_tensors(llama_folder, lambda tensors: tensors | {gate: tensors[up], up: tensors[gate]})
-    coremill.convert(llama_folder, tmp_path / "bundle", layout=layout, chunks=2, **SMALL)
+    convert_plain(llama_folder, tmp_path / "bundle", layout=layout, chunks=2, **SMALL)
     finished = run("verify", tmp_path / "bundle", "--against", tiny_llama[0], "--engine=portable")
     assert finished.status == 1 and f"The error starts in layer {layer} " in finished.out
 
@@ -39,7 +40,7 @@ def test_a_wrong_head_is_not_blamed_on_a_layer(tiny_llama, llama_folder, tmp_pat
     edit_tensors(
         llama_folder, lambda tensors: tensors | {"lm_head.weight": tensors["lm_head.weight"].flip(0)}
     )
-    coremill.convert(llama_folder, tmp_path / "bundle", **SMALL)
+    convert_plain(llama_folder, tmp_path / "bundle", **SMALL)
     report = coremill.verify(tmp_path / "bundle", against=tiny_llama[0], engine="portable")
     assert report.first_departing_layer is None and "the head" in report.stages[0].diagnosis[0]
 
@@ -53,10 +54,10 @@ def test_a_squaring_norm(llama_folder, tmp_path, monkeypatch):
         )
 
     inflate(llama_folder, 1, 1000)  # layer 2 is the first whose norm sees values above 256
-    coremill.convert(llama_folder, tmp_path / "bundle", **SMALL)
+    convert_plain(llama_folder, tmp_path / "bundle", **SMALL)
     assert coremill.verify(tmp_path / "bundle", engine="fp16").passed
     monkeypatch.setattr(RmsNorm, "__call__", squaring)
-    assert "N1" in coremill.convert(llama_folder, tmp_path / "bundle", **SMALL).lint_rules
+    assert "N1" in convert_plain(llama_folder, tmp_path / "bundle", **SMALL).lint_rules
     exact, rounded = coremill.verify(tmp_path / "bundle", engine="fp16").stages
     assert (exact.passed, rounded.first_departing_layer) == (True, 2)
     assert rounded.first_not_finite.startswith("layer_2_mul")
@@ -77,10 +78,10 @@ def test_a_native_softplus_with_gate_inputs_from_8_to_50(tmp_path, monkeypatch):
             for name, t in all.items()
         },
     )
-    assert coremill.convert(folder, tmp_path / "bundle", **SMALL).lint_rules == []
+    assert convert_plain(folder, tmp_path / "bundle", **SMALL).lint_rules == []
     assert coremill.verify(tmp_path / "bundle", engine="ane-sim").passed
     monkeypatch.setattr(gated_delta, "_log_decay", native)
-    assert coremill.convert(folder, tmp_path / "bundle", **SMALL).lint_rules == ["N5"]
+    assert convert_plain(folder, tmp_path / "bundle", **SMALL).lint_rules == ["N5"]
     report = run("verify", tmp_path / "bundle", "--engine=ane-sim", "--json").json
     assert [stage["passed"] for stage in report["stages"]] == [True, False]
     assert report["first_departing_layer"] == 2
@@ -89,7 +90,7 @@ def test_a_native_softplus_with_gate_inputs_from_8_to_50(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_scaled_layers_are_compared_at_their_true_size_in_every_window(llama_folder, tmp_path):
     inflate(llama_folder, 1, 60000)
-    coremill.convert(llama_folder, tmp_path / "bundle", fit_range=True, chunks=3, **SMALL)
+    convert_plain(llama_folder, tmp_path / "bundle", fit_range=True, chunks=3, **SMALL)
     report = coremill.verify(tmp_path / "bundle", engine="fp16", text="A text of several windows. " * 3)
     assert report.passed and report.first_departing_layer is None
     assert [(0 < each.error < 0.01, each.peak < 65504) for each in report.stages[1].layers] == [
@@ -111,7 +112,7 @@ def test_with_audio_the_encoder_is_told_from_a_layer(part, phrase, tmp_path):
     save_asr(tmp_path / "source")
     wrong = shutil.copytree(tmp_path / "source", tmp_path / "wrong")
     edit_tensors(wrong, lambda all: {name: -t if part in name else t for name, t in all.items()})
-    coremill.convert(wrong, tmp_path / "bundle", context=128)
+    convert_plain(wrong, tmp_path / "bundle", context=128)
     soundfile.write(tmp_path / "clip.wav", clip(1), 16000)
     finished = run(
         "verify", tmp_path / "bundle", "--against", tmp_path / "source", "--audio", tmp_path / "clip.wav"

@@ -8,6 +8,7 @@ from coremill.checks.report import charts
 from coremill.checks.report.page import write_page
 from tests.checks.verification.test_layers import inflate
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 MARKUP = '</pre><script>alert("&amp;")</script><img src=x> {{ 7 * 7 }}'
 
@@ -29,7 +30,7 @@ class Page(HTMLParser):
 @pytest.mark.slow
 def test_a_failure_gets_a_whole_page(llama_folder, tmp_path):
     inflate(llama_folder, 1, 60000)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     finished = run("verify", tmp_path / "bundle", "--engine=fp16", "--json", "--report", tmp_path / "a.html")
     assert (finished.status, finished.json["first_departing_layer"]) == (1, 1)
     page = Page(tmp_path / "a.html")
@@ -40,7 +41,7 @@ def test_a_failure_gets_a_whole_page(llama_folder, tmp_path):
         "layer_1_conv",
         "∞",
         "6 of 80 × 48",
-        "warning S12",
+        "info S14",
         "Core ML itself did not run",
     ):
         assert phrase in page.text

@@ -10,13 +10,14 @@ from tests.checks.verification.test_page import Page
 from tests.formats.test_integrity import HEAD, flip_a_bit
 from tests.support.checkpoints import SPECIAL_TOKENS, edit_json, edit_tensors, save_tiny, save_tokenizer
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")  # 4 bits with no calibration
 
 
 def publish(source, folder, **options):
     """In ANEMLL's layout, with no record of ours."""
-    coremill.convert(source, folder, layout="anemll", context=48, batch=8, **options)
+    convert_plain(source, folder, layout="anemll", context=48, batch=8, **options)
     (folder / "coremill.json").unlink()
     return folder
 
@@ -28,7 +29,7 @@ def palettized(tiny_llama, tmp_path_factory):
     from coremltools.optimize import coreml
 
     path = tmp_path_factory.mktemp("palettized")
-    coremill.convert(tiny_llama[0], path / "bundle", layout="embeds", context=48)
+    convert_plain(tiny_llama[0], path / "bundle", layout="embeds", context=48)
     model = MLModel(str(next(path.glob("bundle/*.mlpackage"))), skip_model_load=True)
     config = coreml.OpPalettizerConfig("uniform", 4, enable_per_channel_scale=True, weight_threshold=1000)
     config = coreml.OptimizationConfig(op_type_configs={"conv": config})
@@ -79,7 +80,7 @@ def test_fused_tied_and_scaled_weights_are_matched(model_type, options, tmp_path
 
 @pytest.mark.slow
 def test_the_terminal_and_the_page_give_two_answers(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", context=48, lut=4)
+    convert_plain(tiny_llama[0], tmp_path / "bundle", context=48, lut=4)
     finished = run("verify", tmp_path / "bundle", "--engine=portable", "--report", tmp_path / "a.html")
     loss = coremill.verify(tmp_path / "bundle", engine="portable").loss.headline
     for text in (finished.out, Page(tmp_path / "a.html").text):
@@ -97,7 +98,7 @@ def test_a_model_that_is_sensitive_to_stored_rounding_has_a_right_graph(llama_fo
             tensor *= (4 if "q_proj" in name or "k_proj" in name else 1) + torch.randn_like(tensor) / 100
 
     edit_tensors(llama_folder, sharpen)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=48)
+    convert_plain(llama_folder, tmp_path / "bundle", context=48)
     report = coremill.verify(tmp_path / "bundle", engine="portable")
     assert report.passed and report.loss.headline.worst > 0.02
     edit_json(llama_folder / "config.json", rope_parameters={"rope_theta": 10100.0})

@@ -10,6 +10,7 @@ from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil import Mapped
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 
 def zero_a_weight(package):
@@ -42,7 +43,7 @@ def test_zeroed_weights_fail(bundle_folder):
 @pytest.mark.slow
 def test_a_wrong_rotary_base_fails(tiny_llama, llama_folder, tmp_path):
     edit_json(llama_folder / "config.json", rope_parameters={"rope_theta": 20000.0})
-    coremill.convert(llama_folder, tmp_path / "bundle", context=96)
+    convert_plain(llama_folder, tmp_path / "bundle", context=96)
     assert run("verify", tmp_path / "bundle", "--against", tiny_llama[0]).status == 1
 
 
@@ -52,16 +53,16 @@ def test_an_overflow_fails_only_the_fp16_stage_and_its_op_is_named(llama_folder,
         tensors["model.layers.1.mlp.down_proj.weight"] *= 60000
 
     edit_tensors(llama_folder, inflate)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32, precision="fp32")
+    convert_plain(llama_folder, tmp_path / "bundle", context=32, precision="fp32")
     assert coremill.verify(tmp_path / "bundle", engine="fp16").passed
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32, force=True)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32, force=True)
     report = run("verify", tmp_path / "bundle", "--engine=fp16", "--json").json
     assert not report["passed"]
     assert report["stages"][1]["first_not_finite"].startswith("layer_1_conv")
 
 
 def test_a_missing_or_foreign_source_is_named(llama_folder, tmp_path):
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     shutil.rmtree(llama_folder)
     assert_refused(run("verify", tmp_path / "bundle"), "--against")
     save_tiny(tmp_path / "other", vocab_size=300)

@@ -10,15 +10,19 @@ import pytest
 import torch
 
 import coremill
+from coremill.builder.compress.compressor import Compressor
 from coremill.builder.compress.gptq import Hessian, RowFeedback, damping, fit_gptq
 from coremill.checks.evaluation import sample_text
 from coremill.conversion.calibration import gradients, palettes
 from coremill.conversion.calibration import gradients as autograd
+from coremill.conversion.calibration.measuring import HELD_OUT
 from coremill.conversion.calibration.samples import built_in_text
+from coremill.formats.manifest.storage import read_manifest
 from coremill.formats.mil import DataType
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 
 pytestmark = pytest.mark.filterwarnings("ignore:The calibration text has only")
 
@@ -36,8 +40,8 @@ def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, fam
     """At 8 bits little is lost, so a gain or a bias that was not folded would show against the source itself."""
     model_type, settings = MODELS[family]
     model = save_tiny(tmp_path / "model", model_type, **settings)
-    options = {"context": 48, "chunks": 2, "lut": 8, "calibrate": short_text}
-    remark = coremill.convert(tmp_path / "model", tmp_path / "bundle", **options).remarks[0]
+    options = {"context": 48, "chunks": 2, "lut": 8, "calibrate": short_text, "tune": True}
+    remark = convert_plain(tmp_path / "model", tmp_path / "bundle", **options).remarks[0]
     assert "gradients" in remark and ("rotation" in remark) != model_type.startswith("gemma")
     ids = random_ids(20, 259)
     expected = reference_logits(model, ids)
@@ -55,7 +59,7 @@ def test_a_fixed_contract_keeps_its_ports_when_rotated(llama_folder, tmp_path, s
         tensors["model.layers.1.input_layernorm.weight"][3] = 0
 
     edit_tensors(llama_folder, silence_a_channel)
-    summary = coremill.convert(
+    summary = convert_plain(
         llama_folder, tmp_path / "bundle", context=64, lut=4, calibrate=short_text, **options
     )
     assert "rotation" in summary.remarks[0] and coremill.verify(tmp_path / "bundle", engine="fp16").passed
@@ -63,7 +67,7 @@ def test_a_fixed_contract_keeps_its_ports_when_rotated(llama_folder, tmp_path, s
 
 @pytest.mark.slow
 def test_given_embeddings_are_in_the_models_own_basis(tiny_llama, tmp_path, short_text):
-    coremill.convert(tiny_llama[0], tmp_path / "bundle", context=32, lut=8, calibrate=short_text)
+    convert_plain(tiny_llama[0], tmp_path / "bundle", context=32, lut=8, calibrate=short_text)
     bundle, rows = (
         coremill.load(tmp_path / "bundle"),
         tiny_llama[1].get_input_embeddings().weight.detach().numpy(),
@@ -92,8 +96,8 @@ def test_gradients_are_those_of_transformers(tiny_llama, tmp_path, short_text, m
 
     monkeypatch.setattr(gradients._BackwardPass, "_keep", note_covariance)
     monkeypatch.setattr(autograd.TorchOps, "run", note_ids)
-    coremill.convert(
-        tiny_llama[0], tmp_path / "bundle", context=32, lut=4, calibrate=short_text, rotate=False
+    convert_plain(
+        tiny_llama[0], tmp_path / "bundle", context=32, lut=4, calibrate=short_text, rotate=False, tune=True
     )
 
     keys, outputs = tiny_llama[1].model.layers[0].self_attn.k_proj, []
@@ -121,7 +125,7 @@ def test_passing_errors_to_later_rows_lowers_the_two_sided_loss():
 @pytest.mark.slow
 def test_correcting_the_drift_lowers_the_loss_on_unseen_text(tiny_llama, tmp_path, monkeypatch):
     def loss():
-        coremill.convert(
+        convert_plain(
             tiny_llama[0], tmp_path / "b", context=256, lut=4, calibrate=True, tune=False, force=True
         )
         return coremill.evaluate(tmp_path / "b", against=tiny_llama[0], max_tokens=3000).kl
@@ -132,7 +136,7 @@ def test_correcting_the_drift_lowers_the_loss_on_unseen_text(tiny_llama, tmp_pat
 
 
 @pytest.mark.slow
-def test_without_torch_it_calibrates_and_says_what_it_left_out(tiny_llama, tmp_path, short_text):
+def test_without_torch_it_gives_the_same_bundle(tiny_llama, tmp_path, short_text):
     def convert(*flags):
         script = "import sys; sys.modules['torch'] = None; from coremill.cli import main; main()"
         command = [
@@ -148,8 +152,9 @@ def test_without_torch_it_calibrates_and_says_what_it_left_out(tiny_llama, tmp_p
         return subprocess.run([*command, f"--calibrate={short_text}", *flags], capture_output=True, text=True)
 
     assert "coremill[tune]" in convert("--tune").stderr and not (tmp_path / "bundle").exists()
-    said = convert().stdout
-    assert "with rotation, drift correction." in said and "coremill[tune]" in said
+    assert "with rotation, drift correction." in convert().stdout
+    coremill.convert(tiny_llama[0], tmp_path / "with-torch", lut=4, calibrate=short_text)
+    assert read_manifest(tmp_path / "with-torch").files == read_manifest(tmp_path / "bundle").files
     assert "--rotate has no effect" in run("convert", tiny_llama[0], "-o", tmp_path / "b", "--rotate").err
 
 
@@ -161,3 +166,67 @@ def test_the_built_in_samples_share_no_phrase_with_the_test_texts():
     texts = [Path(__file__).parents[3] / "LICENSE", Path("/usr/share/common-licenses/GPL-3")]
     tested = sample_text() + "".join(path.read_text() for path in texts if path.exists())
     assert phrases(built_in_text()) & phrases(tested) == set()
+    assert phrases(HELD_OUT.read_text("utf-8")) & phrases(built_in_text() + tested) == set()
+
+
+def test_the_hessian_solves_as_numpy_does():
+    random = np.random.default_rng(0)
+    inputs, rows = (
+        random.standard_normal((300, 900)) * random.uniform(0.1, 9, (300, 1)),
+        random.normal(size=(7, 300)),
+    )
+    hessian, expected = Hessian.of(inputs @ inputs.T), np.linalg.solve(inputs @ inputs.T, rows.T).T
+    whitened = hessian.whitened(rows)
+    np.testing.assert_allclose(hessian.solution(whitened), expected, atol=1e-5 * np.abs(expected).max())
+    np.testing.assert_allclose(np.vdot(whitened, whitened), np.vdot(expected, rows), rtol=1e-5)
+
+
+def interrupt_at(share):
+    def listener(activity, done, total):
+        if activity == "Calibrating" and done >= share * total:
+            raise KeyboardInterrupt
+
+    return coremill.on_progress(listener)
+
+
+def test_an_interrupted_run_goes_on_and_gives_the_same_bundle(
+    llama_folder, tmp_path, short_text, monkeypatch, caplog
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    caplog.set_level("INFO", "coremill")
+    fitted, calibrate = [], Compressor.calibrate
+    monkeypatch.setattr(
+        Compressor, "calibrate", lambda *given: fitted.append(given[1].name) or calibrate(*given)
+    )
+
+    def convert(name, bits=4.5):
+        fitted.clear()
+        return read_manifest(
+            convert_plain(llama_folder, tmp_path / name, context=32, bits=bits, calibrate=short_text).path
+        )
+
+    whole = convert("whole")
+    assert len(fitted) == 21 and caplog.messages[0].startswith("Calibrating, which should take")
+    with interrupt_at(0.8), pytest.raises(KeyboardInterrupt):  # in the last of three layers
+        convert("resumed")
+    assert not (tmp_path / "resumed").exists()
+    convert("other-options", 4.25)
+    assert len(fitted) == 21
+    assert convert("resumed") == whole and len(fitted) == 7 and all("layers.2." in name for name in fitted)
+    assert caplog.messages[-1].startswith("Going on") and not any(
+        (tmp_path / "cache/coremill/calibration").iterdir()
+    )
+
+
+@pytest.mark.slow
+def test_a_run_starts_again_if_the_checkpoint_changed(llama_folder, tmp_path, short_text, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    options = {"context": 32, "lut": 4, "calibrate": short_text}
+    with interrupt_at(0.8), pytest.raises(KeyboardInterrupt):
+        convert_plain(llama_folder, tmp_path / "bundle", **options)
+    name = "model.layers.0.mlp.up_proj.weight"
+    edit_tensors(llama_folder, lambda tensors: tensors.update({name: -tensors[name]}))
+    again, fresh = (
+        convert_plain(llama_folder, tmp_path / name, **options).path for name in ("bundle", "fresh")
+    )
+    assert read_manifest(again).files == read_manifest(fresh).files

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from coremltools.libmilstoragepython import _BlobStorageWriter
 
-import coremill
 from coremill.builder.graph import Graph, WeightStore
 from coremill.builder.graph.state import StateVariable
 from coremill.errors import UnsupportedError
@@ -13,6 +12,7 @@ from coremill.formats.coreml.reader import read_program
 from coremill.formats.coreml.schema import messages
 from coremill.formats.mil import DataType, Immediate, Mapped, Opset
 from tests.support.apple import assert_apple_agrees, weights_folder
+from tests.support.converting import convert_plain
 
 
 def write_as_apple_does(path, constants):
@@ -57,7 +57,7 @@ def test_the_check_against_coremltools_notices_a_missing_input(bundle_folder, tm
 
 
 def test_prefill_and_decode_share_their_weights(tiny_llama, tiny_bundle, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "apart", context=96, batch=8, chunks=2, separate=True)
+    convert_plain(tiny_llama[0], tmp_path / "apart", context=96, batch=8, chunks=2, separate=True)
     both = weights_folder(tiny_bundle / "chunk_1.mlpackage") / "weight.bin"
     decode_alone = weights_folder(tmp_path / "apart" / "chunk_1_decode.mlpackage") / "weight.bin"
     assert list(read_program(tiny_bundle / "chunk_1.mlpackage").functions) != ["main"]

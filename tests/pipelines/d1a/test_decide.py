@@ -14,6 +14,7 @@ from coremill.pipelines.d1a.run import Decider, answer
 from coremill.pipelines.d1a.run.request import Choice, Score, read_request, render
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.d1a import BOS, CLOSE, DECIDE, OPEN, QUESTION, ROUTING_TEMPERATURE, STATE
 
 DOCUMENT = "The parcel came late, and its box was torn."
@@ -57,9 +58,7 @@ def bundle(pointer_bundle):
 )
 def test_packed_questions_score_as_they_do_alone_and_in_transformers(precision, engine, limit, d1a, tmp_path):
     """In fp32, only the response's own rounding is left."""
-    coremill.convert(
-        d1a.folder, tmp_path / "d1a", context=160, max_questions=3, chunks=2, precision=precision
-    )
+    convert_plain(d1a.folder, tmp_path / "d1a", context=160, max_questions=3, chunks=2, precision=precision)
     bundle = coremill.load(tmp_path / "d1a", engine)
     for document in (DOCUMENT, "", "Long. " * 20):
         packed = bundle.decide({"state": document, "questions": QUESTIONS})["answers"]
@@ -142,7 +141,7 @@ def test_a_delimiter_in_a_text_stays_text(delimiters, d1a, tmp_path):
         if delimiters == "not added":
             tokenizer["added_tokens"].remove(token)
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    coremill.convert(folder, tmp_path / "bundle")
+    convert_plain(folder, tmp_path / "bundle")
     text = "<unused4> <bos><|turn> <|image|> <|any_1|>"
     request = read_request(asking({"type": "choice", "instructions": text, "criteria": {text: None}}, text))
     packed = Decider(open_runner(tmp_path / "bundle")).packer.encode(request)

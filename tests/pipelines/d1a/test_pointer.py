@@ -17,6 +17,7 @@ from coremill.pipelines.d1a.run import Decider
 from tests.support.apple import assert_apple_agrees_with_bundle, load_with_coremltools
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.d1a import BOS, CLOSE, DECIDE, OPEN, QUESTION, STATE, TEMPERATURE, save_d1a
 
 TABLES = [f"language_model.model.{name}" for name in ("embed_tokens", "embed_tokens_per_layer")]
@@ -32,7 +33,7 @@ def test_the_default_core_has_exactly_the_contracts_ports(window, d1a, tmp_path)
     folder = shutil.copytree(d1a.folder, tmp_path / "export")
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_json(folder / "config.json", text_config={**text, "sliding_window": window})
-    assert coremill.convert(folder, tmp_path / "bundle").layout == "pointer"
+    assert convert_plain(folder, tmp_path / "bundle").layout == "pointer"
     (package,) = (tmp_path / "bundle").glob("*.mlpackage")
     description = load_with_coremltools(package)[0].description
     assert ports(description.input) == [
@@ -118,7 +119,7 @@ def test_chunks_verify_and_coremltools_accepts_them(d1a, pointer_bundle, tmp_pat
 
 @pytest.mark.slow
 def test_an_export_that_is_not_quantised_verifies(tmp_path):
-    coremill.convert(save_d1a(tmp_path, bits=None).folder, tmp_path / "bundle", context=96, precision="fp32")
+    convert_plain(save_d1a(tmp_path, bits=None).folder, tmp_path / "bundle", context=96, precision="fp32")
     assert set(load_file(tmp_path / "bundle/embeddings.safetensors")) == {
         f"{table}.weight" for table in TABLES
     }
@@ -166,3 +167,8 @@ def test_each_kind_of_bundle_refuses_the_others_task(tiny_llama, tiny_bundle, po
     )
     assert_refused(run("decide", tiny_bundle, "-", stdin="{}"), "cannot answer closed questions")
     assert_refused(run("generate", pointer_bundle, "--prompt", "Hello"), "cannot continue a text")
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(d1a, tmp_path):
+    assert_ready_to_ship(d1a.folder, tmp_path / "bundle", bits=16, forced=["N13"])

@@ -17,6 +17,7 @@ from coremill.runtime.tokenizer import Tokenizer
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.embedders import (
     LIMIT,
     TEXTS,
@@ -48,7 +49,7 @@ def made(tmp_path_factory):
         if family not in known:
             source, bundle = root / f"{family}-source", root / family
             reference = save_embedder(source, family, **FAMILIES[family])
-            coremill.convert(source, bundle, chunks=2 if family in ("qwen3", "xlm-roberta") else None)
+            convert_plain(source, bundle, chunks=2 if family in ("qwen3", "xlm-roberta") else None)
             known[family] = source, bundle, reference
         return known[family]
 
@@ -109,7 +110,7 @@ def test_the_older_files_a_default_prompt_and_lowercasing_are_followed(made, tmp
     old = {"word_embedding_dimension": 48, "pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
     (source / "1_Pooling" / "config.json").write_text(json.dumps(old))
     edit_json(source / "config_sentence_transformers.json", default_prompt_name="document")
-    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle").path)
+    bundle = coremill.load(convert_plain(source, tmp_path / "bundle").path)
     assert bundle.context == 20
     assert_same_vectors(bundle.embed(TEXTS[:12], truncate=True), load_reference(source).encode(TEXTS[:12]))
     assert coremill.verify(tmp_path / "bundle").passed
@@ -133,7 +134,7 @@ def test_a_bare_encoder_needs_its_pooling_named(tmp_path):
 
 
 def test_any_decoder_embeds_when_asked_and_a_text_of_no_tokens_gives_zeros(tiny_llama, tmp_path):
-    coremill.convert(tiny_llama[0], tmp_path / "b", layout="embedding", pooling="last", context=24)
+    convert_plain(tiny_llama[0], tmp_path / "b", layout="embedding", pooling="last", context=24)
     bundle = coremill.load(tmp_path / "b")
     with torch.no_grad():
         expected = tiny_llama[1].model(torch.tensor([bundle.encode("Hello")])).last_hidden_state[:, -1]
@@ -198,7 +199,7 @@ def test_options_that_do_not_fit_the_model_are_refused(source, tmp_path):
 @pytest.mark.parametrize("options", [{"lut": 6, "calibrate": True}, {"int8": True, "embedding_bits": 8}])
 def test_compression_is_told_apart_from_the_graph(made, tmp_path, options):
     source, _, reference = made("bert")
-    coremill.convert(source, tmp_path / "b", **options)
+    convert_plain(source, tmp_path / "b", **options)
     assert (
         0.99 < lowest_cosine(coremill.load(tmp_path / "b").embed(TEXTS), reference.encode(TEXTS)) < 0.999999
     )
@@ -224,10 +225,10 @@ def test_verify_fails_another_pooling_a_changed_layer_and_another_tokenizer(made
 @pytest.mark.slow
 def test_an_overflow_is_an_error_and_range_fitting_cures_it(source, tmp_path):
     edit_tensors(source, lambda tensors: tensors | {DOWN: tensors[DOWN] * 60000})
-    coremill.convert(source, tmp_path / "plain")
+    convert_plain(source, tmp_path / "plain")
     with pytest.raises(coremill.CoremillError, match="fit_range=True"):
         coremill.load(tmp_path / "plain", "fp16").embed(TEXTS)
-    fitted = coremill.load(coremill.convert(source, tmp_path / "fitted", fit_range=True).path, "fp16")
+    fitted = coremill.load(convert_plain(source, tmp_path / "fitted", fit_range=True).path, "fp16")
     assert_same_vectors(fitted.embed(TEXTS[:12]), load_reference(source).encode(TEXTS[:12]), 0.999)
 
 
@@ -364,3 +365,10 @@ def test_openais_client_gets_vectors(made, tiny_bundle):
             with pytest.raises(openai.BadRequestError) as caught:
                 create(**{"model": "bert", "input": "a"} | request)
             assert caught.value.param == field
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship_and_a_compressed_one_says_its_loss(source, tmp_path):
+    assert_ready_to_ship(source, tmp_path / "bundle", bits=16)
+    fine, coarse = (coremill.convert(source, tmp_path / str(bits), lut=bits).loss for bits in (8, 3))
+    assert fine.kl is None and 0.5 < coarse.cosine < fine.cosine <= 1

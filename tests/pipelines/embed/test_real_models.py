@@ -7,6 +7,7 @@ import pytest
 
 import coremill
 from coremill.conversion.calibration.samples import built_in_text
+from tests.support.converting import convert_plain
 from tests.support.embedders import SCRIPTS, load_reference, lowest_cosine
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")]
@@ -28,7 +29,7 @@ TEXTS = ["", " \n", "Hi", "[SEP] </s> <mask> ", *SCRIPTS, PROSE[:110], PROSE[:40
 def test_every_vector_is_sentence_transformers(model, pooling, tmp_path):
     reference = load_reference(model)
     expected = reference.encode(TEXTS, batch_size=1)
-    assert coremill.convert(model, tmp_path, pooling=pooling).context == reference.max_seq_length
+    assert convert_plain(model, tmp_path, pooling=pooling).context == reference.max_seq_length
     for engine, least in (("portable", 0.9999), ("fp16", 0.999), ("ane-sim", 0.999)):
         cosine = lowest_cosine(coremill.load(tmp_path, engine).embed(TEXTS, truncate=True), expected)
         assert cosine >= least, engine

@@ -14,6 +14,7 @@ from coremill.pipelines.plapre.check.reference import Hift, Kanade, load_wavlm
 from coremill.pipelines.plapre.run import sound
 from coremill.pipelines.plapre.run.sound import SoundMaker
 from tests.support.apple import assert_apple_agrees
+from tests.support.converting import convert_plain
 from tests.support.parity import worst_error
 from tests.support.sound import (
     TRUE,
@@ -58,7 +59,7 @@ def voice_error(bundle, length, sizes="tiny"):
 @pytest.fixture(scope="module")
 def exact_bundle(plapre, sound_sources, tmp_path_factory):
     path = tmp_path_factory.mktemp("exact") / "bundle"
-    coremill.convert(plapre[0], path, layout="plapre", context=16, precision="fp32", **sound_sources)
+    convert_plain(plapre[0], path, layout="plapre", context=16, precision="fp32", **sound_sources)
     return path
 
 
@@ -103,7 +104,7 @@ def test_the_phase_holds_for_twenty_seconds_as_the_pitch_stays_in_fp32(sound_bun
 @pytest.mark.slow
 def test_a_wrong_rotary_pairing_is_noticed(plapre, sound_sources, tmp_path, monkeypatch):
     monkeypatch.setattr(LocalAttention, "rotated", EncoderAttention.rotated)
-    coremill.convert(plapre[0], tmp_path / "out", layout="plapre", context=16, **sound_sources)
+    convert_plain(plapre[0], tmp_path / "out", layout="plapre", context=16, **sound_sources)
     assert mel_errors(maker(tmp_path / "out"), 65)[0] > 0.1
 
 
@@ -146,14 +147,14 @@ def test_coremltools_reloads_each_package(sound_bundle, name, tmp_path):
 @pytest.mark.slow
 def test_at_the_true_shapes(plapre, tmp_path):
     sources = save_sound(tmp_path, TRUE)
-    coremill.convert(plapre[0], tmp_path / "out", context=16, **sources)
+    convert_plain(plapre[0], tmp_path / "out", context=16, **sources)
     ours, bundle = maker(tmp_path / "out"), coremill.load(tmp_path / "out")
     assert max(mel_errors(ours, count, "true")[1] for count in CODES[:4]) < 0.01
     assert min(likeness(vocoded(ours, frames), f"sound_{frames}", "true") for frames in FRAMES[:3]) > 0.999
     assert max(voice_error(bundle, length, "true") for length in SAMPLES[:2]) < 0.01
 
     del sources["speaker_encoder"]
-    coremill.convert(plapre[0], tmp_path / "out", context=16, precision="fp32", force=True, **sources)
+    convert_plain(plapre[0], tmp_path / "out", context=16, precision="fp32", force=True, **sources)
     for count in (1, 65, 500):
         samples = coremill.load(tmp_path / "out").synthesize(some_codes(count), speaker=some_voice(), seed=0)
         assert likeness(samples, f"spoken_{count}", "true") > 0.999

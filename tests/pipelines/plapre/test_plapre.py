@@ -12,6 +12,7 @@ import coremill
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.parity import assert_close
 from tests.support.speech import spoken_embeddings, voice
 
@@ -63,7 +64,7 @@ def test_logits_match_with_a_speaker_and_without(plapre, plapre_bundles, expecte
 
 @pytest.mark.parametrize("options", [{"precision": "fp32"}, {"embedding_bits": 8, "fit_range": True}])
 def test_the_layout_takes_the_common_options(plapre, expected, options, tmp_path):
-    coremill.convert(plapre[0], tmp_path / "bundle", layout="plapre", context=CONTEXT, **options)
+    convert_plain(plapre[0], tmp_path / "bundle", layout="plapre", context=CONTEXT, **options)
     assert_close(drive(tmp_path / "bundle", "portable", -np.inf), expected)
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path / "scratch")
 
@@ -98,3 +99,8 @@ def test_plapre_is_checked_with_a_voice(plapre, plapre_bundles, path, tmp_path):
     other = shutil.copytree(plapre[0], tmp_path / "other")
     torch.save({**plapre[2].state_dict(), "bias": torch.zeros(48)}, other / "speaker_proj.pt")
     assert run("verify", target, "--against", other).status == 1
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(plapre, tmp_path):
+    assert_ready_to_ship(plapre[0], tmp_path / "bundle", bits=16)

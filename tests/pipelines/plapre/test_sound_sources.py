@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import coremill
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.sound import recording, some_codes
 
 SMALL = {"context": 32, "layout": "plapre"}
@@ -43,7 +44,7 @@ def test_other_spellings_of_the_same_weights_give_the_same_sound(plapre, sources
     wavlm.unlink()
     config = sources["codec"] / "config.yaml"
     config.write_text(config.read_text(), "utf-16", newline="\r\n")
-    coremill.convert(plapre[0], tmp_path / "out", **SMALL, **sources)
+    convert_plain(plapre[0], tmp_path / "out", **SMALL, **sources)
     usual, other = map(coremill.load, (sound_bundle, tmp_path / "out"))
     np.testing.assert_array_equal(*(each.synthesize(some_codes(3), seed=0) for each in (usual, other)))
     np.testing.assert_array_equal(*(each.encode_voice(recording(24000)) for each in (usual, other)))
@@ -87,7 +88,7 @@ def test_a_source_inside_the_output_is_not_lost(plapre, plapre_bundles, sound_so
     output = shutil.copytree(plapre_bundles["plapre"], tmp_path / "out")
     inside = shutil.copytree(sound_sources["codec"], output / "codec")
     with pytest.raises(coremill.CoremillError, match="would be lost"):
-        coremill.convert(plapre[0], output, force=True, **sound_sources | {"codec": inside})
+        convert_plain(plapre[0], output, force=True, **sound_sources | {"codec": inside})
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_a_codec_that_is_not_built_is_refused_by_name(plapre, sources, tmp_path,
     values.get("init_args", values).update(change)
     path.write_text(yaml.safe_dump(config))
     with pytest.raises(coremill.CoremillError, match=cause):
-        coremill.convert(plapre[0], tmp_path / "out", **sources)
+        convert_plain(plapre[0], tmp_path / "out", **sources)
 
 
 @pytest.mark.slow
@@ -118,7 +119,7 @@ def test_a_snake_with_no_frequency_is_still_finite(plapre, sources, tmp_path):
         sources, lambda state: state | {name: state[name] * torch.logspace(0, -9, 16).round(decimals=8)}
     )
     del sources["speaker_encoder"]
-    coremill.convert(plapre[0], tmp_path / "out", **SMALL, **sources)
+    convert_plain(plapre[0], tmp_path / "out", **SMALL, **sources)
     assert coremill.verify(tmp_path / "out", engine="ane-sim").passed
 
 
@@ -147,7 +148,7 @@ def test_verify_blames_the_component_whose_source_differs(sound_bundle, sources)
 def test_compression_is_verified_and_leaves_the_pitch_alone(
     plapre, sound_sources, sound_bundle, tmp_path, options
 ):
-    summary = coremill.convert(plapre[0], tmp_path / "out", context=32, **sound_sources, **options)
+    summary = convert_plain(plapre[0], tmp_path / "out", context=32, **sound_sources, **options)
     assert summary.bits_per_weight["fine"] == 8
     for name in ("codec", "vocoder", "voice", "pitch"):
         plain, packed = (
@@ -168,7 +169,7 @@ def test_compression_is_verified_and_leaves_the_pitch_alone(
 @pytest.mark.slow
 def test_lint_objects_only_to_the_pitch_s_fp32_and_other_commands_take_it(sound_bundle):
     report = coremill.lint(sound_bundle)
-    assert report.rules("error") + report.rules("warning") == ["G3", "S12"]  # the second is the decoder's
+    assert report.rules("error") + report.rules("warning") == ["G3"]
     assert "vocoder.mlpackage" in run("inspect", sound_bundle).out
 
 

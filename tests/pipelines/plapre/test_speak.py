@@ -12,6 +12,7 @@ import coremill
 from coremill.pipelines.plapre.recipe import PROMPT
 from coremill.pipelines.plapre.run.text import utterances
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.speech import CODES, spoken_embeddings, voice
 
 
@@ -113,7 +114,7 @@ def test_bad_requests_name_their_cause(bundle, tiny_bundle, tmp_path):
 
 def test_speech_stops_at_the_tag_that_closes_audio(plapre, tmp_path):
     def tokens(source):
-        coremill.convert(source, tmp_path / "bundle", context=96, force=True)
+        convert_plain(source, tmp_path / "bundle", context=96, force=True)
         return coremill.load(tmp_path / "bundle").speak("Hej", max_tokens=30, seed=1).tokens
 
     source, free = shutil.copytree(plapre[0], tmp_path / "source"), tokens(plapre[0])

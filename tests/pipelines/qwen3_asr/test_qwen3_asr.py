@@ -17,6 +17,7 @@ from coremill.runtime.step import Step
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.parity import assert_close
 from tests.support.speech import AUDIO_ID, clip, reference_features, reference_vectors
 
@@ -30,7 +31,7 @@ def prompt_and_logits(model, samples):
 @pytest.fixture(scope="module")
 def long_bundle(asr, tmp_path_factory):
     path = tmp_path_factory.mktemp("long") / "bundle"
-    coremill.convert(asr[0], path)
+    convert_plain(asr[0], path)
     return path
 
 
@@ -52,7 +53,7 @@ def test_padding_never_reaches_the_real_vectors(asr, asr_bundle, tmp_path):
     samples, narrow = clip(4.9), shutil.copytree(asr[0], tmp_path / "narrow")
     config = json.loads((narrow / "config.json").read_text())["audio_config"]
     edit_json(narrow / "config.json", audio_config={**config, "n_window_infer": 500})
-    coremill.convert(narrow, tmp_path / "bundle", fit_range=False)
+    convert_plain(narrow, tmp_path / "bundle", fit_range=False)
     runner = open_runner(asr_bundle, "portable")
     vectors = audio_vectors(runner, samples)
     assert len(vectors) == 4 * 13 + 12
@@ -66,7 +67,7 @@ def test_padding_never_reaches_the_real_vectors(asr, asr_bundle, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"layout": "embeds"}, {"layout": "embeds", "precision": "fp16"}])
 def test_the_original_release_gives_the_same_logits(asr, original_asr, options, tmp_path):
-    coremill.convert(original_asr, tmp_path / "bundle", context=64, **options)
+    convert_plain(original_asr, tmp_path / "bundle", context=64, **options)
     ids, logits = prompt_and_logits(asr[1], clip(1.5))
     assert_close(coremill.load(tmp_path / "bundle", "fp16").logits(ids, audio=clip(1.5)), logits)
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path / "scratch")
@@ -77,7 +78,7 @@ def test_convolutions_may_be_channels_last(asr, tmp_path):
     edit_tensors(
         folder, lambda all: {n: t.movedim(1, -1).contiguous() if t.ndim == 4 else t for n, t in all.items()}
     )
-    coremill.convert(folder, tmp_path / "bundle", fit_range=False)
+    convert_plain(folder, tmp_path / "bundle", fit_range=False)
     assert_close(audio_vectors(open_runner(tmp_path / "bundle"), clip(1)), reference_vectors(asr[1], clip(1)))
 
 
@@ -109,3 +110,8 @@ def test_a_missing_size_is_never_made_up(original_asr, section, key, tmp_path):
 def test_the_placeholders_must_match_the_audio(asr_bundle):
     with pytest.raises(coremill.CoremillError, match="13 vectors, but the prompt has 12"):
         coremill.load(asr_bundle).logits([AUDIO_ID] * 12, audio=clip(1))
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(asr, tmp_path):
+    assert_ready_to_ship(asr[0], tmp_path / "bundle", bits=8)

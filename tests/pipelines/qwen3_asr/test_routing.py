@@ -18,6 +18,7 @@ from tests.conversion.test_dry_run import RangedHub
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.mega_asr import ROUTER_FILE, noisy, recordings, save_router
 from tests.support.parity import assert_close, worst_error
 from tests.support.servers import serving
@@ -51,7 +52,7 @@ def test_a_longer_recording_is_judged_whole_and_a_prefix_keeps_names_apart(
     mega_release, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(mega_asr, "_WINDOWS", (64, 128))
-    summary = coremill.convert(mega_release[0], tmp_path / "b", prefix="asr", **QUICK)
+    summary = convert_plain(mega_release[0], tmp_path / "b", prefix="asr", **QUICK)
     assert {"asr_router.mlpackage", "base/asr_base_audio.mlpackage"} <= summary.sizes.keys()
     pieces = [clip(1.27), noisy(1.27), noisy(0.5)]
     expected = np.average([mega_release[1].probability(p) for p in pieces], weights=list(map(len, pieces)))
@@ -135,7 +136,7 @@ def test_the_other_tools_reach_both_models(mega_bundle, tmp_path):
 
 
 def test_compiling_reaches_both_models(mac, mega_release, tmp_path):
-    path = coremill.convert(mega_release[0], tmp_path / "b", compile=True, **QUICK).path
+    path = convert_plain(mega_release[0], tmp_path / "b", compile=True, **QUICK).path
     packages = {each.with_suffix(".mlmodelc") for each in path.rglob("*.mlpackage")}
     assert len(packages) == 7 and packages == set(path.rglob("*.mlmodelc"))
     assert not [name for name in read_manifest(path).files if ".mlmodelc" in name]
@@ -153,7 +154,7 @@ def test_the_doctor_tries_each_model(mega_bundle):
 @pytest.mark.slow
 def test_max_size_holds_for_the_whole_folder(mega_release, mega_bundle, tmp_path):
     most = round(size_on_disk(mega_bundle) / 1e6 + 0.2, 2)
-    summary = coremill.convert(mega_release[0], tmp_path / "b", max_size=most, **QUICK)
+    summary = convert_plain(mega_release[0], tmp_path / "b", max_size=most, **QUICK)
     assert size_on_disk(summary.path) <= most * 1e6
     assert read_manifest(summary.path / "base").options["max_size"] < most / 2
 
@@ -187,3 +188,8 @@ def test_a_release_that_is_not_whole_is_refused_and_leaves_nothing(source, tmp_p
     shutil.rmtree(source / "mega-asr-merged")
     assert_refused(convert(), "mega-asr-merged")
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(mega_release, tmp_path):
+    assert_ready_to_ship(mega_release[0], tmp_path / "bundle", bits=8, forced=["G3"])  # the router is fp32

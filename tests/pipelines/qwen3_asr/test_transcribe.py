@@ -17,6 +17,7 @@ from coremill.pipelines.qwen3_asr.run import Qwen3AsrSegmenter
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.transcription.transcript import joined
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.speech import ASR_IDS, AUDIO_ID, RATE, clip, reference_features
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
@@ -31,7 +32,7 @@ def tokenizer(asr_bundle):
 @pytest.mark.parametrize(("layout", "language"), [("native", None), ("embeds", "da")])
 def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     folder, model = asr
-    coremill.convert(folder, tmp_path / "bundle", layout=layout, context=256, precision="fp32")
+    convert_plain(folder, tmp_path / "bundle", layout=layout, context=256, precision="fp32")
     soundfile.write(tmp_path / "a.wav", clip(2), RATE, "FLOAT")
     prompt = (
         "<|im_start|>system\nthe user<|im_end|>\n<|im_start|>user\n<|audio_start|>"

@@ -15,6 +15,7 @@ from coremill.pipelines.qwen3_asr.run import audio_vectors
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import edit_tensors
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 from tests.support.speech import RATE, clip, reference_vectors
 
@@ -95,9 +96,9 @@ def test_range_fitting_rescues_an_encoder_that_overflows(asr, tmp_path):
     louder = with_changed(asr[0], tmp_path / "louder", "model.audio_tower.conv2d3.weight", 100)
     folder = with_changed(louder, tmp_path / "loudest", "model.audio_tower.conv_out.weight", 1e4)
     model = transformers.Qwen3ASRForConditionalGeneration.from_pretrained(folder)
-    coremill.convert(folder, tmp_path / "plain", context=64, fit_range=False)
+    convert_plain(folder, tmp_path / "plain", context=64, fit_range=False)
     assert not np.isfinite(audio_vectors(open_runner(tmp_path / "plain", "fp16"), clip(2))).all()
-    coremill.convert(folder, tmp_path / "fitted", context=64)
+    convert_plain(folder, tmp_path / "fitted", context=64)
     assert_close(
         audio_vectors(open_runner(tmp_path / "fitted", "fp16"), clip(2)), reference_vectors(model, clip(2))
     )
@@ -109,7 +110,7 @@ def test_calibrating_on_a_recording_helps_on_another_like_it(asr, tiny_llama, tm
     soundfile.write(tmp_path / "a.wav", clip(24, seed=1), RATE)
     errors = []
     for calibrate in (False, tmp_path / "a.wav"):
-        coremill.convert(
+        convert_plain(
             asr[0], tmp_path / "out", context=64, lut=3, calibrate=calibrate, fit_range=False, force=True
         )
         errors.append(

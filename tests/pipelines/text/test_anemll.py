@@ -13,6 +13,7 @@ from coremill.engines import compiling
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import CHAT_TEMPLATE, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 CONTEXT, BATCH = 32, 8
@@ -71,7 +72,7 @@ def drive(folder, ids, prompt_length, engine):
 def test_leftover_layers_and_vocabulary_match_transformers(model_type, settings, prefix, tmp_path):
     model = save_tiny(tmp_path / "model", model_type, num_hidden_layers=5, **settings)  # 277 tokens
     out, ids = tmp_path / "out", [*random_ids(CONTEXT - 1), 276]
-    coremill.convert(tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, chunks=3)
+    convert_plain(tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, chunks=3)
     assert parameters_of(out)["model_prefix"] == prefix
     expected = reference_logits(model, ids)
     for length in (1, BATCH - 1, BATCH, BATCH + 1, CONTEXT):
@@ -131,7 +132,7 @@ def test_files_and_metadata(tiny_llama, tmp_path):
 def test_palettes_in_all_three_packages(tmp_path):
     model = save_tiny(tmp_path / "model", vocab_size=320)
     out, ids = tmp_path / "out", random_ids(12)
-    coremill.convert(
+    convert_plain(
         tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, lut=8, embedding_bits=8
     )
     assert {path.stem for path in out.glob("*.mlpackage")} == {
@@ -151,14 +152,14 @@ def test_a_fitted_range_passes_true_values_between_chunks(gain, chunks, tmp_path
         model.model.layers[0].mlp.down_proj.weight *= gain
     model.save_pretrained(tmp_path / "model")
     options = {"layout": "anemll", "context": CONTEXT, "batch": BATCH, "fit_range": True}
-    summary = coremill.convert(tmp_path / "model", tmp_path / "out", chunks=chunks, **options)
+    summary = convert_plain(tmp_path / "model", tmp_path / "out", chunks=chunks, **options)
     assert any("Range fitting" in remark for remark in summary.remarks)
     ids = random_ids(20)
     assert_close(drive(tmp_path / "out", ids, 11, "fp16"), reference_logits(model, ids)[10:])
     assert_apple_agrees_with_bundle(tmp_path / "out", tmp_path / "scratch")
     if chunks == 1:
         with pytest.raises(coremill.UnsupportedError, match="`chunks=1`"):
-            coremill.convert(tmp_path / "model", tmp_path / "other", chunks=2, **options)
+            convert_plain(tmp_path / "model", tmp_path / "other", chunks=2, **options)
 
 
 def test_what_the_contract_cannot_hold_is_refused(tiny_llama, tmp_path):
@@ -177,7 +178,7 @@ def test_compiling_needs_a_mac(tiny_llama, tmp_path):
 @pytest.mark.skipif(not compiling.can_compile(), reason="only macOS has the compiler")
 def test_compiled_models_are_written_and_run(tiny_llama, tmp_path):
     out, ids = tmp_path / "out", random_ids(12)
-    coremill.convert(tiny_llama[0], out, layout="anemll", context=CONTEXT, batch=BATCH, compile=True)
+    convert_plain(tiny_llama[0], out, layout="anemll", context=CONTEXT, batch=BATCH, compile=True)
     (out / "coremill.json").unlink()
     assert len(list(out.glob("*.mlmodelc"))) == 3
     assert_close(coremill.load(out).logits(ids, 9), reference_logits(tiny_llama[1], ids)[9:])

@@ -12,6 +12,7 @@ import coremill
 from coremill.engines.interpreter.simplifying import simplified
 from coremill.formats.coreml.reader import read_program
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 SIZES = {
@@ -104,7 +105,7 @@ def listed(function):
 def converted(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("forms")
     model = save_tiny(folder / "model", request.param, **SIZES)
-    coremill.convert(folder / "model", folder / "bundle", layout="anemll")
+    convert_plain(folder / "model", folder / "bundle", layout="anemll")
     return request.param, folder / "bundle", model
 
 
@@ -145,7 +146,7 @@ def test_the_interpreter_tiles_nothing_and_an_observer_still_sees_every_op(conve
 )
 def test_the_numbers_follow_transformers(model_type, settings, options, tmp_path):
     model = save_tiny(tmp_path / "model", model_type, **{"max_position_embeddings": 40000, **settings})
-    coremill.convert(
+    convert_plain(
         tmp_path / "model", tmp_path / "out", layout="anemll", **{"context": 32, "batch": 8, **options}
     )
     ids = [*random_ids(19), model.config.vocab_size - 1]

@@ -15,6 +15,7 @@ from coremill.pipelines.text.build import anemll, qwen
 from coremill.utils.hub import Location
 from tests.support.checkpoints import reference_logits
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 FOX = "The quick brown fox jumps over the lazy"
@@ -70,7 +71,7 @@ def test_the_ports_at_qwen3s_true_shape(tmp_path):
 @pytest.mark.hub
 def test_smollm2_in_three_chunks(smollm2, tmp_path):
     name, model, tokenizer = smollm2
-    coremill.convert(name, tmp_path / "out", layout="anemll", chunks=3)
+    convert_plain(name, tmp_path / "out", layout="anemll", chunks=3)
     ids = tokenizer.encode(FOX)
     expected = reference_logits(model, ids)
     assert_close(coremill.load(tmp_path / "out").logits(ids, 3), expected[3:])

@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     tiny_model,
 )
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close, worst_error
 from tests.support.vision import QWEN_TEXT
 
@@ -58,7 +59,7 @@ def tiny_qwen(tmp_path_factory):
 def qwen_bundle(tiny_qwen, tmp_path_factory):
     """Blocks of 20, which end inside a sub-block, and two chunks."""
     path = tmp_path_factory.mktemp("qwen3_5-bundle") / "bundle"
-    return coremill.convert(tiny_qwen[0], path, context=192, batch=20, chunks=2).path
+    return convert_plain(tiny_qwen[0], path, context=192, batch=20, chunks=2).path
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -85,7 +86,7 @@ def test_padding_never_touches_what_is_carried(qwen_bundle):
 def slow_decay(tmp_path_factory):
     folder, ids = tmp_path_factory.mktemp("slow-decay"), random_ids(1000)
     model = save_with_decay(folder / "model", [-9.0, -8.0, -7.0, -6.0], [1.0, 0.5, 1.0, 0.1])
-    coremill.convert(folder / "model", folder / "bundle", context=1024)
+    convert_plain(folder / "model", folder / "bundle", context=1024)
     return folder, ids, reference_logits(model, ids)
 
 
@@ -101,7 +102,7 @@ def test_slow_decay_does_not_drift_in_a_thousand_tokens(slow_decay, engine):
 @pytest.mark.slow
 def test_fp32_is_a_path_of_higher_precision(slow_decay):
     folder, ids, expected = slow_decay
-    coremill.convert(folder / "model", folder / "fp32", context=1024, precision="fp32")
+    convert_plain(folder / "model", folder / "fp32", context=1024, precision="fp32")
     ours = Session(open_runner(folder / "fp32", "fp16")).score(Tokens.of(ids), 960)
     assert worst_error(ours, expected) < 1e-4
 
@@ -116,7 +117,7 @@ def test_verify_shows_the_error_by_position(slow_decay):
 @pytest.mark.slow
 def test_large_gate_inputs_still_decay(tmp_path):
     model = save_with_decay(tmp_path / "model", [8.0, 12.0, 25.0, 50.0], [0.02, 0.02, 0.01, 0.005])
-    coremill.convert(tmp_path / "model", tmp_path / "bundle", context=64, batch=16)
+    convert_plain(tmp_path / "model", tmp_path / "bundle", context=64, batch=16)
     ids = random_ids(40)
     ours = Session(open_runner(tmp_path / "bundle", "ane-sim")).score(Tokens.of(ids), 24)
     assert_close(ours, reference_logits(model, ids))
@@ -139,7 +140,7 @@ def test_a_run_of_one_token_keeps_the_block_form_stable(tiny_qwen, qwen_bundle):
 @pytest.mark.slow
 @pytest.mark.parametrize(("cache", "states"), [(None, 0), ("state", 1)])
 def test_carried_tensors_are_ports_and_a_chunk_has_at_most_one_state(tiny_qwen, tmp_path, cache, states):
-    coremill.convert(tiny_qwen[0], tmp_path / "bundle", context=64, chunks=2, cache=cache)
+    convert_plain(tiny_qwen[0], tmp_path / "bundle", context=64, chunks=2, cache=cache)
     manifest = read_manifest(tmp_path / "bundle")
     for number, layer in ((1, 0), (2, 2)):
         for function in read_program(tmp_path / "bundle" / f"chunk_{number}.mlpackage").functions.values():
@@ -162,6 +163,6 @@ def test_the_convolutions_layout_says_whether_norms_are_already_shifted(tmp_path
                 tensor += 1
 
     edit_tensors(tmp_path / "model", as_mlx)
-    coremill.convert(tmp_path / "model", tmp_path / "bundle", context=32)
+    convert_plain(tmp_path / "model", tmp_path / "bundle", context=32)
     ids = random_ids(12)
     assert_close(coremill.load(tmp_path / "bundle").logits(ids), reference_logits(model, ids))

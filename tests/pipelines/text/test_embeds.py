@@ -7,6 +7,7 @@ import coremill
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 CONTEXT = 24
@@ -39,9 +40,7 @@ def drive(package, rows, engine):
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_a_hand_written_host_matches_transformers(decoder, precision, tmp_path):
     folder, model = decoder
-    summary = coremill.convert(
-        folder, tmp_path / "out", layout="embeds", context=CONTEXT, precision=precision
-    )
+    summary = convert_plain(folder, tmp_path / "out", layout="embeds", context=CONTEXT, precision=precision)
     assert summary.precision == (precision or "fp32")
     ids = random_ids(CONTEXT)
     rows, expected = model.get_input_embeddings().weight.detach().numpy()[ids], reference_logits(model, ids)

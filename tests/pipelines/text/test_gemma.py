@@ -10,6 +10,7 @@ import coremill
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.mlx_exports import GEMMA3, GEMMA4
 from tests.support.parity import assert_close
 
@@ -36,7 +37,7 @@ def gemma4(tmp_path_factory):
 
 
 def assert_converts_exactly(folder, expected, bundle):
-    coremill.convert(folder, bundle, context=32, batch=8, cache="io", precision="fp32")
+    convert_plain(folder, bundle, context=32, batch=8, cache="io", precision="fp32")
     assert_close(coremill.load(bundle, "portable").logits(IDS[:24], 17), expected[17:24], 1e-4)
 
 
@@ -54,7 +55,7 @@ def assert_converts_exactly(folder, expected, bundle):
 )
 def test_prefill_in_blocks_leaves_the_sliding_cache_right(family, batch, chunks, cache, request, tmp_path):
     folder, expected = request.getfixturevalue(family)
-    coremill.convert(folder, tmp_path / "bundle", context=64, batch=batch, chunks=chunks, cache=cache)
+    convert_plain(folder, tmp_path / "bundle", context=64, batch=batch, chunks=chunks, cache=cache)
     bundle = coremill.load(tmp_path / "bundle")
     for prompt in (0, 7, 8, 9, 21):
         assert_close(bundle.logits(IDS[: prompt + 30], prompt), expected[prompt : prompt + 30])
@@ -62,7 +63,7 @@ def test_prefill_in_blocks_leaves_the_sliding_cache_right(family, batch, chunks,
 
 @pytest.mark.slow
 def test_gemma4_has_no_state_and_shares_keys_through_ports(gemma4, tmp_path):
-    coremill.convert(gemma4[0], tmp_path / "bundle", context=16, chunks=2)
+    convert_plain(gemma4[0], tmp_path / "bundle", context=16, chunks=2)
     first, second, _ = json.loads((tmp_path / "bundle/coremill.json").read_text())["packages"]
     assert not any("states" in function for function in first["functions"] + second["functions"])
     made = {port["name"] for port in first["functions"][0]["outputs"]}

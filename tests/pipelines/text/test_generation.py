@@ -11,6 +11,7 @@ from coremill.runtime.sampling import Sampler, Sampling
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 TOKENS = 259  # in the tiny tokenizer; the tiny head has 277 rows
@@ -58,7 +59,7 @@ def test_an_end_id_in_any_config_file_stops_the_reply(tiny_llama, llama_folder, 
         edit_json(llama_folder / file, eos_token=token)
     else:
         edit_json(llama_folder / file, eos_token_id=[expected[-1], 248044])
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     bundle = coremill.load(tmp_path / "bundle")
     result = bundle.generate(prompt)
     assert (result.tokens, result.stop_reason) == (expected, "eos")
@@ -70,7 +71,7 @@ def test_a_head_row_with_no_token_is_never_chosen(llama_folder, tmp_path):
         tensors["lm_head.weight"][TOKENS:] *= 50
 
     edit_tensors(llama_folder, favour_the_tail)
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     bundle = coremill.load(tmp_path / "bundle")
     assert bundle.logits([5, 6, 7]).argmax(axis=1).min() >= TOKENS
     for temperature in (0, 2):

@@ -11,6 +11,7 @@ from coremill.builder.layouts import chunks
 from coremill.formats.manifest.storage import read_manifest
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 IDS = random_ids(21)
@@ -48,14 +49,14 @@ def test_the_ports_are_those_that_the_format_document_gives(tiny_bundle):
 )
 def test_every_arrangement_gives_the_same_logits(tiny_llama, tmp_path, options):
     folder, model = tiny_llama
-    coremill.convert(folder, tmp_path / "bundle", **{"context": 40, "batch": 8, **options})
+    convert_plain(folder, tmp_path / "bundle", **{"context": 40, "batch": 8, **options})
     assert_close(coremill.load(tmp_path / "bundle").logits(IDS, 11), reference_logits(model, IDS)[11:])
     assert coremill.verify(tmp_path / "bundle").passed
 
 
 def test_fp32_with_plain_cache_tensors_is_exact_to_rounding(tiny_llama, tmp_path):
     folder, model = tiny_llama
-    coremill.convert(folder, tmp_path / "bundle", context=40, batch=8, precision="fp32", cache="io")
+    convert_plain(folder, tmp_path / "bundle", context=40, batch=8, precision="fp32", cache="io")
     ours = coremill.load(tmp_path / "bundle", "fp16").logits(IDS, 11)
     assert_close(ours, reference_logits(model, IDS)[11:], limit=1e-5)
 
@@ -63,7 +64,7 @@ def test_fp32_with_plain_cache_tensors_is_exact_to_rounding(tiny_llama, tmp_path
 def test_padding_changes_neither_logits_nor_cache(tiny_llama, tmp_path):
     folder, model = tiny_llama
     for cache in ("state", "io"):
-        coremill.convert(folder, tmp_path / cache, context=128, batch=64, cache=cache)
+        convert_plain(folder, tmp_path / cache, context=128, batch=64, cache=cache)
         assert_close(coremill.load(tmp_path / cache, "fp16").logits(IDS, 3), reference_logits(model, IDS)[3:])
 
 
@@ -82,7 +83,7 @@ def test_chunks_stay_within_the_size_and_layer_limits():
 def test_a_head_past_the_size_limit_takes_several_packages(tmp_path, monkeypatch):
     model = save_tiny(tmp_path / "model", vocab_size=20802)
     monkeypatch.setattr(chunks, "MAX_PACKAGE_BYTES", 1_600_000)
-    summary = coremill.convert(tmp_path / "model", tmp_path / "bundle", context=32)
+    summary = convert_plain(tmp_path / "model", tmp_path / "bundle", context=32)
     assert {"head_1.mlpackage", "head_2.mlpackage"} <= summary.sizes.keys()
     assert_close(coremill.load(tmp_path / "bundle").logits(IDS), reference_logits(model, IDS))
 
@@ -93,7 +94,7 @@ def test_memory_does_not_follow_the_weights(tmp_path):
         save_tiny(tmp_path / f"{layers}", num_hidden_layers=layers, hidden_size=256, intermediate_size=2048)
         tracemalloc.start()
         size = sum(
-            coremill.convert(tmp_path / f"{layers}", tmp_path / f"{layers}.bundle", context=32).sizes.values()
+            convert_plain(tmp_path / f"{layers}", tmp_path / f"{layers}.bundle", context=32).sizes.values()
         )
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -110,7 +111,7 @@ import shutil, sys
 for name in ("torch", "transformers", "coremltools.libmilstoragepython", "coremltools.libmodelpackage"):
     sys.modules[name] = None
 import coremill
-coremill.convert(sys.argv[1], sys.argv[2], context=64)
+convert_plain(sys.argv[1], sys.argv[2], context=64)
 shutil.rmtree(sys.argv[1])
 print(coremill.load(sys.argv[2], "portable").generate("Hi", max_tokens=3, end_ids=[]).tokens)
 assert "coremltools" not in sys.modules
@@ -124,7 +125,7 @@ def test_the_licence_travels_with_the_bundle(llama_folder, tmp_path):
     (llama_folder / "README.md").write_text(
         "---\nlibrary_name: transformers\nlicense: apache-2.0\n---\n# Model"
     )
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     assert (tmp_path / "bundle" / "LICENSE.txt").read_text() == "Terms"
     assert read_manifest(tmp_path / "bundle").source.license == "apache-2.0"
 
@@ -146,7 +147,7 @@ def test_bad_options_are_refused(tiny_llama, tmp_path, arguments, phrases):
 def test_a_prefix_starts_each_package_s_name_and_xcode_has_a_description(llama_folder, tiny_bundle, tmp_path):
     (llama_folder / "README.md").write_text("---\nlicense: mit\n---\n")
     out = tmp_path / "out"
-    coremill.convert(llama_folder, out, context=96, batch=8, chunks=2, prefix="tiny")
+    convert_plain(llama_folder, out, context=96, batch=8, chunks=2, prefix="tiny")
     assert {path.stem for path in out.glob("*.mlpackage")} == {"tiny_chunk_1", "tiny_chunk_2", "tiny_head_1"}
     np.testing.assert_array_equal(
         coremill.load(out).logits([5, 6]), coremill.load(tiny_bundle).logits([5, 6])
@@ -155,4 +156,4 @@ def test_a_prefix_starts_each_package_s_name_and_xcode_has_a_description(llama_f
     assert (about.license, about.versionString) == ("mit", coremill.__version__)
     assert about.shortDescription == "Part of a llama model, converted with coremill."
     with pytest.raises(coremill.CoremillError, match="`prefix`"):
-        coremill.convert(llama_folder, tmp_path / "other", prefix="../up")
+        convert_plain(llama_folder, tmp_path / "other", prefix="../up")

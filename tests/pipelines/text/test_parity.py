@@ -6,6 +6,7 @@ import coremill
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.architectures import MODELS
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 
 CONTEXT, BATCH = 44, 8
@@ -23,7 +24,7 @@ def checkpoint(request, tmp_path_factory):
 @pytest.mark.parametrize("cache", ["state", "io"])
 def test_logits_match_transformers(checkpoint, cache, tmp_path):
     folder, ids, expected = checkpoint
-    coremill.convert(folder, tmp_path / "bundle", context=CONTEXT, batch=BATCH, chunks=2, cache=cache)
+    convert_plain(folder, tmp_path / "bundle", context=CONTEXT, batch=BATCH, chunks=2, cache=cache)
     for engine in ("auto", "fp16"):
         bundle = coremill.load(tmp_path / "bundle", engine)
         assert_close(bundle.logits(ids), expected)
@@ -35,7 +36,7 @@ def test_logits_match_transformers(checkpoint, cache, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("cache", "precision"), [("state", "fp16"), ("io", "fp32")])
 def test_coremltools_accepts_the_packages(checkpoint, cache, precision, tmp_path):
-    coremill.convert(
+    convert_plain(
         checkpoint[0], tmp_path / "bundle", context=CONTEXT, batch=BATCH, cache=cache, precision=precision
     )
     assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path / "scratch")

@@ -13,6 +13,7 @@ from coremill.pipelines.text.run.constraints import GrammarConstraint, Grammars
 from coremill.runtime.sampling import Sampler, Sampling
 from tests.support.chats import CITY, TOOLS, script
 from tests.support.checkpoints import edit_json, random_ids, reference_logits
+from tests.support.converting import convert_plain
 from tests.support.vocabularies import opened, trained
 
 TOKENS = 263  # the head has 277 rows
@@ -51,7 +52,7 @@ def test_min_p_keeps_what_transformers_keeps():
 def test_the_models_defaults_apply_only_when_asked_and_yield_to_keywords(llama_folder, tmp_path):
     defaults = {"temperature": 1.7, "top_k": 9, "repetition_penalty": 1.2}
     edit_json(llama_folder / "generation_config.json", do_sample=True, **defaults)
-    bundle = coremill.load(coremill.convert(llama_folder, tmp_path / "bundle", context=64).path)
+    bundle = coremill.load(convert_plain(llama_folder, tmp_path / "bundle", context=64).path)
 
     def tokens(**options):
         return bundle.generate("Hi", seed=1, max_tokens=12, **options).tokens
@@ -165,7 +166,7 @@ def test_with_tools_and_a_schema_the_model_may_choose_either(bundle):
 
 
 def test_tools_that_the_template_would_leave_out_are_refused_unless_forced(tiny_llama, tmp_path):
-    bundle = coremill.load(coremill.convert(tiny_llama[0], tmp_path / "bundle", context=512).path)
+    bundle = coremill.load(convert_plain(tiny_llama[0], tmp_path / "bundle", context=512).path)
     with pytest.raises(coremill.OptionError, match="leaves tools out"):
         bundle.generate("Use weather and now.", tools=TOOLS)
     reply = bundle.generate("Hi", tools=TOOLS, tool_choice=TOOLS[0])

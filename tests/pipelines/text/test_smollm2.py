@@ -5,13 +5,14 @@ import torch
 
 import coremill
 from tests.support.apple import load_with_coremltools
+from tests.support.converting import convert_plain
 
 pytestmark = pytest.mark.hub
 
 
 @pytest.fixture(scope="module")
 def bundle_path(smollm2, tmp_path_factory):
-    return coremill.convert(smollm2[0], tmp_path_factory.mktemp("smollm2") / "bundle", context=256).path
+    return convert_plain(smollm2[0], tmp_path_factory.mktemp("smollm2") / "bundle", context=256).path
 
 
 def test_the_reply_is_transformers_greedy_reply(smollm2, bundle_path):

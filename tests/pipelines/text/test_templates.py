@@ -12,6 +12,7 @@ from coremill.bundle import open_runner
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.checkpoints import CHAT_TEMPLATE, edit_json, save_tokenizer
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 
 MESSAGES = [
     {"role": "user", "content": "Æble & <b>{{ 7 * 7 }}</b>"},
@@ -32,7 +33,7 @@ FEATURES = """\
 
 
 def bundle_tokenizer(folder):
-    coremill.convert(folder, folder.with_name("bundle"), context=32)
+    convert_plain(folder, folder.with_name("bundle"), context=32)
     runner = open_runner(folder.with_name("bundle"))
     return Tokenizer(runner.folder, runner.manifest)
 
@@ -66,7 +67,7 @@ def test_the_template_is_found_wherever_it_is_kept_and_the_jinja_file_wins(llama
 
 def test_a_base_model_continues_text_and_says_why_it_cannot_chat(llama_folder, tmp_path):
     (llama_folder / "chat_template.jinja").unlink()
-    coremill.convert(llama_folder, tmp_path / "bundle", context=32)
+    convert_plain(llama_folder, tmp_path / "bundle", context=32)
     assert run("generate", tmp_path / "bundle", "--prompt=Once", "--raw", "--max-tokens=2").status == 0
     assert_refused(run("generate", tmp_path / "bundle", "--prompt=Once"), "no chat template", "--raw")
     assert_refused(run("chat", tmp_path / "bundle"), "no chat template")

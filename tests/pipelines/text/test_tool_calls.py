@@ -10,6 +10,7 @@ from mlx_lm.tool_parsers import gemma4, json_tools, mistral, pythonic, qwen3_cod
 import coremill
 from coremill.pipelines.text.run.dialects import CALL_FORMATS, THINKING_FORMATS, Dialect, FunctionCall
 from coremill.pipelines.text.run.reading import ReplyReader
+from tests.support.converting import convert_plain
 
 VECTORS = Path(__file__).parents[2] / "vectors"
 REPLIES = json.loads((VECTORS / "replies.json").read_text("utf-8"))
@@ -156,7 +157,7 @@ def test_deep_nesting_is_no_call():
 @pytest.mark.parametrize("case", CONVERSATIONS, ids=lambda case: case["name"])
 def test_every_message_call_and_result_reaches_the_prompt(llama_folder, tmp_path, case):
     (llama_folder / "chat_template.jinja").write_text(case["template"])
-    bundle = coremill.load(coremill.convert(llama_folder, tmp_path / "bundle", context=1024).path)
+    bundle = coremill.load(convert_plain(llama_folder, tmp_path / "bundle", context=1024).path)
     if case["prompt"] is None:
         with pytest.raises(coremill.OptionError, match=r"leaves `messages\[0\]` out"):
             bundle.encode(case["messages"])

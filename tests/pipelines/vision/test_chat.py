@@ -6,6 +6,7 @@ import coremill
 from coremill.pipelines.vision.run import pictures
 from tests.support.chats import image_part, user
 from tests.support.commands import run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 from tests.support.vision import IMAGE, noise, qwen_processor, save_tiny_idefics
 
@@ -29,7 +30,7 @@ def test_several_images_give_transformers_logits_in_a_grid_model(tiny_qwen, qwen
 
 def test_several_images_give_transformers_ids_and_logits_in_a_tile_model(tmp_path):
     model, processor = save_tiny_idefics(tmp_path / "source", do_image_splitting=False)
-    bundle = coremill.load(coremill.convert(tmp_path / "source", tmp_path / "bundle", context=128).path)
+    bundle = coremill.load(convert_plain(tmp_path / "source", tmp_path / "bundle", context=128).path)
     images = [noise(40, 30), noise(30, 50, 1)]
     text = processor.apply_chat_template(
         with_two_images(*[{"type": "image"}] * 2), add_generation_prompt=True

@@ -22,6 +22,7 @@ from tests.support.apple import assert_apple_agrees, assert_apple_agrees_with_bu
 from tests.support.chats import user
 from tests.support.checkpoints import edit_tensors
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.parity import LIMIT, assert_close, worst_error
 from tests.support.vision import IMAGE, noise, qwen_case, qwen_processor, save_tiny_idefics
 
@@ -48,7 +49,7 @@ def test_every_position_matches_transformers(tiny_qwen, qwen_bundle, shape):
 
 @pytest.mark.slow
 def test_attention_over_thousands_of_patches_keeps_its_small_weights(tiny_qwen, tmp_path):
-    coremill.convert(tiny_qwen[0], tmp_path / "bundle", patches=2304, fit_range=False)
+    convert_plain(tiny_qwen[0], tmp_path / "bundle", patches=2304, fit_range=False)
     picture = noise(768, 768)
     with torch.no_grad():
         expected = tiny_qwen[1].get_image_features(**qwen_processor()(picture, return_tensors="pt"))
@@ -116,18 +117,18 @@ def test_the_tower_is_read_as_mlx_saves_it_and_may_be_absent(tiny_qwen, qwen_bun
         }
 
     edit_tensors(folder, as_mlx)
-    coremill.convert(folder, tmp_path / "mlx", context=192, patches=96)
+    convert_plain(folder, tmp_path / "mlx", context=192, patches=96)
     weights = "vision.mlpackage/Data/com.apple.CoreML/weights/weight.bin"
     assert (tmp_path / "mlx" / weights).read_bytes() == (qwen_bundle / weights).read_bytes()
 
     edit_tensors(folder, lambda tensors: {name: t for name, t in tensors.items() if "vision" not in name})
-    coremill.convert(folder, tmp_path / "text")
+    convert_plain(folder, tmp_path / "text")
     assert_refused(run("ocr", tmp_path / "text", "page.png"), "cannot read images")
 
 
 @pytest.mark.slow
 def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_path):
-    coremill.convert(tiny_qwen[0], tmp_path / "bundle")
+    convert_plain(tiny_qwen[0], tmp_path / "bundle")
     manifest = read_manifest(tmp_path / "bundle")
     assert (manifest.context, manifest.recipe.patches) == (4096, 4096)
     convert = ("convert", tiny_qwen[0], "-o", tmp_path / "other")
@@ -161,7 +162,7 @@ def test_verify_compares_vectors_carried_tensors_and_logits(tiny_qwen, qwen_bund
 
 @pytest.mark.slow
 def test_palettes_reach_the_tower(tiny_qwen, qwen_bundle, tmp_path):
-    coremill.convert(tiny_qwen[0], tmp_path / "bundle", context=192, patches=96, lut=8)
+    convert_plain(tiny_qwen[0], tmp_path / "bundle", context=192, patches=96, lut=8)
     (function,) = read_program(tmp_path / "bundle" / "vision.mlpackage").functions.values()
     assert any(op.type == "constexpr_lut_to_dense" for op in function.operations)
     plain, packed = (open_runner(path) for path in (qwen_bundle, tmp_path / "bundle"))
@@ -187,7 +188,7 @@ def test_verify_finds_a_damaged_tower(qwen_bundle, tmp_path):
 def test_idefics_tiles_prompt_and_logits_match_transformers(tmp_path, preprocessing):
     model, processor = save_tiny_idefics(tmp_path / "model", **preprocessing)
     with warnings.catch_warnings(action="error", category=coremill.CoremillWarning):
-        coremill.convert(tmp_path / "model", tmp_path / "bundle", context=320)
+        convert_plain(tmp_path / "model", tmp_path / "bundle", context=320)
     runner = open_runner(tmp_path / "bundle", "ane-sim")
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Read."}]}
     for picture in (noise(95, 41), noise(23, 70), noise(20, 20)):
@@ -201,3 +202,14 @@ def test_idefics_tiles_prompt_and_logits_match_transformers(tmp_path, preprocess
         assert_close(Session(runner).score(tokens, len(ids) - 3), expected)
     assert coremill.verify(tmp_path / "bundle", image=picture).passed
     assert_apple_agrees(tmp_path / "bundle" / "vision.mlpackage", tmp_path / "scratch")
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(tiny_qwen, tmp_path):
+    assert_ready_to_ship(tiny_qwen[0], tmp_path / "bundle", bits=8)
+
+
+@pytest.mark.slow
+def test_the_default_bundle_of_a_tiled_tower_is_ready_to_ship(tmp_path):
+    save_tiny_idefics(tmp_path / "model")
+    assert_ready_to_ship(tmp_path / "model", tmp_path / "bundle", bits=8)

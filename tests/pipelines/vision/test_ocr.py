@@ -15,6 +15,7 @@ from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.vision.run.strips import Strip, cut_strips, place_boxes, without_overlap
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.vision import IMAGE, noise, qwen_processor
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -55,7 +56,7 @@ def test_only_surya_gets_suryas_prompt_by_default(tiny_qwen, tmp_path):
     source = shutil.copytree(tiny_qwen[0], tmp_path / "source")
     vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
     edit_json(source / "tokenizer.json", model={"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"})
-    coremill.convert(source, tmp_path / "bundle", context=192, patches=96)
+    convert_plain(source, tmp_path / "bundle", context=192, patches=96)
     assert read_manifest(tmp_path / "bundle").recipe.ocr.default.instruction == INSTRUCTIONS["page"]
 
 

@@ -16,6 +16,7 @@ from coremill.formats.manifest.storage import read_manifest
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids
 from tests.support.commands import assert_refused, run
+from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.parity import assert_close
 from tests.support.speech import RATE, clip
 from tests.support.whisper import IDS as SPECIAL
@@ -58,7 +59,7 @@ def test_a_deep_encoder_over_a_shallow_decoder_is_split_by_size(tmp_path, monkey
     model = save_whisper(tmp_path / "source", multilingual=False, **sizes)
     monkeypatch.setattr(chunks, "MAX_PACKAGE_BYTES", 60_000)
     with pytest.warns(coremill.CoremillWarning, match="no word times"):  # it lists its teacher's heads
-        summary = coremill.convert(
+        summary = convert_plain(
             tmp_path / "source", tmp_path / "b", cache="io", fit_range=True, separate=True
         )
     assert "audio_2.mlpackage" in summary.sizes and max(summary.sizes.values()) < 60_000
@@ -79,7 +80,7 @@ def test_calibration_attends_over_the_encoders_own_output(whisper, tmp_path, mon
         "decoder_graph",
         lambda network, steps: given.append(steps[-1].tokens.given) or graph(network, steps),
     )
-    summary = coremill.convert(whisper[0], tmp_path / "b", bits=6.5, calibrate=[sound], fit_range=True)
+    summary = convert_plain(whisper[0], tmp_path / "b", bits=6.5, calibrate=[sound], fit_range=True)
     with torch.no_grad():
         expected = whisper[1].get_encoder()(features_of(whisper[1], clip(1.5))).last_hidden_state[0].numpy()
     assert len(given) == 4  # for ranges, gradients, widths and palettes
@@ -145,7 +146,7 @@ def test_the_saved_language_and_task_are_the_defaults_as_in_transformers(source,
     expected = model.generate(
         features_of(model, clip(1)), max_new_tokens=6, return_dict_in_generate=True
     ).sequences[0]
-    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle", precision="fp32").path)
+    bundle = coremill.load(convert_plain(source, tmp_path / "bundle", precision="fp32").path)
     fed, run_plan = [], bundle._runner.run
     bundle._runner.run = lambda plan, step, *rest: (
         fed.extend(step.tokens.ids[: step.valid]) or run_plan(plan, step, *rest)
@@ -158,3 +159,8 @@ def test_the_saved_language_and_task_are_the_defaults_as_in_transformers(source,
 def test_a_context_text_that_would_lose_its_start_is_refused(whisper_bundle):
     with pytest.raises(coremill.ContextFullError, match="this model takes 47"):
         coremill.load(whisper_bundle).transcribe(clip(1), context_text="a" * 60)
+
+
+@pytest.mark.slow
+def test_the_default_bundle_is_ready_to_ship(whisper, tmp_path):
+    assert_ready_to_ship(whisper[0], tmp_path / "bundle", bits=8)

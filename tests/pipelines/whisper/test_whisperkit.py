@@ -16,6 +16,7 @@ from coremill.runtime.step import Tokens
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, random_ids
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.parity import assert_close
 from tests.support.speech import clip
 from tests.support.whisper import ALIGNMENT_HEADS, END, features_of, reference_run, save_whisper
@@ -30,7 +31,7 @@ IDS = random_ids(96, 360)
 @pytest.fixture(scope="module")
 def folder(whisper, tmp_path_factory):
     path = tmp_path_factory.mktemp("whisperkit") / "bundle"
-    return coremill.convert(whisper[0], path, layout="whisperkit", self_test=True).path
+    return convert_plain(whisper[0], path, layout="whisperkit", self_test=True).path
 
 
 def test_the_folder_and_the_ports_are_whisperkits(whisper, folder, tmp_path):
@@ -100,7 +101,7 @@ def test_coremills_own_tools_work_on_it(folder):
 def test_a_tied_head_is_stored_once_and_an_untied_one_apart(whisper, tmp_path):
     untied = save_whisper(tmp_path / "untied", tie_word_embeddings=False)
     once, twice = (
-        coremill.convert(source, tmp_path / name, layout="whisperkit").sizes["TextDecoder.mlpackage"]
+        convert_plain(source, tmp_path / name, layout="whisperkit").sizes["TextDecoder.mlpackage"]
         for source, name in ((whisper[0], "a"), (tmp_path / "untied", "b"))
     )
     assert twice - once >= untied.proj_out.weight.numel() * 2
@@ -111,7 +112,7 @@ def test_a_tied_head_is_stored_once_and_an_untied_one_apart(whisper, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("option", "version"), [({"int8": True}, 7), ({"lut": 6, "embedding_bits": 8}, 9)])
 def test_only_palettes_need_a_later_system(whisper, tmp_path, option, version):
-    path = coremill.convert(whisper[0], tmp_path / "b", layout="whisperkit", **option).path
+    path = convert_plain(whisper[0], tmp_path / "b", layout="whisperkit", **option).path
     assert WhisperKitHost(path).decoder.get_spec().specificationVersion == version
     assert_apple_agrees_with_bundle(path, tmp_path / "apple")
     assert coremill.verify(path).passed

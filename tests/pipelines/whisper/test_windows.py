@@ -21,6 +21,7 @@ from coremill.runtime.session import Session
 from coremill.transcription.transcript import TranscribeOptions
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.speech import RATE, clip
 from tests.support.whisper import ALIGNMENT_HEADS, END, FIRST_TIME, IDS, features_of, reference_run, spelled
 
@@ -223,7 +224,7 @@ def test_a_tuned_models_own_language_is_the_default(whisper, tmp_path, script):
         shutil.copytree(whisper[0], tmp_path / "source") / "generation_config.json", language="japanese"
     )
     script.replies = [spelled(0, "灯", 1)] * 2
-    tuned = coremill.load(coremill.convert(tmp_path / "source", tmp_path / "b").path)
+    tuned = coremill.load(convert_plain(tmp_path / "source", tmp_path / "b").path)
     assert [tuned.transcribe(clip(1), language=asked).language for asked in (None, "de")] == [
         "Japanese",
         "German",

@@ -1,13 +1,9 @@
 """Compress each weight that a graph asks for, by a scheme, and record what was done."""
 
 import math
-import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO
+from functools import partial
 
 import numpy as np
 
@@ -15,45 +11,14 @@ from coremill.builder.compress.forms import Stored, int8_weight, palette_weight,
 from coremill.builder.compress.gptq import Hessian, RowFeedback, fit_gptq
 from coremill.builder.compress.palette import fit_palette, representable
 from coremill.builder.compress.scheme import Scheme
+from coremill.builder.compress.spill import Spill
 from coremill.formats.mil import DataType
 from coremill.formats.mil.constants import to_storage
 from coremill.formats.mil.weights import CompressedWeight, Part
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.casting import require_finite
+from coremill.formats.tensors.casting import cast_weights, require_finite
 
 _SMALLEST_NORMAL_FP16 = 2.0**-14
-
-
-class SpillFile:
-    """A temporary file in which arrays wait, so that they need not stay in memory."""
-
-    _file: IO[bytes]
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def opened_in(self, folder: Path) -> Iterator[None]:
-        """Open the file in `folder` for the block. It has no name, so nothing is left however the process ends."""
-        with tempfile.TemporaryFile(dir=folder) as self._file:
-            yield
-
-    def store(self, parts: Stored) -> Callable[[], Stored]:
-        """Append `parts` to the file, and return a function that reads them back."""
-        forms = {name: (part.nbytes, part.dtype, part.shape) for name, part in parts.items()}
-        with self._lock:
-            start = self._file.seek(0, 2)
-            self._file.writelines(np.ascontiguousarray(part).data for part in parts.values())
-
-        def fetch() -> Stored:
-            with self._lock:
-                self._file.seek(start)
-                return {
-                    name: np.frombuffer(self._file.read(size), dtype).reshape(shape)
-                    for name, (size, dtype, shape) in forms.items()
-                }
-
-        return fetch
 
 
 def fit_int8(tensor: LazyTensor, dtype: DataType) -> tuple[Array, Array, float]:
@@ -65,6 +30,7 @@ def fit_int8(tensor: LazyTensor, dtype: DataType) -> tuple[Array, Array, float]:
     for block in tensor.blocks():
         rows = block.astype(np.float32).reshape(len(block), -1)
         largest = np.abs(rows).max(axis=1, keepdims=True)
+        cast_weights(largest, dtype.numpy, tensor.name)  # a device decompresses to that type
         scales.append(representable(np.maximum(largest / 127, _SMALLEST_NORMAL_FP16), dtype, tensor.name))
         codes.append(np.clip(np.rint(rows / scales[-1]), -127, 127).astype(np.int8))
         error += float(np.square(rows - codes[-1] * scales[-1]).sum())
@@ -90,11 +56,12 @@ class Compressor:
     With `expects_calibration`, it only outlines them, in the forms that they will have after calibration.
     """
 
+    spill: Spill  # set before calibrating
+
     def __init__(self, scheme: Scheme, dtype: DataType, expects_calibration: bool = False) -> None:
         self._expects_calibration = expects_calibration
         self.scheme = scheme
         self._dtype = dtype
-        self.spill_file = SpillFile()
         self.widths: dict[str, int] = {}  # by tensor name, where they differ from the scheme's
         self.head_hessian: Hessian | None = None  # the head is cut differently by each layout
         self.remarks: list[str] = []  # on how it was calibrated
@@ -118,8 +85,14 @@ class Compressor:
     ) -> Array:
         """Palettize a layer's matrix plus `correction` with GPTQ, and return the values that it will have."""
         stored, values = self._fit_to_inputs(tensor, Part.BODY, hessian, correction, outputs)
-        self._calibrated[tensor.name] = self.spill_file.store(stored)
+        self.spill.store(tensor.name, stored | {"error": np.array(self.errors[tensor.name])})
+        self._calibrated[tensor.name] = partial(self.spill.fetch, tensor.name)
         return values.reshape(tensor.shape)
+
+    def take_up(self, tensor: LazyTensor) -> None:
+        """Use the palettes that an interrupted run calibrated for a layer's matrix."""
+        self.errors[tensor.name] = float(self.spill.fetch(tensor.name)["error"])
+        self._calibrated[tensor.name] = partial(self.spill.fetch, tensor.name)
 
     def _fit_to_inputs(
         self,

@@ -19,6 +19,7 @@ from coremill.utils.threads import in_parallel
 _OWN_DAMPING = 0.05  # of each input's energy
 _COMMON_DAMPING = 0.3  # of the median input's energy
 _BLOCK_COLUMNS = 64
+_SOLVED_COLUMNS = 128
 _COLUMN_SCALE_RANGE = (1 / 4, 4)  # the scale multiplies activations, which must stay within fp16
 _ROW_BATCHES = 64  # rows that are rounded together pass nothing to each other
 _TINY = 1e-30
@@ -36,8 +37,7 @@ class Hessian:
     """The factored Hessian of the output error, which is the inputs' covariance. Weights with one input share it."""
 
     order: Array  # the columns, most energetic first
-    covariance: Array  # in that order, damped, and over `scale`
-    scale: float
+    covariance: Array  # in that order, damped, and over its largest entry
     feedback: Array  # in that order: how much of column i's error later column j takes up
     importance: Array  # in that order: the cost of a unit error that remains
 
@@ -51,11 +51,27 @@ class Hessian:
         factor = np.linalg.cholesky(backwards)[::-1, ::-1]
         pivots = np.diag(factor)
         feedback = (factor / pivots).astype(np.float32)
-        return Hessian(order, backwards[::-1, ::-1].astype(np.float32), scale, feedback, scale * pivots**2)
+        return Hessian(order, backwards[::-1, ::-1].astype(np.float32), feedback, scale * pivots**2)
 
-    def solve(self, rows: Array) -> Array:
-        """Return `rows` times the covariance's inverse."""
-        solved = np.linalg.solve(self.covariance, rows[:, self.order].T / np.float32(self.scale)).T
+    def _substituted(self, rows: Array, is_transposed: bool) -> Array:
+        """Return `rows` times the inverse of `feedback` or of its transpose, a block of columns at a time."""
+        solved, count = np.array(rows, np.float32), len(self.order)
+        triangle = self.feedback.T if is_transposed else self.feedback
+        starts = range(0, count, _SOLVED_COLUMNS)
+        for start in reversed(starts) if is_transposed else starts:
+            block = slice(start, start + _SOLVED_COLUMNS)
+            known = slice(block.stop, count) if is_transposed else slice(0, start)
+            rest = solved[:, block] - solved[:, known] @ triangle[known, block]
+            solved[:, block] = rest @ np.linalg.inv(triangle[block, block])
+        return solved
+
+    def whitened(self, rows: Array) -> Array:
+        """Return `rows` in the basis in which a dot product is the one under the covariance's inverse."""
+        return self._substituted(rows[:, self.order], True) / np.sqrt(self.importance, dtype=np.float32)
+
+    def solution(self, whitened: Array) -> Array:
+        """Return rows times the covariance's inverse, given their `whitened` form."""
+        solved = self._substituted(whitened / np.sqrt(self.importance, dtype=np.float32), False)
         return np.asarray(solved[:, np.argsort(self.order)])
 
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from coremill.builder.options import PLAIN, WIDTHS, ConvertOptions
 from coremill.errors import warn
@@ -13,6 +14,7 @@ from coremill.formats.tensors import LazyTensor
 # The squared error of the best quantiser of a unit Gaussian, by bit width (Max, 1960).
 DISTORTION = {1: 0.3634, 2: 0.1175, 3: 0.03455, 4: 0.009501, 6: 0.000644, 8: 0.0000412}
 
+SAFE_WIDTH = 6  # the narrowest palettes that lose little without calibration
 _SMALLEST_GOOD_GROUP = 4  # Q2: smaller groups are two to four times slower
 
 
@@ -46,7 +48,7 @@ def allocate(
 
 def warn_if_narrow(width: int | None, cure: str) -> None:
     """Warn if the layers get uncalibrated palettes of 4 bits or fewer."""
-    if width and width <= 4:
+    if width and width < SAFE_WIDTH:
         warn(f"At 4 bits or fewer, a model loses much of its quality without calibration. {cure}")
 
 
@@ -61,7 +63,16 @@ class Scheme:
     def mixes_widths(self) -> bool:
         """Whether the layers' weights may get different bit widths."""
         has_spare = self.spare_bytes is not None and self.options.lut is not None
-        return self.options.bits is not None or has_spare
+        return self.options.bits not in (None, PLAIN) or has_spare
+
+    @property
+    def calibration_files(self) -> tuple[Path, ...] | None:
+        """The files to calibrate on: none for the built-in samples, and None for no calibration."""
+        stated = self.options.calibrate
+        if stated is False or not self.uses_palettes:
+            return None
+        is_narrow = (self.palette_width(Part.BODY) or PLAIN) < SAFE_WIDTH
+        return () if stated is None and is_narrow else stated
 
     def choose_widths(self, sensitivities: Mapping[LazyTensor, float], dtype: DataType) -> dict[str, int]:
         """Return the bit width of each of the layers' weights, by tensor name."""
@@ -91,7 +102,7 @@ class Scheme:
         more.
         """
         body = self.options.lut
-        if self.options.bits is not None:
+        if self.options.bits is not None and self.options.bits != PLAIN:
             body = max(width for width in WIDTHS if width <= self.options.bits)
         head = self.options.head_lut or (8 if body else None)  # every error in the head lands on a logit
         widths = {Part.BODY: body, Part.HEAD: head, Part.EMBEDDING: self.options.embedding_bits}
@@ -100,7 +111,7 @@ class Scheme:
 
     def uses_int8(self, part: Part) -> bool:
         """Return whether a part is stored as int8."""
-        return self.options.int8 and (
+        return bool(self.options.int8) and (
             part in (Part.BODY, Part.FINE) or (part is Part.HEAD and self.options.head_lut is None)
         )
 

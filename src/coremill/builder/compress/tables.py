@@ -3,7 +3,7 @@
 import numpy as np
 
 from coremill.formats.tensors import Array, LazyTensor
-from coremill.formats.tensors.casting import cast_weights, require_finite
+from coremill.formats.tensors.casting import cast_weights
 from coremill.formats.tensors.packing import AffineTensor, pack_bits
 from coremill.formats.tensors.safetensors_file import StoredTensor
 
@@ -23,7 +23,7 @@ def pack_table(name: str, table: LazyTensor, bits: int) -> AffineTensor | None:
     def parts(start: int, stop: int) -> tuple[Array, Array, Array]:
         rows = table.read_rows(start, stop).astype(np.float32).reshape(stop - start, -1, group)
         low, high = rows.min(axis=2), rows.max(axis=2)
-        require_finite(high - low, table.name)
+        cast_weights(high, dtype, table.name)  # refuses what a port could not carry
         step = np.maximum((high - low) / most, np.finfo(dtype).smallest_subnormal)
         return rows, cast_weights(step, dtype, table.name), cast_weights(low, dtype, table.name)
 

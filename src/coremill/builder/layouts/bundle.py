@@ -124,6 +124,7 @@ class Layout:
         lay_out: Fills a bundle.
         takes: The options that it reads, of those that not every layout has.
         defaults: The options that its contract sets, which win over a family's preferences.
+        choose_defaults: Returns more defaults, for the options so far, a network and the most tokens that it takes.
         forces: The lint rules that its contract can force a bundle to break.
         is_foreign: Whether the contract is another tool's.
     """
@@ -131,6 +132,7 @@ class Layout:
     lay_out: Callable[[BundleBuilder, ConvertOptions], None]
     takes: tuple[str, ...] = ()
     defaults: ConvertOptions = field(default_factory=ConvertOptions)
+    choose_defaults: Callable[[ConvertOptions, Network, int], ConvertOptions] = lambda *_: ConvertOptions()
     forces: tuple[str, ...] = ()
     is_foreign: bool = True
 

@@ -10,6 +10,7 @@ from coremill.checks.inspection.compute_plan import Placement, read_placement
 from coremill.checks.inspection.ladder import LadderStep, ladder_steps
 from coremill.errors import warn
 from coremill.formats.manifest import FunctionEntry, Manifest, roles
+from coremill.formats.manifest.schema import Loss
 from coremill.formats.mil import Constant, DataType, Operation, Variable
 from coremill.formats.mil.views import FunctionView, PackageView, argument, layers_in, shape_of
 from coremill.formats.opening import OpenedModel, open_model
@@ -159,6 +160,7 @@ class Description:
     bits_per_weight: float | None
     memory: MemoryInfo
     steps: list[LadderStep]
+    loss: Loss | None  # as `convert` measured it
 
 
 def _function(view: FunctionView, entry: FunctionEntry | None, placement: Placement | None) -> FunctionInfo:
@@ -258,4 +260,5 @@ def describe(path: PathLike, compute_units: str | None = None) -> Description:
         mean_bits(weights),
         _memory(packages, manifest, sum(tables.values())),
         ladder_steps(manifest, model.programs) if manifest else [],
+        manifest.loss if manifest else None,
     )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,11 +21,10 @@ from coremill.builder.compress.gptq import Hessian, RowFeedback
 from coremill.builder.layers.network import VocabularyHead
 from coremill.conversion.calibration.graphs import CalibrationGraph
 from coremill.conversion.calibration.palettes import damped, palette_matrix, quieted
-from coremill.conversion.calibration.sweep import Values, cut
+from coremill.conversion.calibration.sweep import Values, cut_into_layers
 from coremill.errors import UnsupportedError
 from coremill.formats.mil import Argument, Constant, Function, Operation
 from coremill.formats.mil.program import needed
-from coremill.formats.mil.views import layer_ended_by
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.utils import progress
@@ -173,7 +171,8 @@ class _BackwardPass:
             row_cost += squares.mean(axis=1)[rows] @ outputs.importance
             stored |= {f"rows {block}": rows, f"feedback {block}": outputs.feedback.astype(np.float16)}
         self.found.sensitivities[tensor] = float(row_cost * column_cost / (squares.mean() or 1))
-        self.found.outputs[tensor.name] = partial(_row_feedback, self._compressor.spill_file.store(stored))
+        fetch = self._compressor.spill.store(f"feedback {tensor.name}", stored)
+        self.found.outputs[tensor.name] = partial(_row_feedback, fetch)
 
     def _sample(
         self, layer: Function, ops: TorchOps, convs: Convs, known: Values, later: Values, sums: Sums
@@ -243,16 +242,16 @@ def _one_thread() -> Iterator[None]:
 @_one_thread()
 def measure_gradients(graph: CalibrationGraph, head: VocabularyHead, compressor: Compressor) -> Gradients:
     """Run the forward and backward passes. Each layer's inputs wait on disk, so memory holds one layer."""
-    firsts = {
-        after.name for end, after in pairwise(graph.function.operations) if layer_ended_by(end) is not None
-    }
     function = replace(graph.function, operations=needed(graph.function.operations, [graph.result]))
-    layers = cut(function, [graph.result], lambda operation: operation.name in firsts)
-    samples, saved = graph.fresh_inputs(), []
+    layers = cut_into_layers(function, [graph.result])
+    samples = graph.fresh_inputs()
+    saved: list[list[Callable[[], Stored]]] = []
     for layer in progress.track("Running forwards", layers):
         names = [variable.name for variable in layer.function.inputs if variable not in graph.function.inputs]
-        store = compressor.spill_file.store
-        saved.append([store({name: values[name] for name in names}) for values in samples])
+        parts = ({name: values[name] for name in names} for values in samples)
+        saved.append(
+            [compressor.spill.store(f"input {len(saved)} {n}", each) for n, each in enumerate(parts)]
+        )
         layer.advance(samples)
     result = graph.result.name
     gradients = [{result: each} for each in _loss_gradients(head, [values[result] for values in samples])]

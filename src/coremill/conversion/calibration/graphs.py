@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from coremill.builder.graph import WeightStore
-from coremill.builder.graph.scales import RecordedScales
+from coremill.builder.graph.scales import RecordedScales, Scales
+from coremill.builder.layers.context import Table
 from coremill.builder.layers.network import Component, Network, VocabularyHead
 from coremill.builder.layouts.bundle import BundleBuilder
 from coremill.builder.layouts.caches import NoCache
@@ -14,10 +15,11 @@ from coremill.builder.layouts.contexts import ProjectingContext
 from coremill.conversion.calibration.sweep import Values, cut
 from coremill.formats.manifest import Port, Source, roles
 from coremill.formats.mil import DataType, Function, Variable
-from coremill.formats.tensors import Array
+from coremill.formats.tensors import Array, LazyTensor
 from coremill.runtime.feeders import feed
 from coremill.runtime.step import Step
 from coremill.runtime.tables import Tables
+from coremill.utils import progress
 
 _HEAD_ROWS = 16384  # enough to show the head's inputs and the size of its logits
 
@@ -36,23 +38,42 @@ class CalibrationGraph:
         """Return a copy of each sample's inputs, for a sweep to update."""
         return [dict(values) for values in self.inputs]
 
-    def results(self) -> list[Array]:
+    def results(self, activity: str = "Running samples") -> list[Array]:
         """Run the function, and return each sample's result."""
         samples = self.fresh_inputs()
-        for piece in cut(self.function, [self.result]):
+        for piece in progress.track(activity, cut(self.function, [self.result])):
             piece.advance(samples)
         return [values[self.result.name] for values in samples]
 
 
-def _new_bundle(network: Network, context: int) -> tuple[BundleBuilder, RecordedScales]:
+class SourceWeights:
+    """The weights of a graph: the checkpoint's, unless a subclass has others."""
+
+    def store(self, scales: Scales | None = None) -> WeightStore:
+        """Return an empty fp32 store."""
+        return WeightStore(DataType.FP32, scales=scales)
+
+    def rows(self, table: Table) -> LazyTensor:
+        """Return a table's rows, times its scale."""
+        return table.rows.scaled(table.scale)
+
+
+SOURCE = SourceWeights()
+
+
+def _new_bundle(
+    network: Network, context: int, weights: SourceWeights
+) -> tuple[BundleBuilder, RecordedScales]:
     scales = RecordedScales()
-    return BundleBuilder(network, Source("", ""), context, WeightStore(DataType.FP32, scales=scales)), scales
+    return BundleBuilder(network, Source("", ""), context, weights.store(scales)), scales
 
 
-def decoder_graph(network: Network, steps: Sequence[Step]) -> CalibrationGraph:
+def decoder_graph(
+    network: Network, steps: Sequence[Step], weights: SourceWeights = SOURCE
+) -> CalibrationGraph:
     """Build the decoder with no KV cache. All `steps` have the same width, and start at position 0."""
     tokens = steps[0].width
-    bundle, scales = _new_bundle(network, tokens)
+    bundle, scales = _new_bundle(network, tokens, weights)
     decoder, ports = bundle.decoder, bundle.function("main", tokens)
     ctx = ProjectingContext(bundle, ports, NoCache())
     hidden = decoder.run(ctx.embeddings(), ctx, decoder.layers)
@@ -62,9 +83,7 @@ def decoder_graph(network: Network, steps: Sequence[Step]) -> CalibrationGraph:
         if network.heads and isinstance(head := network.heads[0], VocabularyHead):
             ports.graph.output("logits", head(normed, 0, min(_HEAD_ROWS, head.rows)))
     function, entry = ports.finish()
-    tables = Tables(
-        {name: t.rows.scaled(t.scale) for file in bundle.tables.values() for name, t in file.items()}
-    )
+    tables = Tables({name: weights.rows(t) for file in bundle.tables.values() for name, t in file.items()})
 
     def value(port: Port, step: Step) -> Array:
         if isinstance(port.role, roles.Memory):
@@ -77,16 +96,21 @@ def decoder_graph(network: Network, steps: Sequence[Step]) -> CalibrationGraph:
 
 
 def component_graph(
-    network: Network, component: Component, given: Sequence[Mapping[str, Array]]
+    network: Network,
+    component: Component,
+    given: Sequence[Mapping[str, Array]],
+    weights: SourceWeights = SOURCE,
 ) -> CalibrationGraph:
-    """Build a component, such as an encoder, with the inputs of each call in `given`."""
-    bundle, scales = _new_bundle(network, 1)
+    """Build a component, such as an encoder, with the inputs of each call in `given`. An empty one is zeros."""
+    bundle, scales = _new_bundle(network, 1, weights)
     graph = bundle.function("main", 1).graph
     with graph.scope(component.name):
         for key, value in component(lambda name, shape: graph.input(name, shape, DataType.FP32)).items():
             graph.output(f"result_{key}", value)
     function = graph.finish()
+    shapes = {variable.name: variable.type.static_shape for variable in function.inputs}
     inputs = [
-        {v.name: values[v.name].reshape(v.type.static_shape) for v in function.inputs} for values in given
+        {name: values[name].reshape(shape) if values else np.zeros(shape) for name, shape in shapes.items()}
+        for values in given
     ]
     return CalibrationGraph(function, function.outputs[0], bundle.store, scales, inputs)

@@ -1,16 +1,16 @@
 """Fit each palette to the inputs that it will really get: those of the layers already rounded.
 
-The exact model runs beside the rounded one. Before a weight is rounded, it is corrected by least squares for the
-drift between the two, so that later weights make up for earlier ones.
+The exact model runs beside the rounded one, on some of the samples. Before a weight is rounded, it is corrected by
+least squares for the drift between the two, so that later weights make up for earlier ones.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
 from coremill.builder.compress.compressor import Compressor
+from coremill.builder.compress.forms import Stored
 from coremill.builder.compress.gptq import Hessian, RowFeedback, damping
 from coremill.builder.layers.rotation import RotatedWeight
 from coremill.conversion.calibration.graphs import CalibrationGraph
@@ -24,6 +24,8 @@ from coremill.utils.threads import in_parallel
 _LOUDEST_TOKEN = 30  # times the median token's norm
 _LARGEST_DRIFT = 5  # likewise
 _TOKENS_AT_ONCE = 2048
+_EXACT_EVERY = 3  # pairs of samples
+_FEWEST_EXACT = 16  # samples
 
 OutputFeedback = Mapping[str, Callable[[], Sequence[RowFeedback]]]  # by tensor name
 
@@ -54,80 +56,152 @@ def damped(covariance: Array, tensor: LazyTensor, side: str) -> Array:
     return np.asarray(covariance + np.diag(damping(np.diag(covariance))))
 
 
-def _columns(samples: Sequence[Values], name: str) -> Array:
-    """Join the samples' values of `name` into one matrix of [channels, tokens]."""
-    return np.hstack([values[name].swapaxes(0, 1).reshape(values[name].shape[1], -1) for values in samples])
+def _columns(stream: Mapping[int, Values], samples: Sequence[int], name: str) -> Array:
+    """Join some samples' values of `name` into one matrix of [channels, tokens]."""
+    values = (stream[number][name] for number in samples)
+    return np.hstack([each.swapaxes(0, 1).reshape(each.shape[1], -1) for each in values])
 
 
-@dataclass(frozen=True)
+def _summed(product: Callable[[Sequence[int]], Array], samples: Sequence[int], tokens: int) -> Array:
+    """Sum `product` over batches of the samples, each of which has `tokens` tokens."""
+    count = max(1, _TOKENS_AT_ONCE // tokens)
+    parts = (product(samples[start : start + count]) for start in range(0, len(samples), count))
+    return reduce(lambda total, more: np.add(total, more, out=total), parts)
+
+
+def exact_samples(count: int) -> list[int]:
+    """Return the samples on which the exact model runs too: pairs of an even and an odd one, evenly spread."""
+    every = max(1, min(_EXACT_EVERY, count // _FEWEST_EXACT))
+    return [number for number in range(count) if number // 2 % every == 0]
+
+
 class _Streams:
-    rounded: list[Values]
-    exact: list[Values]
+    """The live values of every sample in the rounded model, and of some in the exact model."""
 
-    def _sums(self, x: str, drift: Callable[[Array], Array], residual: str | None, half: int) -> list[Array]:
-        rounded, exact = self.rounded[half::2], self.exact[half::2]
-        count = max(1, _TOKENS_AT_ONCE // _columns(rounded[:1], x).shape[1])
+    def __init__(self, graph: CalibrationGraph) -> None:
+        self._given = {variable.name for variable in graph.function.inputs}
+        self.rounded = dict(enumerate(graph.fresh_inputs()))
+        self.exact = {number: dict(self.rounded[number]) for number in exact_samples(len(self.rounded))}
 
-        def sums(part: slice) -> list[Array]:
-            inputs = _columns(rounded[part], x)
-            moved = drift(_columns(exact[part], x) - inputs)
-            shares = quieted(inputs)
-            if residual:
-                moved += _columns(exact[part], residual) - _columns(rounded[part], residual)
-            inputs *= shares
-            moved *= shares
-            moved *= quieted(moved, _LARGEST_DRIFT)
-            return [inputs @ inputs.T, moved @ inputs.T]
+    def _each(self) -> Iterator[tuple[str, Values]]:
+        for kind, stream in (("rounded", self.rounded), ("exact", self.exact)):
+            yield from ((f"{kind} {number}", values) for number, values in stream.items())
 
-        parts = (sums(slice(start, start + count)) for start in range(0, len(rounded), count))
-        return reduce(
-            lambda total, more: [np.add(a, b, out=a) for a, b in zip(total, more, strict=True)], parts
-        )
+    def saved(self) -> Stored:
+        """Return the values that were computed so far."""
+        return {
+            f"{sample}:{name}": value
+            for sample, values in self._each()
+            for name, value in values.items()
+            if name not in self._given
+        }
 
-    def moments(
-        self, x: str, tensor: LazyTensor, drift: Callable[[Array], Array], residual: str | None
-    ) -> tuple[Hessian, list[Array]]:
-        """Return the Hessian of input `x`, and for each half of the samples the drift's covariance with that input."""
-        halves = range(min(2, len(self.rounded)))
-        sums = in_parallel(lambda half: self._sums(x, drift, residual, half), halves)
-        covariances, drifts = zip(*sums, strict=True)
-        return Hessian.of(damped(reduce(np.add, covariances), tensor, "inputs")), list(drifts)
+    def restore(self, saved: Stored) -> None:
+        """Put back the values that `saved` gave."""
+        samples = dict(self._each())
+        for key, value in saved.items():
+            sample, _, name = key.partition(":")
+            samples[sample][name] = value
+
+    def _covariance(self, x: str, samples: Sequence[int]) -> Array:
+        inputs = _columns(self.rounded, samples, x)
+        inputs *= quieted(inputs)
+        return np.asarray(inputs @ inputs.T)
+
+    def _drift(self, x: str, weights: Array | None, residual: str | None, samples: Sequence[int]) -> Array:
+        inputs = _columns(self.rounded, samples, x)
+        moved = _columns(self.exact, samples, x) - inputs
+        if residual:
+            moved = weights @ moved
+            moved += _columns(self.exact, samples, residual) - _columns(self.rounded, samples, residual)
+        shares = quieted(inputs)
+        moved *= shares
+        moved *= shares * quieted(moved, _LARGEST_DRIFT)
+        return np.asarray(moved @ inputs.T)
+
+    def hessian(self, x: str, tensor: LazyTensor) -> Hessian:
+        """Return the Hessian of input `x`."""
+        tokens, numbers = _columns(self.rounded, [0], x).shape[1], list(self.rounded)
+        halves = filter(None, (numbers[::2], numbers[1::2]))
+        sums = in_parallel(lambda half: _summed(partial(self._covariance, x), half, tokens), halves)
+        return Hessian.of(damped(reduce(np.add, sums), tensor, "inputs"))
+
+    def drifts(self, x: str, hessian: Hessian, weights: Array | None, residual: str | None) -> list[Array]:
+        """Return, for each half of the samples, the drift's whitened covariance with input `x`.
+
+        The drift is that of `x` itself, or with `residual` that of the sum to which `weights` add.
+        """
+        tokens, numbers = _columns(self.rounded, [0], x).shape[1], list(self.exact)
+        weight = np.float32(len(self.rounded) / len(numbers))  # as the Hessian sums over all samples
+
+        def drift(half: Sequence[int]) -> Array:
+            return hessian.whitened(
+                weight * _summed(partial(self._drift, x, weights, residual), half, tokens)
+            )
+
+        return list(in_parallel(drift, filter(None, (numbers[::2], numbers[1::2]))))
 
 
 def _correction(hessian: Hessian, drifts: Sequence[Array]) -> Array | float:
     """Return the least-squares correction for drift, shrunk to the share on which both halves of the samples agree."""
     if len(drifts) < 2:
         return 0
-    whole = hessian.solve(drifts[0] + drifts[1])
-    first, second = (float(np.vdot(whole, drift)) for drift in drifts)
-    noise = float(np.vdot(hessian.solve(drifts[0] - drifts[1]), drifts[0] - drifts[1]))
-    return whole * np.float32(1 - noise / (first + second)) if first + second > noise else 0
+    whole, gap = drifts[0] + drifts[1], drifts[0] - drifts[1]
+    energy, noise = (float(np.einsum("ij,ij->", each, each, dtype=np.float64)) for each in (whole, gap))
+    if energy <= noise:
+        return 0
+    whole *= np.float32(1 - noise / energy)
+    return np.concatenate(list(in_parallel(hessian.solution, np.array_split(whole, 2))))
 
 
-def calibrate_palettes(graph: CalibrationGraph, compressor: Compressor, outputs: OutputFeedback) -> None:
-    """Palettize each projection in order with GPTQ, on the outputs of those already rounded."""
-    streams = _Streams(graph.fresh_inputs(), graph.fresh_inputs())
-    latest: dict[str, tuple[Hessian, list[Array]]] = {}  # q, k and v read one input, and so do gate and up
+def calibrate_palettes(
+    graph: CalibrationGraph, compressor: Compressor, outputs: OutputFeedback, name: str
+) -> None:
+    """Palettize each projection in order with GPTQ, on the outputs of those already rounded.
+
+    After each layer its progress is spilled under `name`, and a later run goes on from there.
+    """
+    streams, pieces, done = _Streams(graph), cut(graph.function), 0
+    if name in compressor.spill:
+        saved = compressor.spill.fetch(name)
+        done = int(saved.pop("done"))
+        streams.restore(saved)
+        del saved
+    has_layers = any(piece.ends_layer for piece in pieces)
+    # By input, of which only the latest is kept: q, k and v share one, and so do gate and up.
+    hessians: dict[str, Hessian] = {}
+    input_drifts: dict[str, list[Array]] = {}
 
     def fitted(piece: GraphSlice, tensor: LazyTensor, part: Part) -> GraphSlice:
-        nonlocal latest
         x = piece.conv and piece.conv.inputs["x"][0]
         assert isinstance(x, Variable)
-        weights = tensor.floats().reshape(tensor.shape[0], -1)
-        if piece.residual:
-            hessian, drifts = streams.moments(x.name, tensor, weights.__matmul__, piece.residual)
-        else:
-            if x.name not in latest:
-                latest = {x.name: streams.moments(x.name, tensor, lambda moved: moved, None)}
-            hessian, drifts = latest[x.name][0], [weights @ drift for drift in latest[x.name][1]]
+        if x.name not in hessians:
+            hessians.clear()
+            input_drifts.clear()
+            hessians[x.name] = streams.hessian(x.name, tensor)
+        hessian = hessians[x.name]
         if part is Part.HEAD:
             compressor.head_hessian = hessian
             return piece
+        weights = tensor.floats().reshape(tensor.shape[0], -1)
+        if piece.residual:
+            drifts = streams.drifts(x.name, hessian, weights, piece.residual)
+        else:
+            if x.name not in input_drifts:
+                input_drifts[x.name] = streams.drifts(x.name, hessian, None, None)
+            drifts = list(in_parallel(weights.__matmul__, input_drifts[x.name]))
         feedback = outputs[tensor.name]() if tensor.name in outputs else ()
-        correction = _correction(hessian, drifts)
-        return piece.with_weight(compressor.calibrate(tensor, hessian, correction, feedback))
+        return piece.with_weight(
+            compressor.calibrate(tensor, hessian, _correction(hessian, drifts), feedback)
+        )
 
-    for piece in progress.track("Calibrating", cut(graph.function)):
+    for number, piece in enumerate(progress.track("Calibrating", pieces)):
         matrix = palette_matrix(graph, piece.weight, compressor)
-        (fitted(piece, *matrix) if matrix else piece).advance(streams.rounded)
-        piece.advance(streams.exact)
+        if number < done:
+            if matrix and matrix[1] is not Part.HEAD:
+                compressor.take_up(matrix[0])
+            continue
+        (fitted(piece, *matrix) if matrix else piece).advance(streams.rounded.values())
+        piece.advance(streams.exact.values())
+        if piece.ends_layer if has_layers else piece.residual:
+            compressor.spill.store(name, streams.saved() | {"done": np.array(number + 1)})

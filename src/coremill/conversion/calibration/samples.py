@@ -11,6 +11,7 @@ from coremill.builder.layers.network import Component
 from coremill.errors import CoremillError, UnsupportedError, warn
 from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
+from coremill.registry import find_pipeline
 from coremill.runtime.step import Step, Tokens
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.utils.files import read_text
@@ -29,8 +30,8 @@ _ENOUGH_TOKENS = 2048
 
 
 def most_windows(hidden_size: int) -> int:
-    """Return how many windows to use. All activations are held at once, so a wide model gets fewer."""
-    return min(MOST_WINDOWS, MOST_WINDOWS * 2048 // hidden_size, max(hidden_size // 4, 16))
+    """Return how many windows to use. A narrow model needs few, and a very wide one has room for few."""
+    return min(MOST_WINDOWS, MOST_WINDOWS * 2048 // hidden_size, max(hidden_size // 8, 16))
 
 
 def built_in_text() -> str:
@@ -138,3 +139,10 @@ class Samples:
             shown.append(Step(step.tokens.with_vectors(self.first_place, rows), step.valid))
         self.steps = self.steps + shown
         self.range_steps = [self.range_steps[0], *shown[:2]]
+
+
+def samples_class(manifest: Manifest) -> type[Samples]:
+    """Return the class of the samples that suit a bundle's pipeline."""
+    pipeline = find_pipeline(manifest.pipeline)
+    kind: type[Samples] = pipeline.load(pipeline.samples) or Samples
+    return kind

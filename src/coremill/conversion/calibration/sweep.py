@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from coremill.engines.base import Observer
 from coremill.engines.select import portable_interpreter
 from coremill.formats.mil import Argument, Constant, Function, Immediate, Operation, Variable
+from coremill.formats.mil.views import layer_ended_by
 from coremill.formats.tensors import Array
+from coremill.utils.threads import in_parallel
 
 Values = dict[str, Array]  # one sample's live values, by name
 
@@ -37,6 +40,11 @@ class GraphSlice:
         others = [v.name for v in self.function.inputs if v in added and v.type == conv.outputs[0].type]
         return others[0] if others and conv.outputs[0] in added else None
 
+    @property
+    def ends_layer(self) -> bool:
+        """Whether a decoder layer's output is made in the slice."""
+        return any(layer_ended_by(operation) is not None for operation in self.function.operations)
+
     def with_weight(self, values: Array) -> "GraphSlice":
         """Return the slice with `values` as its conv's weight."""
         conv, *rest = self.function.operations
@@ -45,13 +53,16 @@ class GraphSlice:
 
     def advance(self, samples: Iterable[Values], observer: Observer | None = None) -> None:
         """Run the slice on each sample in place, and drop the values that no later slice reads."""
-        executable = portable_interpreter().prepare(self.function)
-        for values in samples:
+        executable = portable_interpreter().prepare(self.function, kernels=False)
+
+        def run(values: Values) -> None:
             if self.function.outputs or observer:
                 inputs = {variable.name: values[variable.name] for variable in self.function.inputs}
                 values |= executable.run(inputs, None, observer)
             for name in values.keys() - self.live:
                 del values[name]
+
+        list((map if observer else in_parallel)(run, samples))
 
 
 def cut(
@@ -78,3 +89,9 @@ def cut(
         needed = (needed - set(made)) | set(inputs)
         stop = start
     return pieces[::-1]
+
+
+def cut_into_layers(function: Function, kept: Collection[Variable]) -> list[GraphSlice]:
+    """Split a decoder into a slice for each layer, and one for what follows the last."""
+    firsts = {after.name for end, after in pairwise(function.operations) if layer_ended_by(end) is not None}
+    return cut(function, kept, lambda operation: operation.name in firsts)

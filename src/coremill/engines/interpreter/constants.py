@@ -37,9 +37,10 @@ class Folded(mil.Constant):
 
 
 class ConstantPool:
-    """The constants of one model, as working arrays or as packed matrices."""
+    """The constants of one model, as working arrays or, with `for_kernels`, also as packed matrices."""
 
-    def __init__(self, rounds: bool) -> None:
+    def __init__(self, rounds: bool, for_kernels: bool = True) -> None:
+        self.for_kernels = for_kernels
         self._rounds = rounds
         self._room = _DECODED_BYTES
         self.lock = threading.Lock()  # held while a function is planned, which is when the pool is filled

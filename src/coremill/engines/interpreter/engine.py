@@ -115,7 +115,7 @@ single_threaded_blas = _SingleThreaded()
 def _recorded(
     function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str
 ) -> "Tape | None":
-    if not is_compiled(function):
+    if not (weights.for_kernels and is_compiled(function)):
         return None
     from coremill.engines.interpreter.taping import record
 
@@ -190,6 +190,10 @@ class Interpreter(Engine):
         program, weights = self._models[key]
         return _Interpreted(pick_function(program, function_name, path), self._numerics, weights, str(path))
 
-    def prepare(self, function: mil.Function) -> Executable:
-        """Load a function that is only in memory. Its weights are read at the first run, and kept."""
-        return _Interpreted(function, self._numerics, ConstantPool(self._numerics.rounds), "The program")
+    def prepare(self, function: mil.Function, kernels: bool = True) -> Executable:
+        """Load a function that is only in memory. Its weights are read at the first run, and kept.
+
+        Without `kernels` it runs on numpy alone, whose BLAS is faster for fp32 weights and hundreds of tokens.
+        """
+        weights = ConstantPool(self._numerics.rounds, kernels)
+        return _Interpreted(function, self._numerics, weights, "The program")

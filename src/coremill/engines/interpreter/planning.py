@@ -32,7 +32,7 @@ def is_compiled(function: mil.Function) -> bool:
 
 
 def _binder(function: mil.Function, numerics: Numerics, weights: ConstantPool) -> Binder:
-    if is_compiled(function):
+    if weights.for_kernels and is_compiled(function):
         from coremill.engines.interpreter.compiled import CompiledBinder
 
         return CompiledBinder(numerics, weights)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from coremill.registry import BASE_PIPELINE
 FORMAT_VERSION = 3
 MAX_CONTEXT = 1 << 18
 EMBEDDINGS = "embeddings"  # the table behind the `embeddings` role
+_LOSS_WORDS = ((0.02, "slight"), (0.1, "moderate"), (0.3, "large"))  # by the most KL divergence
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 Length = Annotated[int, msgspec.Meta(ge=1, le=MAX_CONTEXT)]
@@ -249,6 +251,42 @@ class SelfTest(Record, frozen=True):
             raise ValueError("top_ids and top_logits need a row for each id from start on, all of one length")
 
 
+class MemoryEntry(Record, frozen=True):
+    """The bytes that a bundle needs at one length of its context, by arithmetic on its weights and caches.
+
+    `least` holds each weight once, and `most` a copy for each loaded function, as others report of devices. Both
+    include `cache`, and neither Core ML's own working memory.
+    """
+
+    context: Length
+    cache: int
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How far compression moved a model from its source, on a short sample that was not used to calibrate it.
+
+    A model that predicts tokens has `kl`, in nats a token, and `top1`, the share of positions with the same best
+    token. Any other has the mean `cosine` of its final hidden states.
+    """
+
+    tokens: int
+    kl: float | None = None
+    top1: float | None = None
+    cosine: float | None = None
+
+    def describe(self) -> str:
+        """Return the figures in words, with what they mean for a user."""
+        sample = f"on a built-in sample of {self.tokens:,} tokens"
+        if self.kl is None:
+            return f"a mean cosine of {self.cosine} with the source's final hidden states, {sample}"
+        size = next((word for most, word in _LOSS_WORDS if self.kl <= most), "severe")
+        agreement = f", with the same best token {self.top1:.0%} of the time" if self.top1 is not None else ""
+        return f"{size}. KL divergence {self.kl:.2g} from the source{agreement}, {sample}"
+
+
 class Manifest(Record, frozen=True, kw_only=True):
     """The contents of `coremill.json`. One that was read keeps the `format_version` that it was stored in."""
 
@@ -270,6 +308,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     options: dict[str, bool | int | float | str] = {}  # those of `convert` that shaped the bundle
     files: dict[str, FileEntry] = {}  # all that was written but the manifest, by path
     self_test: SelfTest | None = None
+    memory: tuple[MemoryEntry, ...] = ()  # for each length of the context, shortest first
+    loss: Loss | None = None  # None if nothing is compressed, or it was not measured
 
     def __post_init__(self) -> None:
         test = self.self_test

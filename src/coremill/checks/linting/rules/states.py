@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from coremill.checks.linting import rule as at
 from coremill.checks.linting.rule import Evidence, Hits, PackageHits, each_function, rule
-from coremill.formats.mil import Argument, DataType, Operation, Variable
+from coremill.formats.mil import Argument, DataType, Function, Operation, Variable
 from coremill.formats.mil.views import (
     RESHAPES,
     SLICES,
@@ -227,21 +227,29 @@ def mixed_update(view: FunctionView) -> Hits:
             yield operation, f"writes {update.type.dtype.text} into {data.type.dtype.text}"
 
 
+def _ladder_length(function: Function) -> str | None:
+    """Return the context length that ends a function's name, if its states have it. Each length has its own state."""
+    length = function.name.rpartition("_")[2]
+    return (
+        length if all([length] == [*map(str, shape_of(state)[-2:-1])] for state in function.states) else None
+    )
+
+
 @rule(
     "S11",
     "warning",
     "A state that is unused, or on which functions disagree",
     effect="An unused state stopped one project's conversion, and may stop a load. One state object cannot "
-    "serve functions that disagree.",
+    "serve functions that disagree. The lengths of a ladder, such as decode_512, each have their own.",
     cure="Declare only the states that are used, with the same names and shapes in each function.",
     evidence=[Evidence.INFERRED],
     sources=[at.ANEMLL + "tests/dev/TODO_gemma3_state_fixes.md"],
 )
 def state_declarations(package: PackageView) -> PackageHits:
     """Find a state that is unused, or on which functions disagree."""
-    stateful = [view for view in package.functions if view.function.states]
-    for view in stateful:
-        first = stateful[0].function
+    firsts: dict[str | None, Function] = {}
+    for view in (view for view in package.functions if view.function.states):
+        first = firsts.setdefault(_ladder_length(view.function), view.function)
         declared = {state.name: state.type for state in first.states}
         for state in view.function.states:
             if not view.users(state):
@@ -259,11 +267,23 @@ def _token_count(view: FunctionView) -> int:
     return 1
 
 
+def _head_sizes(view: FunctionView) -> set[tuple[int, ...]]:
+    """Return the last axis of each attention's result."""
+    attentions = [*view.of_type("scaled_dot_product_attention")]
+    waiting = [*view.of_type("softmax")]
+    while waiting:
+        users = view.users(waiting.pop().outputs[0])
+        attentions += [each for each in users if each.type == "matmul"]
+        waiting += [each for each in users if each.type in ("reshape", "transpose", "cast")]
+    return {shape_of(each.outputs[0])[-1:] for each in attentions}
+
+
 @rule(
     "S12",
     "warning",
-    "Several functions, a state, and more than one token at a time",
-    effect="This failed on iPhones for Gemma 4. It ran on Macs, and on iPhones for Qwen3-VL.",
+    "Several functions, a state written in blocks, and attention heads of different sizes",
+    effect="This failed on iPhones for Gemma 4, and ran on Macs. Models with one size of head have run on iPhones "
+    "in that form: ANEMLL's, and Qwen3-VL.",
     cure='If the package fails on a device, convert with `separate=True` or with `cache="io"`.',
     evidence=[Evidence.ONE],
     sources=[
@@ -272,9 +292,10 @@ def _token_count(view: FunctionView) -> int:
     ],
 )
 def stateful_prefill(package: PackageView) -> PackageHits:
-    """Find several functions, a state, and more than one token at a time."""
+    """Find several functions, a state written in blocks, and attention heads of different sizes."""
     for view in package.functions if len(package.functions) > 1 else ():
-        if view.of_type("write_state") and view.function.states and (tokens := _token_count(view)) > 1:
+        is_written = view.of_type("write_state") and view.function.states
+        if is_written and len(_head_sizes(view)) > 1 and (tokens := _token_count(view)) > 1:
             yield view, view.function.states[0], f"is written {tokens} tokens at a time"
 
 

@@ -47,10 +47,10 @@ def _is_on_palette(view: FunctionView, scaling: Operation) -> bool:
     "Q1",
     "info",
     "A palette of 3 or 6 bits",
-    effect="It saves space, but seems to take the time of 4 or 8 bits.",
-    cure="For speed alone, the next width up costs no more and loses less.",
-    evidence=[Evidence.ONE],
-    sources=[_FORGE_NOTES],
+    effect="On an M6 and an M5 Max it took the time of 4 or 8 bits. On iPhones and the M4, 6 bits were faster than 8.",
+    cure="None is needed, unless speed on those Macs matters more than size: then the next width up loses less.",
+    evidence=[Evidence.SEVERAL],
+    sources=[_FORGE_NOTES, _OPERATING_POINT],
 )
 @each_function
 def odd_palettes(view: FunctionView) -> Hits:

@@ -9,6 +9,7 @@ from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.linear import Linear, to_channels
 from coremill.builder.layers.network import DeclareInput, Network
+from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError
@@ -61,7 +62,10 @@ def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
     sound = read_sound(checkpoint.sources, speaker.recipe) if checkpoint.sources else ()
     recipe = msgspec.structs.replace(speaker.recipe, **{each.name: each.recipe for each in sound})
     speaker = replace(speaker, recipe=recipe)
-    return replace(network, components=(speaker, *sound), companions=(VOICES_FILE,))
+    preferences = ConvertOptions(int8=False).over(
+        network.preferences
+    )  # what compression does to a voice is unknown
+    return replace(network, components=(speaker, *sound), companions=(VOICES_FILE,), preferences=preferences)
 
 
 def _published_sound(location: Location) -> dict[str, str]:

@@ -221,5 +221,5 @@ LAYOUT = Layout(
     lay_out,
     takes=("batch", "chunks", "prefix"),
     defaults=ConvertOptions(context=512, rotate=False),  # ANEMLL's graph has no ops for it
-    forces=("G6", "N7", "S2", "S12"),
+    forces=("G6", "N7", "S2"),
 )

@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
+from coremill.builder.compress.scheme import SAFE_WIDTH
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.linear import to_rows
+from coremill.builder.layers.network import Network
 from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
 from coremill.builder.layouts.caches import (
     Cache,
@@ -19,7 +22,7 @@ from coremill.builder.layouts.chunks import ScaledHiddenLink, choose_chunks, fil
 from coremill.builder.layouts.components import add_components
 from coremill.builder.layouts.contexts import PortContext
 from coremill.builder.layouts.ports import Ports
-from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
+from coremill.builder.options import PLAIN, SOUND_OPTIONS, ConvertOptions
 from coremill.errors import OptionError
 from coremill.formats.manifest import Call, Plan, roles
 from coremill.formats.mil.weights import Part
@@ -27,14 +30,14 @@ from coremill.formats.mil.weights import Part
 _HEAD_PIECE_ROWS = 16384  # G6, G7: the longest axis that every Neural Engine takes
 _SHARED_PIECE_ROWS = 64  # at least, so that a piece's scales are in the weight file too
 
+_LADDER = (512, 1024, 2048, 4096)
 _LINK = ScaledHiddenLink()
 
 
 def _build_chunk(
     options: ConvertOptions, layers: range, state_name: str, bundle: BundleBuilder, ports: Ports
 ) -> Ports:
-    has_rings = options.cache == "io" and (len(options.ladder) > 1 if options.ring is None else options.ring)
-    rings = sliding_caches(bundle.decoder) if has_rings else {}
+    rings = sliding_caches(bundle.decoder) if options.ring else {}
     cache: Cache = ReadOnlyCache(ports, bundle.context, rings)
     if options.cache == "state":
         specs = bundle.decoder.needs(KVSpec, layers)
@@ -94,7 +97,7 @@ def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
             ports = bundle.function("main" if options.separate else phase + ending, widths[phase])
             return build(replace(bundle, context=lengths[ending]), ports)
 
-        if options.separate:  # S12: some models have failed on iPhones with several functions and a state
+        if options.separate:  # S12: Gemma 4 has failed on iPhones with several functions and a state
             return {
                 phase: bundle.add_package(f"{stem}_{phase}.mlpackage", function(phase, ""))[0]
                 for phase, _ in names
@@ -143,6 +146,38 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     add_components(bundle, options)
 
 
+def _default_lengths(options: ConvertOptions, limit: int) -> list[int]:
+    if options.separate:  # each length would store the weights again
+        return [min(max(options.context, options.batch), limit)]
+    longest = min(_LADDER[-1], limit)
+    return [*(length for length in _LADDER if options.batch <= length < longest), longest]
+
+
+def choose_defaults(options: ConvertOptions, network: Network, limit: int) -> ConvertOptions:
+    """Return the defaults of a bundle that is ready to ship. Each gives way to the options that it would undo."""
+    defaults: dict[str, Any] = {}
+    has_width = options.lut or options.bits or options.max_size is not None
+    if not has_width and options.precision == "fp16":
+        defaults["int8"] = True
+    is_compressed = (
+        options.lut or options.bits not in (None, PLAIN) or options.given.get("int8", defaults.get("int8"))
+    )
+    if is_compressed and options.precision == "fp16":
+        defaults["embedding_bits"] = 8
+    if network.decoder:
+        if "context" not in options.given:
+            defaults["context"] = _default_lengths(options, limit)
+        context = options.over(ConvertOptions(**defaults)).context
+        has_windows = any(window < context for window in sliding_caches(network.decoder).values())
+        if has_windows and options.given.get("cache") != "state":
+            defaults["ring"] = True
+        is_head_coarse = options.max_size is None and (options.head_lut or PLAIN) < SAFE_WIDTH
+        if options.embedding_bits is None and not is_head_coarse:
+            defaults["share_embeddings"] = True
+        defaults["self_test"] = True
+    return ConvertOptions(**defaults)
+
+
 LAYOUT = Layout(
     lay_out,
     takes=(
@@ -156,5 +191,6 @@ LAYOUT = Layout(
         "share_embeddings",
         *SOUND_OPTIONS,
     ),
+    choose_defaults=choose_defaults,
     is_foreign=False,
 )

@@ -14,7 +14,7 @@ from coremill.builder.layers.linear import Linear, to_channels, to_rows
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
 from coremill.builder.layouts.contexts import ProjectingContext, check_positions
 from coremill.builder.layouts.ports import Ports
-from coremill.builder.options import ConvertOptions
+from coremill.builder.options import WIDTHS, ConvertOptions
 from coremill.errors import OptionError, UnsupportedError
 from coremill.formats.manifest import Plan, Port, roles
 from coremill.formats.manifest.recipes import ALIGNMENT, AUDIO, ENCODED, LogMel
@@ -160,7 +160,8 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     least = min(_SLOTS_IN_USE, bundle.network.preferences.context)
     if bundle.context < least:
         raise OptionError(f"`context` is {bundle.context}, and WhisperKit needs at least {least}.", "context")
-    opset = Opset.IOS18 if Scheme(options).uses_palettes or options.embedding_bits else Opset.IOS16
+    has_palettes = Scheme(options).uses_palettes or options.embedding_bits in WIDTHS
+    opset = Opset.IOS18 if has_palettes else Opset.IOS16
     listening = bundle.add_package("MelSpectrogram.mlpackage", _mel_spectrogram(encoder, opset))
     audio_encoder = _audio_encoder(encoder, bundle.function("main", 1, opset))
     listening += bundle.add_package("AudioEncoder.mlpackage", audio_encoder)
