@@ -1,11 +1,14 @@
 """A reused prefix gives a fresh run's logits."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import coremill
+from coremill.runtime.prefix_cache import SnapshotRule
 from coremill.runtime.runner import Runner
 from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
@@ -15,6 +18,7 @@ from tests.support.parity import assert_close, worst_error
 END = 2
 SYSTEM, FIRST, SECOND = ([*random_ids(count, 259, seed=count), END] for count in (18, 10, 12))
 ROUNDING = 2e-3  # a cache holds fp16, and a block adds in another order than single steps do
+VECTORS = json.loads((Path(__file__).parents[1] / "vectors/snapshots.json").read_text("utf-8"))
 
 
 @pytest.fixture(scope="module", params=mostly_slow(name for name in MODELS if "-" not in name))
@@ -43,6 +47,25 @@ def test_every_family_and_cache(family, cache, tmp_path):
     started(ids, len(ids) - 1)  # the same again
     started([*SYSTEM, *SECOND, 9, *FIRST], len(SYSTEM + SECOND))  # the history is rewritten after a turn
     started(random_ids(60, seed=9), 0)
+
+
+@pytest.mark.parametrize("case", VECTORS["rules"], ids=lambda case: case["name"])
+def test_snapshots_are_kept_where_swift_keeps_them(case):
+    rule = SnapshotRule(case["has_rings"], [END], case["block"], case["is_whole_prompt"])
+    prompt = [END if length in case["turns"] else 5 for length in range(1, case["length"] + 1)]
+    assert rule.positions(prompt, case["shared"], case["cached"], case["held"]) == case["positions"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "options"),
+    [("recurrent", "lfm2", {}), ("rings", "gemma3", {"cache": "io", "ring": True})],
+)
+def test_as_much_is_reused_as_in_swift(kind, name, options, tmp_path):
+    save_tiny(tmp_path / "source", MODELS[name][0], **MODELS[name][1])
+    converted = coremill.convert(tmp_path / "source", tmp_path / "b", context=44, batch=8, **options)
+    bundle = coremill.load(converted.path)
+    cached = [bundle.generate(prompt["ids"], max_tokens=1).cached_tokens for prompt in VECTORS["prompts"]]
+    assert cached == [prompt["cached"][kind] for prompt in VECTORS["prompts"]]
 
 
 @pytest.mark.slow

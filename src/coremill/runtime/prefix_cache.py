@@ -3,10 +3,9 @@
 import hashlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-
-import numpy as np
 
 from coremill.formats.manifest import roles
 from coremill.formats.tensors import Array
@@ -15,7 +14,6 @@ from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Tokens, common_prefix
 from coremill.utils import progress
 
-_MOST_SNAPSHOTS = 8
 _READING = "Reading the prompt"
 _LONG_PROMPT = 256  # tokens; progress is reported from here on
 
@@ -28,12 +26,62 @@ def _identities(prompt: Tokens) -> list[object]:
     return identities
 
 
+@dataclass(frozen=True)
+class SnapshotRule:
+    """Where a sequence keeps snapshots of the state that cannot be rewound.
+
+    Swift has the same rule, and both are tested against `tests/vectors/snapshots.json`.
+
+    Attributes:
+        has_rings: Whether the model has rings. Their snapshots are larger, so fewer are kept.
+        end_ids: The ids that end a turn.
+        block: The tokens in a prefill block.
+        is_whole_prompt: Whether that block can only open a sequence.
+    """
+
+    has_rings: bool
+    end_ids: Collection[int]
+    block: int
+    is_whole_prompt: bool
+
+    def positions(self, prompt: Sequence[int], shared: int, cached: int, held: Collection[int]) -> list[int]:
+        """Return the lengths at which snapshots are kept once `prompt` has been fed, in order.
+
+        First come the likely forks: after the first turn, after the last, where this prompt left the one before,
+        and before the last token. Each spare place goes to the earlier snapshot or end of a block that is
+        farthest from any.
+
+        Args:
+            prompt: The whole prompt.
+            shared: The length of the prefix that it shares with the sequence before.
+            cached: The length from which it is fed.
+            held: The snapshots that there are, up to that length.
+        """
+        last = len(prompt) - 1
+        opens_with_block = self.is_whole_prompt and not cached and len(prompt) >= self.block
+        earliest = self.block if opens_with_block else max(cached, 1)
+        turns = [index + 1 for index, token in enumerate(prompt) if token in self.end_ids]
+        forks = (*turns[:1], *turns[-1:], shared, last)
+        chosen = {at for at in forks if at in held or earliest <= at <= last}
+
+        spare = list(held)
+        step = 1 if self.is_whole_prompt else self.block
+        for start, stop in pairwise([cached, *sorted(at for at in chosen if at > cached)]):
+            spare += (at for at in range(start, stop, step) if at >= earliest)
+        while spare and len(chosen) < (4 if self.has_rings else 8):
+            distance, best = max((min(abs(at - other) for other in (0, *chosen)), at) for at in spare)
+            if not distance:
+                break
+            chosen.add(best)
+        return sorted(chosen)
+
+
 class ReusableSession(Session):
     """A session that takes one whole prompt after another, and feeds only the part that it has not cached.
 
     Masks hide stale keys, so a KV cache can go back to any length. A recurrent state can only go back to a
     snapshot. The runner replaces those arrays and never writes into them, so a snapshot copies nothing.
-    A ring that has wrapped needs one too. That is a copy, so it is made only where a fork is likely.
+    A ring that has wrapped needs one too. That is a copy.
     """
 
     def __init__(self, runner: Runner, home: "PrefixCache") -> None:
@@ -43,8 +91,7 @@ class ReusableSession(Session):
         self._recurrent = {port.role.key for port in outputs if isinstance(port.role, roles.Memory)}
         self._rings = self._manifest.rings
         self._prompt: list[object] = []
-        self._snapshots: dict[int, dict[str, Array]] = {0: {}}
-        self._pinned: set[int] = set()
+        self._snapshots: dict[int, dict[str, Array]] = {}
         self._goal = 0  # the prompt's length, while its progress is reported
 
     def _shared(self, identities: list[object]) -> int:
@@ -56,7 +103,7 @@ class ReusableSession(Session):
         """Return how many tokens of a prompt need not be fed again."""
         shared = self._shared(identities)
         if self._needs_snapshot(shared):
-            return max(length for length in self._snapshots if length <= shared)
+            return max((length for length in self._snapshots if length <= shared), default=0)
         return shared
 
     def _needs_snapshot(self, length: int) -> bool:
@@ -71,13 +118,16 @@ class ReusableSession(Session):
         self.cached = self.reusable(identities)
         self._go_back(self.cached)
         self._prompt = identities
-        stops = self._likely_forks(prompt, shared)
-        self._pinned = {0, len(prompt) - 1, *stops}
+        wanted = self._snapshot_positions(prompt, shared)
+        self._snapshots = {at: arrays for at, arrays in self._snapshots.items() if at in wanted}
         self._goal = len(prompt) if len(prompt) - self.cached >= _LONG_PROMPT else 0
         try:
-            for stop in sorted(stop for stop in stops if self.cached < stop < len(prompt) - 1):
-                part = self._next(prompt, stop)
-                self.logits(part, len(part))
+            for stop in wanted:
+                if stop > len(self.ids):
+                    part = self._next(prompt, stop)
+                    self.logits(part, len(part))
+                if stop not in self._snapshots:
+                    self._snapshots[stop] = self._copied(self.state.arrays)
             logits = self.extend(self._next(prompt, len(prompt)))
         finally:
             goal = self._goal
@@ -97,19 +147,23 @@ class ReusableSession(Session):
         self._next_position = 0  # a prompt's positions count from its own start
         return prompt.cut(len(self.ids), stop)
 
-    def _likely_forks(self, prompt: Tokens, shared: int) -> set[int]:
-        """Return where a later prompt may diverge: after the first turn, after the last, and where this one did."""
+    def _snapshot_positions(self, prompt: Tokens, shared: int) -> list[int]:
+        if not (self._recurrent or self._rings):
+            return []
         prefill = self._manifest.plans.get("prefill")
-        if not (self._recurrent or self._rings) or (prefill and prefill.whole_prompt):
-            return set()
-        turns = (np.flatnonzero(np.isin(prompt.ids, self._manifest.text.end_ids)) + 1).tolist()
-        return {*turns[:1], *turns[-1:], shared}
+        rule = SnapshotRule(
+            has_rings=bool(self._rings),
+            end_ids=self._manifest.text.end_ids,
+            block=prefill.tokens if prefill else 1,
+            is_whole_prompt=bool(prefill and prefill.whole_prompt),
+        )
+        return rule.positions(prompt.ids.tolist(), shared, self.cached, self._snapshots)
 
     def _go_back(self, length: int) -> None:
         if self._needs_snapshot(length):
             volatile = self._recurrent | self._rings.keys()
             kept = {key: array for key, array in self.state.arrays.items() if key not in volatile}
-            self.state.arrays = kept | self._copied(self._snapshots[length])
+            self.state.arrays = kept | self._copied(self._snapshots.get(length, {}))
         self._snapshots = {at: arrays for at, arrays in self._snapshots.items() if at <= length}
         del self.ids[length:]
 
@@ -118,18 +172,8 @@ class ReusableSession(Session):
         rings = {key: array.copy() for key, array in arrays.items() if key in self._rings}
         return rings | {key: array for key, array in arrays.items() if key in self._recurrent}
 
-    def _take_snapshot(self) -> None:
-        self._snapshots[len(self.ids)] = self._copied(self.state.arrays)
-        limit = len(self._pinned) if self._rings else _MOST_SNAPSHOTS
-        if len(self._snapshots) > limit:  # thin out where they lie closest
-            gaps = ((b - a, b) for a, b in pairwise(sorted(self._snapshots)) if b not in self._pinned)
-            del self._snapshots[min(gaps)[1]]
-
     def _steps(self, name: str, tokens: Tokens) -> Iterator[Array | None]:
         for logits in super()._steps(name, tokens):
-            is_wanted = len(self.ids) in self._pinned if self._rings else self._recurrent
-            if is_wanted and len(self.ids) < len(self._prompt):
-                self._take_snapshot()
             if len(self.ids) < self._goal:
                 progress.report(_READING, len(self.ids), self._goal)
             yield logits
