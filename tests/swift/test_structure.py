@@ -21,6 +21,16 @@ def test_the_core_uses_no_type_of_a_pipeline():
         assert owned.isdisjoint(re.findall(r"\w+", code)), file.name
 
 
+def test_the_library_needs_no_privacy_manifest():
+    """The App Store refuses an app that uses one of these, unless a manifest gives a reason."""
+    needs_reason = re.compile(
+        r"\b(\w*(?:[cC]reation|[mM]odification)Date\w*|f?getattrlist\w*|[fl]?stat(?:at|fs|vfs)?(?=\()|systemUptime"
+        r"|mach_absolute_time|volume\w+Capacity\w*|system(?:Free)?Size|activeInputModes|UserDefaults)\b"
+    )
+    for file in LIBRARY.rglob("*.swift"):
+        assert needs_reason.findall(re.sub(r"//.*", "", file.read_text("utf-8"))) == [], file.name
+
+
 def test_every_public_declaration_has_a_doc_comment():
     for file in LIBRARY.rglob("*.swift"):
         text = re.sub(r"(?m)^ *@\w+\n", "", file.read_text("utf-8"))

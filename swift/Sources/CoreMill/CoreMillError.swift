@@ -20,7 +20,7 @@ public enum CoreMillError: Error, Sendable, Equatable {
     case overflow(in: String)
     /// The hub refused, the connection failed, or a file arrived damaged. Trying again resumes.
     case download(String)
-    /// A file could not be written.
+    /// A file could not be written or deleted.
     case storage(String)
 }
 
@@ -54,6 +54,22 @@ func translating<Result>(
     } catch let error where error is CoreMillError || error is CancellationError {
         throw error
     } catch {
-        throw kind("\(action()): \(error.localizedDescription)")
+        throw kind("\(action()): \(error.descriptionWithCauses)")
+    }
+}
+
+extension Error {
+    /// The description, and then those of the underlying errors, where Apple's frameworks often put the real cause.
+    var descriptionWithCauses: String {
+        var (texts, waiting) = ([localizedDescription], [self as NSError])
+        for _ in 0..<8 where !waiting.isEmpty {
+            let info = waiting.removeFirst().userInfo
+            let several = info["NSMultipleUnderlyingErrorsKey"] as? [NSError] ?? []
+            for cause in [info[NSUnderlyingErrorKey] as? NSError].compactMap({ $0 }) + several {
+                waiting.append(cause)
+                if !texts.contains(cause.localizedDescription) { texts.append(cause.localizedDescription) }
+            }
+        }
+        return texts.joined(separator: " Cause: ")
     }
 }

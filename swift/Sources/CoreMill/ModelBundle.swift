@@ -50,13 +50,18 @@ public final class ModelBundle: Sendable {
     let tokenless: [Int]
     let folder: BundleFolder
     private let configuration: Configuration
+    private let lease: Storage.Lease
     private let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
     private let idle = Mutex<Session?>(nil)
 
     var manifest: Manifest { runner.manifest }
 
-    private init(runner: Runner, tokenizer: (any TextTokenizer)?, folder: BundleFolder, configuration: Configuration) {
+    private init(
+        runner: Runner, tokenizer: (any TextTokenizer)?, folder: BundleFolder, configuration: Configuration,
+        lease: Storage.Lease
+    ) {
         self.runner = runner
+        self.lease = lease
         self.tokenizer = tokenizer
         self.folder = folder
         self.configuration = configuration
@@ -76,6 +81,14 @@ public final class ModelBundle: Sendable {
         contentsOf folder: URL, configuration: Configuration = .init(),
         progress: @escaping @Sendable (Progress) -> Void = { _ in }
     ) async throws -> ModelBundle {
+        try await load(route: "", of: folder, configuration: configuration, progress: progress)
+    }
+
+    /// Loads the bundle in `owner`, or one of its routes if `route` is not empty.
+    private static func load(
+        route: String, of owner: URL, configuration: Configuration, progress: @escaping @Sendable (Progress) -> Void
+    ) async throws -> ModelBundle {
+        let folder = route.isEmpty ? owner : owner.appendingPathComponent(route)
         let bundle = try BundleFolder(folder)
         let manifest = bundle.manifest
         let calls = manifest.plans.filter { $0.value.phase ?? $0.key != "score" }.flatMap(\.value.calls)
@@ -85,10 +98,20 @@ public final class ModelBundle: Sendable {
 
         var compiled: [String: URL] = [:]
         let packages = Set(calls.map(\.package)).sorted()
+        let storage = Storage(configuration.storage)
+        var keys: [String: String] = [:]
+        for package in packages where !bundle.compiledBeside(package).exists {
+            keys[package] = try bundle.key(ofPackage: package)
+        }
+        let lease = try storage.claim(Array(keys.values), for: owner, route: route, routes: manifest.routes ?? [])
         for (index, package) in packages.enumerated() {
             try Task.checkCancellation()
             progress(Progress(stage: .compiling, fraction: Double(index) / Double(packages.count)))
-            compiled[package] = try await bundle.compiled(package, in: configuration.storage)
+            if let key = keys[package] {
+                compiled[package] = try await storage.model(key, compiling: package, of: bundle)
+            } else {
+                compiled[package] = bundle.compiledBeside(package)
+            }
         }
         progress(Progress(stage: .compiling, fraction: 1))
         let runner = Runner(manifest, compiled: compiled, tables: tables, configuration: configuration)
@@ -96,7 +119,8 @@ public final class ModelBundle: Sendable {
             guard let shortest = runner.ladder.first else { return progress(Progress(stage: .loading, fraction: 1)) }
             _ = try runner.step(for: shortest) { progress(Progress(stage: .loading, fraction: $0)) }
         }
-        return ModelBundle(runner: runner, tokenizer: tokenizer, folder: bundle, configuration: configuration)
+        return ModelBundle(
+            runner: runner, tokenizer: tokenizer, folder: bundle, configuration: configuration, lease: lease)
     }
 
     /// Loads only the tokenizer of the bundle in a folder, as for counting tokens. No model is compiled or loaded.
@@ -120,6 +144,7 @@ public final class ModelBundle: Sendable {
                 progress(Progress(stage: .downloading, fraction: $0))
             }
         }
+        try Storage(configuration.storage).note(repository)
         let folder = repository.folder(in: configuration.storage)
         return try await load(contentsOf: folder, configuration: configuration, progress: progress)
     }
@@ -144,8 +169,7 @@ public final class ModelBundle: Sendable {
             routed.withLock { $0 = last }
             return last.model
         }
-        let model = try await Self.load(
-            contentsOf: folder.url.appendingPathComponent(route), configuration: configuration)
+        let model = try await Self.load(route: route, of: folder.url, configuration: configuration) { _ in }
         routed.withLock { $0 = (route, model) }
         return model
     }

@@ -27,12 +27,12 @@ enum Inputs {
     }
 
     /// Reads a picture: on a Mac in any format that ImageIO reads, and elsewhere from a PPM file.
-    static func picture(_ path: String) throws -> Picture {
+    static func picture(_ path: String) throws -> RGBImage {
         #if canImport(CoreImage)
             guard let image = CIImage(data: Data(try bytes(path)), options: [.applyOrientationProperty: true]) else {
                 throw CoreMillError.invalidInput("\(path) is damaged, or is not a picture.")
             }
-            return try Picture(image)
+            return try RGBImage(image)
         #else
             try PlainFormats.picture(fromPPM: bytes(path), named: path)
         #endif

@@ -4,7 +4,7 @@ import Foundation
 /// PPM and WAV files, for Linux, which has neither ImageIO nor AVFoundation. `speak` also writes WAV on a Mac.
 enum PlainFormats {
     /// Decodes a binary PPM file.
-    static func picture(fromPPM file: [UInt8], named path: String) throws -> Picture {
+    static func picture(fromPPM file: [UInt8], named path: String) throws -> RGBImage {
         var (rest, fields) = (file[...], [String]())
         while fields.count < 4, let first = rest.first {
             let field = rest.prefix { first == UInt8(ascii: "#") ? $0 != 10 : $0 > 32 }
@@ -17,7 +17,7 @@ enum PlainFormats {
             throw CoreMillError.invalidInput(
                 "\(path) is not a binary PPM file of 8 bits. `ffmpeg -i IN OUT.ppm` makes one.")
         }
-        return try Picture(width: width, height: height, rgb: Array(rest))
+        return try RGBImage(width: width, height: height, rgb: Array(rest))
     }
 
     /// Decodes a WAV file of integers or 32-bit floats. Its channels are averaged.
@@ -57,7 +57,7 @@ enum PlainFormats {
     static func wav(of samples: [Float], rate: Int) -> Data {
         func words(_ values: Int...) -> [UInt8] { values.map { UInt32(clamping: $0) }.withUnsafeBytes(Array.init) }
 
-        var file = Array("RIFF".utf8) + words(36 + 4 * samples.count) + "WAVEfmt ".utf8
+        var file = Array("RIFF".utf8) + words(36 + 4 * samples.count) + Array("WAVEfmt ".utf8)
         file += words(16, 1 << 16 | 3, rate, 4 * rate, 32 << 16 | 4) + "data".utf8 + words(4 * samples.count)
         return Data(file + samples.withUnsafeBytes(Array.init))
     }

@@ -61,19 +61,30 @@ public final class MLState: Sendable {
 
 /// Runs on coremill's `portable` engine, whatever the compute units.
 open class MLModel: NSObject {
+    private static let packageName = "source.mlpackage"
     private let handle: PythonBridge.Handle
     private let predictions = Atomic(0)
 
     public init(contentsOf url: URL, configuration: MLModelConfiguration) throws {
-        guard url.pathExtension == "mlmodelc" else { throw BridgeError("\(url.path) is not a compiled model.") }
-        handle = try .init("load_model", ["path": url.path, "function": configuration.functionName ?? NSNull()])
+        let package = url.appendingPathComponent(Self.packageName)
+        guard url.pathExtension == "mlmodelc", FileManager.default.fileExists(atPath: package.path) else {
+            throw BridgeError("\(url.path) is not a compiled model.")
+        }
+        handle = try .init("load_model", ["path": package.path, "function": configuration.functionName ?? NSNull()])
     }
 
-    /// The result is in a temporary folder. Here it is only a copy, which the interpreter reads as it is.
+    /// The result is in a temporary folder. It has the weights where Apple's has, and a copy of the package to run.
     open class func compileModel(at modelURL: URL) async throws -> URL {
+        let files = FileManager.default
         let name = "\(modelURL.deletingPathExtension().lastPathComponent)_\(UUID().uuidString).mlmodelc"
-        let compiled = FileManager.default.temporaryDirectory.appendingPathComponent(name)
-        try FileManager.default.copyItem(at: modelURL, to: compiled)
+        let compiled = files.temporaryDirectory.appendingPathComponent(name)
+        let package = compiled.appendingPathComponent(packageName)
+        try files.createDirectory(at: compiled.appendingPathComponent("weights"), withIntermediateDirectories: true)
+        try files.copyItem(at: modelURL, to: package)
+        let weights = package.appendingPathComponent("Data/com.apple.CoreML/weights/weight.bin")
+        if files.fileExists(atPath: weights.path) {
+            try files.linkItem(at: weights, to: compiled.appendingPathComponent("weights/weight.bin"))
+        }
         return compiled
     }
 

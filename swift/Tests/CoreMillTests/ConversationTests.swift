@@ -23,10 +23,61 @@ struct ConversationTests {
         #expect(try await worstError(reused, scores(load(name), shared + [60, 61]).1) < 0.005)
     }
 
+    private struct SnapshotVectors: Decodable {
+        struct Rule: Decodable {
+            let name: String
+            let hasRings, isWholePrompt: Bool
+            let block, length, shared, cached: Int
+            let turns, held, positions: [Int]
+        }
+
+        struct Prompt: Decodable {
+            let ids: [Int]
+            let cached: [String: Int]
+        }
+
+        let rules: [Rule]
+        let prompts: [Prompt]
+
+        static func read() throws -> Self {
+            let decoder = JSONDecoder()
+            decoder.keyDecodingStrategy = .convertFromSnakeCase
+            let file = Fixtures.root.appendingPathComponent("tests/vectors/snapshots.json")
+            return try decoder.decode(Self.self, from: Data(contentsOf: file))
+        }
+    }
+
+    @Test func snapshotsAreKeptWherePythonKeepsThem() throws {
+        for vector in try SnapshotVectors.read().rules {
+            let rule = SnapshotRule(
+                hasRings: vector.hasRings, endIDs: [2], block: vector.block, isWholePrompt: vector.isWholePrompt)
+            let prompt = (1...vector.length).map { vector.turns.contains($0) ? 2 : 5 }
+            let found = rule.positions(for: prompt, shared: vector.shared, cached: vector.cached, held: vector.held)
+            #expect(found == vector.positions, "\(vector.name)")
+        }
+    }
+
+    @Test(arguments: [("recurrent", "lfm2-state"), ("recurrent", "lfm2-io-ladder"), ("rings", "gemma3-io-ladder")])
+    func asMuchIsReusedAsInPython(kind: String, name: String) async throws {
+        let (bundle, fresh) = (try await load(name), try await load(name))
+        for prompt in try SnapshotVectors.read().prompts {
+            let log = Log<[Float]>()
+            let reply = try await bundle.generate(.tokens(prompt.ids), options: .tokens(1).logging(to: log))
+            let expected = try await fresh.runner.perform { runner in
+                let session = Session()
+                try await session.prefill(prompt.ids.dropLast(), on: runner)
+                try session.decode(prompt.ids[prompt.ids.count - 1], on: runner)
+                return session.logits
+            }
+            #expect(reply.cachedTokens == prompt.cached[kind])
+            #expect(worstError(log.values, [expected]) < 0.005)
+        }
+    }
+
     @Test func aChatEncodesEachPictureOnce() async throws {
         let (bundle, calls) = (try await load("v2/native-vision/bundle"), Log<String>())
         let pictures = try [3, 7].map { step in
-            try Picture(width: 64, height: 64, rgb: (0..<64 * 64 * 3).map { UInt8($0 * step % 251) })
+            try RGBImage(width: 64, height: 64, rgb: (0..<64 * 64 * 3).map { UInt8($0 * step % 251) })
         }
         let (chat, reused, fresh) = (bundle.makeChat(options: .tokens(2)), Log<[Float]>(), Log<[Float]>())
         chat.session.listener = { call, _, _ in calls.add(call.package) }
@@ -72,6 +123,53 @@ struct ConversationTests {
             ])
         await chat.reset()
         #expect(chat.messages == [.system("Be brief.")])
+    }
+
+    private static let call = #"<tool_call>{"name": "weather", "arguments": {"zone": 1, "city": "Århus"}}</tool_call>"#
+
+    @Test func aTurnsOptionsAddToTheChats() async throws {
+        let bundle = try await load("tools")
+        let chat = bundle.makeChat(
+            options: try GenerationOptions(tools: [TextTests.weather]).saying(Self.call, in: bundle))
+        let reply = try await chat.send("Rain?", options: .init(maxTokens: 200))
+        #expect(reply.toolCalls.map(\.name) == ["weather"])
+        await chat.reset()
+        let without = try await chat.send("Rain?", options: .init(tools: []))
+        #expect(without.toolCalls.isEmpty && without.promptTokens < reply.promptTokens)
+    }
+
+    @Test func everyOptionThatIsSetWinsEvenAtItsDefault() {
+        func values(_ options: GenerationOptions) -> [String] {
+            Mirror(reflecting: options).children.filter { $0.label != "given" }.map { "\($0.value)" }
+        }
+        var own = GenerationOptions(
+            maxTokens: 1, temperature: 1, topK: 1, topP: 0.5, seed: 1, stop: ["a"], tools: [TextTests.weather],
+            templateVariables: ["a": 1])
+        (own.minP, own.repetitionPenalty, own.presencePenalty, own.frequencyPenalty) = (0.5, 2, 1, 1)
+        (own.logitBias, own.endIDs, own.logprobs) = ([1: 1], [1], 1)
+        own.logitProcessors.append { _, _ in }
+        #expect(zip(values(own), values(.init())).allSatisfy(!=))  // so a new option must be added above
+        #expect(values(GenerationOptions().overridden(by: own)) == values(own))
+        #expect(values(own.overridden(by: .init())) == values(own))
+
+        var turn = GenerationOptions(temperature: 0)
+        turn.maxTokens = nil
+        let merged = own.overridden(by: turn)
+        #expect(merged.temperature == 0 && merged.maxTokens == nil && merged.topK == 1)
+    }
+
+    @MainActor @Test(arguments: [("", []), ("Wait.", ["Wait."]), ("<think>Hm.</think>", [])] as [(String, [String])])
+    func theViewModelShowsACallAndNoEmptyBubble(before: String, shown: [String]) async throws {
+        let bundle = try await load("tools")
+        let options = try GenerationOptions(tools: [TextTests.weather]).saying(before + Self.call, in: bundle)
+        let chat = bundle.makeChat(options: options)
+        let model = ChatViewModel(chat)
+        model.draft = "Rain?"
+        await model.send()
+        for entries in [model.entries, ChatViewModel(chat).entries] {
+            #expect(entries.map(\.text) == ["Rain?"] + shown + [#"weather(zone: 1, city: "Århus")"#])
+            #expect(entries.last?.toolCall?.arguments == TextTests.arguments)
+        }
     }
 
     @Test func aFullChatKeepsItsHistoryAndOldTurnsLeaveOnlyThePrompt() async throws {

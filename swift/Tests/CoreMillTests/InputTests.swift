@@ -23,7 +23,7 @@ struct InputTests {
 
     @Test func aLongPictureIsCutAsInPython() throws {
         for expected in Fixtures.shared.strips {
-            let picture = try Picture(
+            let picture = try RGBImage(
                 width: expected.picture.width, height: expected.picture.height, rgb: expected.picture.bytes)
             let boxes = Strip.cut(picture) { _ in 64 }.map {
                 [
@@ -37,7 +37,7 @@ struct InputTests {
     }
 
     @Test func aStripsTextIsPlacedOnThePage() throws {
-        let page = try Picture(width: 10, height: 400, rgb: .init(repeating: 0, count: 12_000))
+        let page = try RGBImage(width: 10, height: 400, rgb: .init(repeating: 0, count: 12_000))
         let placed = Strip(columns: 0..<10, rows: 100..<300).placingBoxes(
             in: #"<p data-bbox="5 0 900 1000">"#, on: page)
         #expect(placed == #"<p data-bbox="5 250 900 750">"#)
@@ -48,10 +48,10 @@ struct InputTests {
     @Test func aTransparentPictureGetsPythonsBackdrop() throws {
         for expected in Fixtures.shared.backdrops {
             let given = expected.picture
-            #expect(try Picture(width: given.width, height: given.height, rgba: given.bytes).rgb == expected.rgb)
+            #expect(try RGBImage(width: given.width, height: given.height, rgba: given.bytes).rgb == expected.rgb)
         }
         #expect(Set(Fixtures.shared.backdrops.map(\.rgb.first)) == [0, 128, 255])
-        let faintWhite = try Picture(width: 2, height: 1, rgba: [60, 60, 60, 60, 0, 0, 0, 0], isPremultiplied: true)
+        let faintWhite = try RGBImage(width: 2, height: 1, rgba: [60, 60, 60, 60, 0, 0, 0, 0], isPremultiplied: true)
         #expect(faintWhite.rgb == [60, 60, 60, 0, 0, 0])
     }
 

@@ -1,3 +1,4 @@
+import CoreML
 import Foundation
 import Testing
 
@@ -7,18 +8,22 @@ import Testing
 struct LoadingTests {
     @Test func packagesAreCompiledOnceAndProgressRunsInOrder() async throws {
         let (storage, log) = (Fixtures.scratch(), Log<ModelBundle.Progress>())
-        func compiled() async throws -> [String: Date?] {
+        func compiled() async throws -> [String: Int?] {
             _ = try await ModelBundle.load(
-                contentsOf: Fixtures.url("separate"), configuration: .init(storage: storage), progress: log.add)
+                contentsOf: Fixtures.url("separate"), configuration: .testing(storage: storage), progress: log.add)
             let names = try FileManager.default.subpathsOfDirectory(atPath: storage.path).filter {
                 $0.hasSuffix(".mlmodelc")
             }
-            return Dictionary(uniqueKeysWithValues: names.map { ($0, storage.appendingPathComponent($0).modified) })
+            let inodes = try names.map {
+                try FileManager.default.attributesOfItem(atPath: storage.path + "/" + $0)[.systemFileNumber]
+                    as? NSNumber
+            }
+            return Dictionary(uniqueKeysWithValues: zip(names, inodes.map { $0?.intValue }))
         }
         let first = try await compiled()
         let places = log.values.map { ($0.stage == .loading ? 2 : 0) + $0.fraction }
         #expect(places == places.sorted() && places.first == 0 && places.last == 3)
-        #expect(try await first == compiled() && first.count >= 4)
+        #expect(try await first == compiled() && first.count >= 4 && !first.values.contains(nil))
     }
 
     @Test(arguments: [
@@ -50,12 +55,10 @@ struct LoadingTests {
     @Test func sharedEmbeddingsAreReadFromACompiledModelOnlyIfItsWeightsAreUnchanged() async throws {
         let (folder, files) = (try Fixtures.copy("shared-palettes"), FileManager.default)
         let expected = try await load(folder).generate("Hi", options: .tokens(8)).tokens
-        // The stand-in's compiled model is the package itself, so the weights are put where Apple's compiler has them.
+        let package = folder.appendingPathComponent("head_1.mlpackage")
         let compiled = folder.appendingPathComponent("head_1.mlmodelc")
-        try files.moveItem(at: folder.appendingPathComponent("head_1.mlpackage"), to: compiled)
-        try files.copyItem(
-            at: compiled.appendingPathComponent("Data/com.apple.CoreML/weights"),
-            to: compiled.appendingPathComponent("weights"))
+        try files.moveItem(at: await MLModel.compileModel(at: package), to: compiled)
+        try files.removeItem(at: package)
         #expect(try await load(folder).generate("Hi", options: .tokens(8)).tokens == expected)
 
         let weights = compiled.appendingPathComponent("weights/weight.bin")
@@ -63,6 +66,26 @@ struct LoadingTests {
         bytes[bytes.count / 2] ^= 1
         try bytes.write(to: weights, options: .atomic)
         await expectRefusal("holds other bytes") { try await load(folder) }
+    }
+
+    @Test func aRefusedLoadNamesItsCausesAndACure() async throws {
+        func failure(_ text: String, _ more: [String: Any] = [:]) -> NSError {
+            NSError(domain: "CoreML", code: 0, userInfo: more.merging([NSLocalizedDescriptionKey: text]) { $1 })
+        }
+        let plan = failure("No plan.", ["NSMultipleUnderlyingErrorsKey": [failure("The compiler failed.")]])
+        let error = failure(
+            "`.functionName` must be nil unless the model type is ML Program.", [NSUnderlyingErrorKey: plan])
+        let call = Manifest.Call(package: "chunk_1.mlpackage", function: "decode")
+        let message = CoreMillError.loading(call, on: .cpuAndNeuralEngine, failedWith: error).localizedDescription
+        for phrase in ["decode of chunk_1", "No plan.", "The compiler failed.", "refuses a function", ".cpuOnly"] {
+            #expect(message.contains(phrase))
+        }
+
+        let folder = try Fixtures.copy("llama-state")
+        try FileManager.default.moveItem(
+            at: folder.appendingPathComponent("chunk_1.mlpackage"),
+            to: folder.appendingPathComponent("chunk_1.mlmodelc"))
+        await expectRefusal("Run `coremill doctor`") { try await load(folder) }
     }
 
     @Test func aLengthOfALadderIsUnloadedOnceNoSequenceUsesIt() async throws {
@@ -98,7 +121,7 @@ struct LoadingTests {
                 let digits = json.index(after: place.lowerBound)..<json.index(before: place.upperBound)
                 try Data(json.replacingCharacters(in: digits, with: wrong).utf8).write(to: file)
                 do {
-                    let bundle = try await ModelBundle.load(contentsOf: folder, configuration: .init(storage: storage))
+                    let bundle = try await load(folder, storage: storage)
                     _ = try await bundle.generate(.tokens(Array(3..<14)), options: .tokens(2))
                 } catch is CoreMillError {
                     refused += 1

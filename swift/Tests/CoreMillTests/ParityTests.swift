@@ -48,7 +48,7 @@ struct ParityTests {
     }
 
     @Test func outputsNeedNoBackings() async throws {
-        var configuration = ModelBundle.Configuration(storage: Fixtures.scratch())
+        var configuration = ModelBundle.Configuration.testing()
         configuration.reusesOutputArrays = false
         let bundle = try await ModelBundle.load(contentsOf: Fixtures.url("lfm2-io"), configuration: configuration)
         let expected = try #require(Fixtures.shared.replies["lfm2-io"]?[4])

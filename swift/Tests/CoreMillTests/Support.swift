@@ -106,8 +106,13 @@ struct Fixtures: Decodable {
 
 func load(_ name: String) async throws -> ModelBundle { try await load(Fixtures.url(name)) }
 
-func load(_ folder: URL) async throws -> ModelBundle {
-    try await .load(contentsOf: folder, configuration: .init(storage: Fixtures.scratch()))
+func load(_ folder: URL, storage: URL = Fixtures.scratch()) async throws -> ModelBundle {
+    try await .load(contentsOf: folder, configuration: .testing(storage: storage))
+}
+
+extension ModelBundle.Configuration {
+    /// Uses only the CPU, as other units are reported to hang on hosted Macs.
+    static func testing(storage: URL = Fixtures.scratch()) -> Self { Self(computeUnits: .cpuOnly, storage: storage) }
 }
 
 /// Returns the text settings that a manifest of format 2 with this chat template is migrated to.

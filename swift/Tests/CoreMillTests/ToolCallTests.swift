@@ -161,6 +161,24 @@ struct ToolCallTests {
         #expect(try render(Conversation.fit(messages, form: form, render: render)) == prompt)
     }
 
+    @Test func joinedMessagesKeepTheirPicturesInPlace() throws {
+        let template =
+            "{% for m in messages %}{% if loop.first %}{% if m.content is string %}{{ m.content }}{% else %}"
+            + "{% for p in m.content %}{{ p.text if p.type == 'text' else '[picture]' }}{% endfor %}"
+            + "{% endif %}{% endif %}{% endfor %}"
+        let (tokenizer, dot) = (
+            try tokenizer("tools", template: template), try RGBImage(width: 1, height: 1, rgb: [0, 0, 0])
+        )
+        func render(_ messages: [Message]) throws -> String {
+            try tokenizer.render(messages, tools: [], variables: [:])
+        }
+        let messages: [Message] = [
+            .user("A", pictures: [dot]), .user("B"), .user("", pictures: [dot]), .user("C", pictures: [dot]),
+        ]
+        let joined = try Conversation.fit(messages, form: .llama, render: render)
+        #expect(try render(joined) == "[picture]A\n\nB[picture][picture]C" && joined.map(\.pictures.count) == [3])
+    }
+
     @Test func aBundleReshapesAConversationAndRefusesToolsThatItsTemplateLeavesOut() async throws {
         let bundle = try await load(Fixtures.copy("tools", replacing: "m.tool_calls or []", with: "[]"))
         let call = ToolCall(id: "1", name: "f", arguments: ["n": 1])

@@ -89,7 +89,7 @@ private struct AffineRows: Rows {
 
     func holds(width: Int) -> Bool {
         (1...8).contains(bits) && codes.scalar == .int32 && width * bits == 32 * codes.columns
-            && [scales.count, biases.count, biases.columns] == [count, count, scales.columns]
+            && scales.count == count && biases.count == count && biases.columns == scales.columns
             && width.isMultiple(of: scales.columns)
     }
 

@@ -26,10 +26,10 @@ public struct HubRepository: Sendable {
         (self.id, self.revision, self.subfolder, self.token, self.endpoint) = (id, revision, subfolder, token, endpoint)
     }
 
-    /// Returns the folder of this device's copy. Delete it to free its space.
+    /// Returns the folder of this device's copy. ``StoredBundle/remove()`` frees its space.
     public func folder(in storage: URL = .coreMillStorage) -> URL {
         let name = SHA256.name(for: [id, revision, subfolder ?? ""].joined(separator: "\n"))
-        return storage.appendingPathComponent("downloads").appendingPathComponent(name)
+        return Storage(storage).download(named: name)
     }
 
     /// Returns whether the copy is whole, so that loading needs no network.
@@ -50,20 +50,22 @@ public struct HubRepository: Sendable {
         guard parts.count == 2, [id, revision, subfolder ?? "x"].allSatisfy(Manifest.staysInside) else {
             throw CoreMillError.invalidInput("\"\(id)\" at \"\(revision)\" is not a hub id such as owner/name.")
         }
-        let folder = folder(in: storage)
-        return try await Self.turns.run { try await fetchAll(into: folder, progress: progress) }
+        return try await Self.turns.run { try await fetchAll(into: storage, progress: progress) }
     }
 
-    /// Two downloads of one repository would write the same partial files.
-    private static let turns = TaskQueue()
+    /// Two downloads of one repository would write the same partial files, and a removal would delete them.
+    static let turns = TaskQueue()
 
-    private func fetchAll(into folder: URL, progress: @escaping @Sendable (Double) -> Void) async throws -> URL {
-        let (system, arriving) = (FileManager.default, folder.appendingPathExtension("partial"))
+    private func fetchAll(into storage: URL, progress: @escaping @Sendable (Double) -> Void) async throws -> URL {
+        try Task.checkCancellation()
+        let folder = folder(in: storage)
+        let (system, arriving) = (FileManager.default, Storage.partial(of: folder))
         func onDisk<Result>(_ work: () throws -> Result) throws -> Result {
             try translating(to: CoreMillError.storage, "Cannot write in \(folder.path)", work)
         }
         let newManifest = arriving.appendingPathComponent(Manifest.fileName)
         try onDisk { try arriving.makeLastingFolder() }
+        try Storage(storage).note(self)
         try? system.removeItem(at: newManifest)
         try await fetch(Manifest.fileName, to: newManifest, limit: 1 << 26) { _ in }
         let manifest = try Manifest(json: onDisk { try Data(contentsOf: newManifest) }, origin: id)

@@ -1,4 +1,4 @@
-extension Picture {
+extension RGBImage {
     /// Creates a picture from pixels with transparency, laid on white, black or grey: whichever shows what is drawn.
     /// - Parameters:
     ///   - width: The number of columns.
@@ -17,10 +17,13 @@ extension Picture {
             rgba[index] = UInt8(clamping: (255 * Int(rgba[index]) + alpha / 2) / alpha)
         }
         let backdrop = Self.backdrop(for: rgba, width: width, height: height)
-        let rgb = (0..<3 * width * height).map { index in
-            let source = index + index / 3
+        let count: Int = 3 * width * height
+        let rgb = (0..<count).map { (index: Int) -> UInt8 in
+            let source: Int = index + index / 3
             let alpha = Int(rgba[source | 3])
-            return UInt8((Int(rgba[source]) * alpha + backdrop * (255 - alpha) + 127) / 255)
+            let drawn: Int = Int(rgba[source]) * alpha
+            let behind: Int = backdrop * (255 - alpha)
+            return UInt8((drawn + behind + 127) / 255)
         }
         try self.init(width: width, height: height, rgb: rgb)
     }

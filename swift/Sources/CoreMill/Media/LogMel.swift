@@ -65,7 +65,10 @@ private struct Fourier {
     private var output, column: [Complex]
 
     init(size: Int) {
-        roots = (0..<size).map { -2 * .pi * Double($0) / Double(size) }.map { (cos($0), sin($0)) }
+        roots = (0..<size).map { (index: Int) -> Complex in
+            let angle: Double = -2 * Double.pi * Double(index) / Double(size)
+            return (cos(angle), sin(angle))
+        }
         (input, output, column) = (Array(repeating: 0, count: size), roots, roots)
     }
 

@@ -58,8 +58,10 @@ actor Runner {
         let names = manifest.packages.first { $0.path == call.package }?.functions.map(\.name)
         settings.functionName = names == ["main"] ? nil : call.function
         guard let url = compiled[call.package] else { throw CoreMillError.coreML("\(call.package) is not compiled.") }
-        return try translating(to: CoreMillError.coreML, "Core ML could not load \(call.function) of \(call.package)") {
-            try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
+        do {
+            return try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
+        } catch {
+            throw CoreMillError.loading(call, on: configuration.computeUnits, failedWith: error)
         }
     }
 
@@ -116,6 +118,24 @@ actor Runner {
     func perform<Result: Sendable>(_ work: @Sendable (isolated Runner) async throws -> Result) async rethrows -> Result
     {
         try await work(self)
+    }
+}
+
+extension CoreMillError {
+    /// Makes the error for a function that Core ML did not load, with every cause that it gave and a cure.
+    static func loading(_ call: Manifest.Call, on units: MLComputeUnits, failedWith error: any Error) -> Self {
+        let cause = error.descriptionWithCauses
+        var sentences = ["Core ML could not load \(call.function) of \(call.package): \(cause)"]
+        if cause.contains("functionName") && cause.contains("ML Program") {
+            sentences.append(
+                "The package is an ML Program. Core ML also says this when a device's compiler refuses a function.")
+        }
+        let other = units == .cpuAndGPU ? ".cpuOnly" : ".cpuAndGPU or .cpuOnly"
+        sentences.append(
+            units == .cpuOnly
+                ? "Run `coremill doctor` on the bundle, on a Mac."
+                : "Try other computeUnits in the configuration: \(other).")
+        return .coreML(sentences.joined(separator: " "))
     }
 }
 

@@ -2,23 +2,18 @@
 ///
 /// Its methods run on the runner, and whoever holds it makes one call at a time.
 final class Session: @unchecked Sendable {
-    /// Masks hide stale keys. A recurrent state, or a ring that has wrapped, can only be taken back to a copy.
-    private struct Checkpoint {
-        let length: Int
-        let arrays: [String: Tensor]
-    }
-
     /// The token ids that the KV cache holds.
     private(set) var ids: [Int] = []
     /// The logits after the last of `ids`.
     var logits: [Float] = []
     var listener: Plan.Listener?
     /// The vectors of the last prompt's pictures, so that a later turn does not encode them again.
-    var pictures: [(picture: Picture, vectors: [Float])] = []
+    var pictures: [(picture: RGBImage, vectors: [Float])] = []
     /// The embeddings, positions and other inputs that go with `ids`, and with those to come.
     var conditioning = Conditioning()
     private var state = HostState()
-    private var checkpoints: [Checkpoint] = []
+    /// Copies of the state, by length. Masks hide stale keys, but a recurrent state or a wrapped ring needs a copy.
+    private var snapshots: [Int: [String: Tensor]] = [:]
     private var step: LadderStep?
 
     func context(on runner: isolated Runner) -> Int { runner.ladder.last ?? 0 }
@@ -57,13 +52,21 @@ final class Session: @unchecked Sendable {
             try run(prefill, prompt[...], on: runner)
             return cached
         }
-        // The next prompt may depart in this one's last few tokens, where a template opens the reply.
-        let block = manifest.plans["prefill"]?.tokens ?? 1
-        let nearEnd = cached + max(0, prompt.count - cached - 9) / block * block
-        for end in copied.isEmpty ? [prompt.count - 1] : [nearEnd, prompt.count - 1] {
-            try await prefill(prompt[ids.count..<end], on: runner)
-            try saveCheckpoint(of: copied)
+        if !copied.isEmpty {
+            let block = manifest.plans["prefill"]
+            let rule = SnapshotRule(
+                hasRings: !rings.isEmpty, endIDs: Set(manifest.text.endIDs ?? []), block: block?.tokens ?? 1,
+                isWholePrompt: block?.wholePrompt == true)
+            let wanted = rule.positions(for: prompt, shared: shared.count, cached: cached, held: Array(snapshots.keys))
+            snapshots = snapshots.filter { wanted.contains($0.key) }
+            for length in wanted where snapshots[length] == nil {
+                try await prefill(prompt[ids.count..<length], on: runner)
+                snapshots[length] = try state.arrays.filter { copied.contains($0.key) }.mapValues {
+                    try $0.copy(into: nil)
+                }
+            }
         }
+        try await prefill(prompt[ids.count..<prompt.count - 1], on: runner)
         try decode(prompt[prompt.count - 1], on: runner)
         return cached
     }
@@ -132,26 +135,17 @@ final class Session: @unchecked Sendable {
             _ = try autoreleasing { try plan.run(step, on: state, logits: &logits, listener: listener) }
             ids += tokens
         } catch {
-            (state, ids, checkpoints) = (HostState(), [], [])  // a step that failed may be half written
+            (state, ids, snapshots) = (HostState(), [], [:])  // a step that failed may be half written
             throw error
         }
     }
 
-    private func saveCheckpoint(of keys: Set<String>) throws {
-        guard !keys.isEmpty, !ids.isEmpty, checkpoints.last?.length != ids.count else { return }
-        let reused = checkpoints.count == 2 ? checkpoints.removeFirst().arrays : [:]
-        var arrays: [String: Tensor] = [:]
-        for (key, current) in state.arrays where keys.contains(key) {
-            arrays[key] = try current.copy(into: reused[key])
-        }
-        checkpoints.append(Checkpoint(length: ids.count, arrays: arrays))
-    }
-
     private func rewind(to length: Int, restoring keys: Set<String>) throws {
         guard length < ids.count else { return }
-        checkpoints.removeAll { $0.length > length }
-        for key in keys { state.arrays[key] = try checkpoints.last?.arrays[key]?.copy(into: state.arrays[key]) }
-        ids.removeSubrange((keys.isEmpty ? length : checkpoints.last?.length ?? 0)...)
+        snapshots = snapshots.filter { $0.key <= length }
+        let latest = snapshots.keys.max() ?? 0
+        for key in keys { state.arrays[key] = try snapshots[latest]?[key]?.copy(into: state.arrays[key]) }
+        ids.removeSubrange((keys.isEmpty ? length : latest)...)
     }
 }
 

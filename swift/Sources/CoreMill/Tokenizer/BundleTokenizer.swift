@@ -79,12 +79,20 @@ final class BundleTokenizer: TextTokenizer {
         let guarded = messages.map { message in
             // The marks of thinking and of tool calls open no turn, so the app and the model may spell them.
             let allowed = [.system, .assistant].contains(message.role) ? replyMarks : []
-            let text = marks.guarded(message.content, allowing: allowed)
-            var content = JSONValue.string(String(repeating: inlinePicture ?? "", count: message.pictures.count) + text)
-            if message.pictures.isEmpty ? needsParts : inlinePicture == nil {
-                content = .array(
-                    message.pictures.map { _ in ["type": "image"] } + [["type": "text", "text": .string(text)]])
+            var (inline, parts) = ("", [JSONValue]())
+            for part in message.parts {
+                switch part {
+                case .picture:
+                    inline += inlinePicture ?? ""
+                    parts.append(["type": "image"])
+                case .text(let said):
+                    let text = marks.guarded(said, allowing: allowed)
+                    inline += text
+                    parts.append(["type": "text", "text": .string(text)])
+                }
             }
+            let usesParts = message.pictures.isEmpty ? needsParts : inlinePicture == nil
+            let content = usesParts ? JSONValue.array(parts) : .string(inline)
             return message.json.mapStrings { marks.guarded($0, allowing: allowed) }.setting("content", to: content)
         }
         return try template.get().render(

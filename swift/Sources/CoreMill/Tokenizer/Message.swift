@@ -35,19 +35,30 @@ public struct Message: Sendable, Equatable {
     /// What is said, without thinking or tool calls.
     public var content: String
     /// The pictures that the user shows. They come before the text.
-    public var pictures: [Picture] = []
+    public var pictures: [RGBImage] = []
     /// What the assistant thought first. Most templates leave it out of earlier turns.
     public var reasoning: String?
     /// What the assistant asks the app to run.
     public var toolCalls: [ToolCall] = []
     /// The call that a tool's result answers.
     public var answeredCall: ToolCall?
+    /// The order of the pictures and texts, if this message was joined from several.
+    var joinedParts: [Part]?
+
+    /// A piece of the content: a text, or the place of the next of `pictures`.
+    enum Part: Sendable, Equatable {
+        case picture
+        case text(String)
+    }
+
+    /// The content in the order in which the model sees it.
+    var parts: [Part] { joinedParts ?? pictures.map { _ in Part.picture } + [Part.text(content)] }
 
     /// Makes a system message: instructions for the whole conversation.
     public static func system(_ content: String) -> Message { Message(role: .system, content: content) }
 
     /// Makes a user's message, with any pictures.
-    public static func user(_ content: String, pictures: [Picture] = []) -> Message {
+    public static func user(_ content: String, pictures: [RGBImage] = []) -> Message {
         Message(role: .user, content: content, pictures: pictures)
     }
 

@@ -101,7 +101,9 @@ extension Decision.Answer {
             ]
         case .score:
             // 1 when one level has everything, and 0 for a spread as wide as an even one.
-            let even = (0..<count).reduce(0) { $0 + abs(Double($1) - Double(count - 1) / 2) } / Double(count)
+            let middle: Double = Double(count - 1) / 2
+            let distances: [Double] = (0..<count).map { abs(Double($0) - middle) }
+            let even: Double = distances.reduce(0, +) / Double(count)
             let confidence = count > 1 ? 1 - expected { abs($0 - best) } / even : 1
             return [
                 "type": "score", "score": rounded(expected { $0 }),

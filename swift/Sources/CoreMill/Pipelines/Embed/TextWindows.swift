@@ -27,7 +27,7 @@ struct TextWindows: Sendable {
         firstPooled = recipe.poolsPrompt || prompt.isEmpty ? 0 : recipe.leadingIds.count + promptIDs.count
         isTruncated = options.truncates && ids.count > room
         guard ids.count > room, !isTruncated else {
-            all = [(recipe.leadingIds + ids.prefix(room) + recipe.trailingIds, 1)]
+            all = [(recipe.leadingIds + Array(ids.prefix(room)) + recipe.trailingIds, 1)]
             return
         }
         // The prompt's last token may have joined the text's first.

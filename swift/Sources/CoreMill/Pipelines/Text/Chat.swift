@@ -3,6 +3,7 @@ import Synchronization
 /// A conversation that keeps its history and its KV cache, so that a turn feeds only what is new.
 ///
 /// Turns run one at a time, in the order of the calls. One that fails leaves the history as it was.
+/// The options that are set for a turn replace the chat's own for that turn, and the chat's others still apply.
 public final class Chat: Sendable {
     private let bundle: ModelBundle
     private let options: GenerationOptions
@@ -35,7 +36,7 @@ public final class Chat: Sendable {
 
     /// Sends any messages, and streams the reply.
     public func stream(_ new: [Message], options given: GenerationOptions? = nil) -> TextStream {
-        let options = given ?? options
+        let options = given.map(options.overridden) ?? options
         return TextStream(after: turns) { [self] emit in
             let (prompt, turnCount, dropped) = try fit(new, options: options)
             var reply = try await bundle.generator.reply(

@@ -11,13 +11,25 @@ public final class ChatViewModel {
         public let id = UUID()
         /// The user or the assistant.
         public let role: Message.Role
-        /// The text so far.
+        /// The text so far. For a tool call, it is the tool's name and arguments.
         public internal(set) var text: String
+        /// The pictures that the message shows.
+        public internal(set) var pictures: [RGBImage] = []
+        /// The call that this entry stands for. The view model shows a call, and does not run it.
+        public internal(set) var toolCall: ToolCall?
+
+        fileprivate var isEmpty: Bool { text.allSatisfy(\.isWhitespace) && pictures.isEmpty }
+
+        fileprivate static func showing(_ call: ToolCall) -> Entry {
+            let members = call.arguments.members?.map { "\($0.key): \($0.value)" }
+            let arguments = members?.joined(separator: ", ") ?? call.arguments.description
+            return Entry(role: .assistant, text: "\(call.name)(\(arguments))", toolCall: call)
+        }
     }
 
     /// What the user is typing.
     public var draft = ""
-    /// All that was said, also the turns that the model no longer sees.
+    /// All that was said, also the turns that the model no longer sees. Each tool call has an entry of its own.
     public private(set) var entries: [Entry]
     /// Why the last turn failed. The user's text is then back in `draft`.
     public private(set) var errorMessage: String?
@@ -29,8 +41,9 @@ public final class ChatViewModel {
     /// Creates a model that shows the chat's history, and continues it.
     public init(_ chat: Chat) {
         self.chat = chat
-        entries = chat.messages.filter { [.user, .assistant].contains($0.role) }.map {
-            Entry(role: $0.role, text: $0.content)
+        entries = chat.messages.filter { [.user, .assistant].contains($0.role) }.flatMap { message -> [Entry] in
+            let said = Entry(role: message.role, text: message.content, pictures: message.pictures)
+            return (said.isEmpty ? [] : [said]) + message.toolCalls.map(Entry.showing)
         }
     }
 
@@ -51,7 +64,11 @@ public final class ChatViewModel {
             for try await piece in stream { entries[entries.count - 1].text += piece }
             let generation = try await stream.result()
             (entries[entries.count - 1].text, lastGeneration) = (generation.text, generation)
-            if !generation.tokens.isEmpty { return }
+            if !generation.tokens.isEmpty {
+                if entries[entries.count - 1].isEmpty { entries.removeLast() }  // it had only calls, or only thinking
+                entries += generation.toolCalls.map(Entry.showing)
+                return
+            }
         } catch {
             errorMessage = error.localizedDescription
         }

@@ -87,6 +87,16 @@ enum Conversation {
         var merged = messages[messages.count - 1]
         merged.content = messages.map(\.content).filter { !$0.isEmpty }.joined(separator: "\n\n")
         merged.pictures = messages.flatMap(\.pictures)
+        guard messages.count > 1, !merged.pictures.isEmpty else { return merged }
+        var parts: [Message.Part] = []
+        for part in messages.flatMap(\.parts) where part != .text("") {
+            if case .text(let text) = part, case .text(let before)? = parts.last {
+                parts[parts.count - 1] = .text(before + "\n\n" + text)
+            } else {
+                parts.append(part)
+            }
+        }
+        merged.joinedParts = parts
         return merged
     }
 
@@ -154,7 +164,9 @@ extension Message {
         return copy
     }
 
-    fileprivate func asUser(if speaker: Role) -> Message { role == speaker ? .user(content, pictures: pictures) : self }
+    fileprivate func asUser(if speaker: Role) -> Message {
+        role == speaker ? Message(role: .user, content: content, pictures: pictures, joinedParts: joinedParts) : self
+    }
 
     fileprivate func withCallsAsText(in form: CallFormat) -> Message {
         guard !toolCalls.isEmpty else { return self }

@@ -72,7 +72,7 @@ struct Generator: Sendable {
     /// Generates a reply in `session`. A cancellation is no error here: it ends the reply.
     func reply(
         to prompt: EncodedPrompt, options: GenerationOptions, in session: Session, on runner: isolated Runner,
-        scored: ([Float]) throws -> Void = { _ in }, emit: (String) -> Void = { _ in }
+        scored: (([Float]) throws -> Void)? = nil, emit: @Sendable (String) -> Void = { _ in }
     ) async throws -> Generation {
         try options.check(vocabulary: runner.manifest.vocabulary)
         try session.check(prompt.ids, on: runner)
@@ -93,7 +93,7 @@ struct Generator: Sendable {
             reply.cachedTokens = try await session.start(prompt.ids, conditioning, on: runner)
             (reply.promptDuration, started) = (.now - started, .now)
             reason = try await session.generate(maxTokens: options.maxTokens, on: runner) { scores in
-                try scored(scores)
+                try scored?(scores)
                 let unchanged = options.logprobs == nil ? [] : scores
                 let id = try sampler.choose(from: &scores)
                 reply.tokens.append(id)

@@ -27,7 +27,8 @@ struct History {
         }
         let turn = userIndices.count + added.count - count
         let start = turn > 0 ? userIndices[turn] : 0
-        return systemIndices.prefix { $0 < start }.map { messages[$0] } + messages[start...] + new
+        let systems: [Message] = systemIndices.prefix { $0 < start }.map { messages[$0] }
+        return systems + Array(messages[start...]) + new
     }
 
     /// Finds the most turns that pass `fits`, with `new` added. The last turn always stays.

@@ -39,7 +39,7 @@ extension ModelBundle {
     /// - Parameters:
     ///   - system: Instructions, which are kept however long it grows.
     ///   - history: Earlier turns, such as those that an app has stored.
-    ///   - options: For every reply that is given no others.
+    ///   - options: For every reply. A turn can set some of them anew.
     /// - Returns: The chat, which has run nothing yet.
     public func makeChat(system: String? = nil, history: [Message] = [], options: GenerationOptions = .init()) -> Chat {
         Chat(self, messages: (system.map { [.system($0)] } ?? []) + history, options: options)

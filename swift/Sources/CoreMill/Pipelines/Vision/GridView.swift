@@ -16,7 +16,7 @@ struct GridView: PictureView {
         let fixedSize: [Count]?
     }
 
-    let picture: Picture
+    let picture: RGBImage
     private let size: Size
     private let vision: VisionRecipe
     private let recipe: Recipe
@@ -24,7 +24,7 @@ struct GridView: PictureView {
     var grid: Size? { (size.height / vision.unit, size.width / vision.unit) }
     var vectorCount: Int { size.height / vision.unit * (size.width / vision.unit) }
 
-    init(_ picture: Picture, _ vision: VisionRecipe, _ recipe: Recipe) throws {
+    init(_ picture: RGBImage, _ vision: VisionRecipe, _ recipe: Recipe) throws {
         let (unit, area) = (vision.unit, Double(picture.height * picture.width))
         func inUnits(_ count: (Double) -> Double) -> Size {
             (unit * Int(count(Double(picture.height))), unit * Int(count(Double(picture.width))))

@@ -21,14 +21,14 @@ extension ModelBundle {
     ///   - maxTokens: Nil is the instruction's own limit, or else the context.
     /// - Returns: The reply.
     /// - Throws: ``CoreMillError``, or `CancellationError`.
-    public func ocr(_ picture: Picture, instruction: OCRInstruction = .standard, maxTokens: Int? = nil) async throws
+    public func ocr(_ picture: RGBImage, instruction: OCRInstruction = .standard, maxTokens: Int? = nil) async throws
         -> Generation
     {
         try await streamOCR(picture, instruction: instruction, maxTokens: maxTokens).wholeResult()
     }
 
     /// Streams the text in a picture. Of a long picture, each strip's text comes as one piece.
-    public func streamOCR(_ picture: Picture, instruction: OCRInstruction = .standard, maxTokens: Int? = nil)
+    public func streamOCR(_ picture: RGBImage, instruction: OCRInstruction = .standard, maxTokens: Int? = nil)
         -> TextStream
     {
         TextStream { [self] emit in
@@ -48,7 +48,7 @@ extension ModelBundle {
 
     /// Reads each strip with `readOne`, and joins the replies.
     private func read(
-        _ strips: [Strip], of picture: Picture, emit: (String) -> Void, readOne: (Picture) async throws -> Generation
+        _ strips: [Strip], of picture: RGBImage, emit: (String) -> Void, readOne: (RGBImage) async throws -> Generation
     ) async throws -> Generation {
         var whole = Generation()
         whole.stopReason = .endOfSequence
@@ -77,7 +77,7 @@ extension ModelBundle {
         return whole
     }
 
-    private func encode(_ picture: Picture, asking text: String, _ recipe: VisionRecipe) throws -> EncodedPrompt {
+    private func encode(_ picture: RGBImage, asking text: String, _ recipe: VisionRecipe) throws -> EncodedPrompt {
         guard case .grid(let grid) = recipe.cut, manifest.text.chatTemplate == nil else {
             var prompt = try generator.encode(.messages([.user(text, pictures: [picture])]), options: .init())
             prompt.reply = .text

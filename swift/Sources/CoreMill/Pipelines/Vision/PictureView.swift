@@ -1,6 +1,6 @@
 /// A picture as a vision tower is shown it. Making one touches no pixel.
 protocol PictureView: Sendable {
-    var picture: Picture { get }
+    var picture: RGBImage { get }
     var vectorCount: Int { get }
     /// The rows and columns of its vectors, for multimodal RoPE. Nil if they are positioned as text is.
     var grid: Size? { get }
@@ -14,7 +14,7 @@ protocol PictureView: Sendable {
 
 extension EncodedPrompt {
     /// Expands each picture's placeholder to one for each of its vectors.
-    func showing(_ shown: [Picture], to manifest: Manifest, _ tokenizer: any TextTokenizer) throws -> EncodedPrompt {
+    func showing(_ shown: [RGBImage], to manifest: Manifest, _ tokenizer: any TextTokenizer) throws -> EncodedPrompt {
         let recipe = try manifest.recipe(VisionRecipe.self, to: "read pictures")
         let texts = ids.split(separator: recipe.imageId, omittingEmptySubsequences: false)
         guard texts.count == shown.count + 1 else {
@@ -36,7 +36,7 @@ extension EncodedPrompt {
 
     /// Encodes the pictures that `session` has not seen.
     func conditioning(for session: Session, on runner: isolated Runner) throws -> Conditioning {
-        var (result, seen) = (conditioning, [(picture: Picture, vectors: [Float])]())
+        var (result, seen) = (conditioning, [(picture: RGBImage, vectors: [Float])]())
         for (view, slots) in pictures {
             var vectors = (session.pictures + seen).first { $0.picture == view.picture }?.vectors ?? []
             if vectors.isEmpty {

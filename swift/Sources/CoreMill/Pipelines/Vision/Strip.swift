@@ -14,7 +14,7 @@ struct Strip: Equatable {
     /// - Parameters:
     ///   - picture: The whole page.
     ///   - readableLength: Returns how long a strip of a given width can be before it is scaled down.
-    static func cut(_ picture: Picture, readableLength: (Int) -> Int) -> [Strip] {
+    static func cut(_ picture: RGBImage, readableLength: (Int) -> Int) -> [Strip] {
         let isTall = picture.height > picture.width
         let (across, length) = isTall ? (picture.width, picture.height) : (picture.height, picture.width)
         let longest = max(readableLength(across), across * 3 / 2, 256)
@@ -60,7 +60,7 @@ struct Strip: Equatable {
     }
 
     /// Makes Surya's boxes in this strip's text, which run from 0 to 1000, relative to the whole picture.
-    func placingBoxes(in text: String, on picture: Picture) -> String {
+    func placingBoxes(in text: String, on picture: RGBImage) -> String {
         text.replacingMatches(of: #"bbox="([0-9]+) ([0-9]+) ([0-9]+) ([0-9]+)"#) { match in
             let corners = match.dropFirst().enumerated().map { index, value in
                 let (range, size) = index.isMultiple(of: 2) ? (columns, picture.width) : (rows, picture.height)

@@ -13,7 +13,7 @@ struct TileView: PictureView {
 
     private static let longestTiledEdge = 4096
 
-    let picture: Picture
+    let picture: RGBImage
     let grid: Size? = nil
     /// The sizes that the picture goes through, as each resizing rounds its pixels.
     private var sizes: [Size] = []
@@ -24,7 +24,7 @@ struct TileView: PictureView {
     private var vectorsPerTile: Int { recipe.tile / vision.unit * (recipe.tile / vision.unit) }
     var vectorCount: Int { (tiles.height * tiles.width + 1) * vectorsPerTile }
 
-    init(_ picture: Picture, _ vision: VisionRecipe, _ recipe: Recipe) throws {
+    init(_ picture: RGBImage, _ vision: VisionRecipe, _ recipe: Recipe) throws {
         (self.picture, self.vision, self.recipe) = (picture, vision, recipe)
         guard (vision.unit...Self.longestTiledEdge).contains(recipe.tile) else {
             throw CoreMillError.damagedBundle("The vision recipe's tile cannot be \(recipe.tile) wide.")

@@ -53,7 +53,7 @@ struct VisionRecipe: Recipe {
         if case .grid(let grid) = cut { [grid.startId, imageId, grid.endId] } else { [imageId] }
     }
 
-    func view(of picture: Picture) throws -> any PictureView {
+    func view(of picture: RGBImage) throws -> any PictureView {
         switch cut {
         case .grid(let grid): try GridView(picture, self, grid)
         case .tiles(let tiles): try TileView(picture, self, tiles)
@@ -70,7 +70,7 @@ struct VisionRecipe: Recipe {
     }
 
     /// [patches, channel × frame × y × x], for the part of `size` that starts at `corner`.
-    func patchRows(of picture: Picture, _ size: Size, at corner: Size = (0, 0), frames: Int = 1) -> [Float] {
+    func patchRows(of picture: RGBImage, _ size: Size, at corner: Size = (0, 0), frames: Int = 1) -> [Float] {
         let levels = (0..<256).map { SIMD3<Float>((Double($0) * pixels.rescale - pixels.mean) / pixels.std) }
         var values: [Float] = []
         for (row, column) in patches(of: size) {

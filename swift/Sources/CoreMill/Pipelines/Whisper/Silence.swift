@@ -6,8 +6,11 @@ extension ArraySlice<Float> {
     /// is sound, and so is steady noise.
     func sounds(by limits: WhisperRecipe.Silence) -> [SampleSpan] {
         let starts = Array(stride(from: 0, to: Swift.max(1, count - limits.frame / 2), by: limits.frame))
-        let powers = zip(starts, starts.dropFirst() + [count]).map { start, end in
-            prefix(end).dropFirst(start).reduce(0) { $0 + Double($1) * Double($1) } / Double(end - start)
+        let ends: [Int] = Array(starts.dropFirst()) + [count]
+        let powers = zip(starts, ends).map { (start: Int, end: Int) -> Double in
+            var energy = 0.0
+            for sample in prefix(end).dropFirst(start) { energy += Double(sample) * Double(sample) }
+            return energy / Double(end - start)
         }
         let quiet = Swift.min((powers.min() ?? 0) * limits.aboveQuietest, (powers.max() ?? 0) * limits.belowLoudest)
         var runs: [SampleSpan] = []

@@ -3,7 +3,7 @@ import Foundation
 typealias Size = (height: Int, width: Int)
 
 /// An upright image of 8-bit RGB pixels.
-public struct Picture: Sendable, Equatable {
+public struct RGBImage: Sendable, Equatable {
     /// The width in pixels.
     public let width: Int
     /// The height in pixels.
@@ -61,21 +61,21 @@ func luma(of bytes: [UInt8], at index: Int) -> Int {
     (19595 * Int(bytes[index]) + 38470 * Int(bytes[index + 1]) + 7471 * Int(bytes[index + 2]) + 0x8000) >> 16
 }
 
-extension Picture {
+extension RGBImage {
     /// Returns the part of the picture in those columns and rows.
-    func cropped(columns: Range<Int>, rows: Range<Int>) throws -> Picture {
+    func cropped(columns: Range<Int>, rows: Range<Int>) throws -> RGBImage {
         let kept = rows.flatMap { rgb[(3 * ($0 * width + columns.lowerBound))...].prefix(3 * columns.count) }
-        return try Picture(width: columns.count, height: rows.count, rgb: kept)
+        return try RGBImage(width: columns.count, height: rows.count, rgb: kept)
     }
 
     /// Resizes to the bytes that Pillow gives, on which models were trained: across and then down, each in 8 bits.
-    func resized(to size: Size, by filter: Resampling) throws -> Picture {
+    func resized(to size: Size, by filter: Resampling) throws -> RGBImage {
         guard size.width * size.height <= 1 << 28, size.width * height <= 1 << 28 else {
             throw CoreMillError.invalidInput("A picture cannot be resized to \(size.width) by \(size.height).")
         }
         let across = rgb.resampled(lines: height, from: width, to: size.width, run: 3, by: filter)
         let down = across.resampled(lines: 1, from: height, to: size.height, run: 3 * size.width, by: filter)
-        return try Picture(width: size.width, height: size.height, rgb: down)
+        return try RGBImage(width: size.width, height: size.height, rgb: down)
     }
 }
 
