@@ -81,6 +81,12 @@ def mac(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def linux(monkeypatch):
+    """Keeps `doctor` to the interpreter on a Mac, where it would try every compute unit."""
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+
+
+@pytest.fixture
 def device(request, monkeypatch, tmp_path):
     """Core ML itself on a Mac, and the stand-in elsewhere."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

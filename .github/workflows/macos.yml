@@ -1,5 +1,6 @@
-# The demo, `doctor` and the tests marked `device` run Apple's runtime.
-# Hosted runners are virtual machines: this says nothing about the Neural Engine.
+# Builds the Swift package against Apple's SDKs, and runs Apple's runtime.
+# Hosted runners are virtual machines: this says nothing about the Neural Engine. Other compute units than the CPU are
+# reported to hang there, so every step keeps to the CPU.
 name: macOS
 
 on:
@@ -15,6 +16,12 @@ jobs:
   swift:
     runs-on: macos-15
     timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        xcode: ["16.2", "26.3"] # Swift 6.0.3, and the runner's newest
+    env:
+      DEVELOPER_DIR: /Applications/Xcode_${{ matrix.xcode }}.app/Contents/Developer
     steps:
       - uses: actions/checkout@v4
       - name: Build for macOS
@@ -24,27 +31,33 @@ jobs:
         run: xcodebuild build -scheme CoreMill -destination generic/platform=iOS -skipPackagePluginValidation
   core-ml:
     runs-on: macos-15 # states and several functions need macOS 15
-    timeout-minutes: 60
+    timeout-minutes: 120
+    env:
+      DEVELOPER_DIR: /Applications/Xcode_26.3.app/Contents/Developer
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
           cache: pip
-      - run: make demo PYTHON=python
-      - name: Run doctor
+      - run: make .venv/dev-installed PYTHON=python
+      - name: Verify a real model on Core ML
+        shell: bash
+        run: |
+          .venv/bin/coremill convert HuggingFaceTB/SmolLM2-135M-Instruct -o build/smollm2
+          .venv/bin/coremill verify build/smollm2 --engine coreml --compute-units cpu-only | tee -a "$GITHUB_STEP_SUMMARY"
+      - name: Swift tests
+        if: ${{ !cancelled() }}
+        run: swift test
+      - name: Quick Python tests
+        if: ${{ !cancelled() }}
+        run: make test
+      - name: Python tests on Core ML
+        if: ${{ !cancelled() }}
+        run: .venv/bin/pytest -q -m device -k cpu-only
+      # What is left of `make test-all`, which would also try the other compute units.
+      - name: Slow Python tests
         if: ${{ !cancelled() }}
         run: |
-          mkdir -p reports
-          status=0
-          .venv/bin/coremill doctor > reports/built-in.md || status=$?
-          .venv/bin/coremill doctor build/smollm2-135m > reports/smollm2.md || status=$?
-          cat reports/*.md | tee -a "$GITHUB_STEP_SUMMARY"
-          exit "$status"
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
-        with:
-          name: doctor
-          path: reports
-      - run: make test test-all PYTHON=python
-        if: ${{ !cancelled() }}
+          make build/op-cases/recorded
+          .venv/bin/pytest -q -n auto --dist loadfile -m "slow and not device" --ignore tests/swift

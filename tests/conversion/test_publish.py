@@ -50,7 +50,7 @@ def bundle(llama_folder, tmp_path):
 
 @pytest.mark.slow
 def test_what_is_published_names_no_local_path_and_loads_by_revision_and_subfolder(
-    hub, python, bundle, tiny_bundle, tmp_path
+    hub, python, bundle, tiny_bundle, tmp_path, linux
 ):
     publish, before = ("-m", "coremill", "publish", "--no-measure"), (bundle / "coremill.json").read_bytes()
     assert python(*publish, bundle, "owner/name", "--subfolder", "6bit").returncode == 0

@@ -1,7 +1,6 @@
 """`doctor`, with each trial in a real process of its own. On the stand-in Mac, faults are made on purpose."""
 
 import json
-import platform
 import shutil
 from pathlib import Path
 
@@ -21,11 +20,6 @@ def probed(tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("private name") / "bundle"
     convert_plain(tiny_llama[0], path, context=96, batch=8, self_test=True)
     return path
-
-
-@pytest.fixture
-def linux(monkeypatch):
-    monkeypatch.setattr(platform, "system", lambda: "Linux")
 
 
 def trials_of(finished):

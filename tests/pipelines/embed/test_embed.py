@@ -233,8 +233,7 @@ def test_an_overflow_is_an_error_and_range_fitting_cures_it(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_doctor_compares_each_lengths_vector(made, monkeypatch):
-    monkeypatch.setattr("platform.system", lambda: "Linux")
+def test_doctor_compares_each_lengths_vector(made, linux):
     found = run("doctor", made("bert")[1], "--json").json
     trial = found["checkups"][0]["trials"][-1]
     assert found["passed"] and 0 < trial["error"] < trial["tolerance"]

@@ -143,7 +143,7 @@ def test_compiling_reaches_both_models(mac, mega_release, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_doctor_tries_each_model(mega_bundle):
+def test_the_doctor_tries_each_model(mega_bundle, linux):
     found = run("doctor", mega_bundle, "--json").json
     assert found["passed"] and [each["title"] for each in found["checkups"]][1:] == [
         "Bundle, base",
