@@ -88,14 +88,11 @@ class Bundle:
             raise WrongTaskError(
                 "This bundle has no self-test. Convert with `self_test=True`, or run `doctor()`."
             )
-        result = (
-            replay(self._runner, manifest.self_test) if manifest.self_test else SelfTestResult((), math.inf)
-        )
-        return (
-            replace(result, prompt_faults=prompt_faults(self._runner.tokenizer, prompts))
-            if prompts
-            else result
-        )
+        result = SelfTestResult((), math.inf)
+        if manifest.self_test:
+            result = replay(self._runner, manifest.self_test)
+        faults = prompt_faults(self._runner.tokenizer, prompts) if prompts else ()
+        return replace(result, prompt_faults=faults)
 
 
 class DecoderBundle(Bundle):

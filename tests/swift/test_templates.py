@@ -7,6 +7,7 @@ import runpy
 import pytest
 from tokenizers import Tokenizer, models
 
+import coremill
 from coremill.formats.templates.names import REPLACED
 from coremill.formats.templates.normal_form import normalised
 from tests.support.prompt_faults import FAULTS, convert_with_merges
@@ -20,6 +21,7 @@ from tests.support.templates import (
     rendered,
 )
 from tests.support.tokenizer_bundles import MANIFEST, save_tokenizer_bundle
+from tests.swift.comparing import stored
 from tests.swift.conftest import ROOT
 
 BYTES = Tokenizer(models.BPE({f"<0x{n:02X}>": n for n in range(256)}, [], byte_fallback=True)).to_str()
@@ -81,3 +83,11 @@ def test_a_planted_fault_fails_the_self_test(swift, llama_folder, fault):
     plant(bundle)
     finished = swift("self-test", bundle)
     assert finished.status == 1 and phrase in finished.out, finished
+
+
+def test_an_upgraded_embedder_has_a_self_test(swift, tmp_path):
+    bundle = stored("v2/embedding", tmp_path)
+    assert swift("self-test", bundle).status == 2
+    coremill.upgrade(bundle)
+    finished = swift("self-test", bundle)
+    assert finished.status == 0 and "stores only prompts" in finished.out
