@@ -6,6 +6,7 @@ from pathlib import Path
 
 import coremill
 from benchmarks.support.figures import Figure
+from tests.support.converting import convert_plain
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Once upon a time, in a village at the foot of a mountain, there lived"
@@ -42,10 +43,10 @@ def _ours(path: Path, engine: str, ids: list[int]) -> Callable[[], float]:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    coremill.convert(MODEL, scratch / "bundle")
+    convert_plain(MODEL, scratch / "bundle", context=1024)
     ids, reference = _transformers()
     engines = {name: _ours(scratch / "bundle", name, ids) for name in ("portable", "fp16", "ane-sim")}
-    coremill.convert(MODEL, scratch / "anemll", layout="anemll", context=1024)
+    convert_plain(MODEL, scratch / "anemll", layout="anemll", context=1024)
     engines["portable, anemll layout"] = _ours(scratch / "anemll", "portable", ids)
     contestants = {"transformers": reference, **engines}
     rounds = [{name: speed() for name, speed in contestants.items()} for _ in range(ROUNDS)]

@@ -8,6 +8,7 @@ import coremill
 from benchmarks.support.checkpoints import SMOLLM2_135M, save_random, tensor_shapes
 from benchmarks.support.figures import Figure
 from coremill.utils.files import size_on_disk
+from tests.support.converting import convert_plain
 
 LADDER = (512, 2048, 8192)
 TOKENS, ROUNDS = 32, 7
@@ -30,8 +31,10 @@ def _caches(scratch: Path) -> Iterator[Figure]:
     config = Gemma3TextConfig(**GEMMA3_1B | {"vocab_size": 256, "intermediate_size": 64})
     source = save_random(scratch / "gemma", config, tensor_shapes(Gemma3ForCausalLM, config))
     whole, rings = (
-        coremill.convert(source, scratch / "unused", context=context, cache="io", dry_run=True).steps[-1]
-        for context in (LADDER[-1], LADDER)
+        convert_plain(source, scratch / "unused", context=context, cache="io", ring=ring, dry_run=True).steps[
+            -1
+        ]
+        for context, ring in ((LADDER[-1], False), (LADDER, True))
     )
     yield Figure("Gemma 3 1B's cache at 8,192 tokens", whole.cache_bytes / 1e6, "MB")
     yield Figure("With rings, over that", rings.cache_bytes / whole.cache_bytes, at_most=0.25)
@@ -41,7 +44,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     yield from _caches(scratch)
     contexts = {"shortest": LADDER[0], "ladder": LADDER, "longest": LADDER[-1]}
     for name, context in contexts.items():
-        coremill.convert(SMOLLM2_135M, scratch / name, context=context)
+        convert_plain(SMOLLM2_135M, scratch / name, context=context)
     sizes = {name: sum(map(size_on_disk, (scratch / name).glob("*.mlpackage"))) for name in contexts}
     yield Figure(
         "SmolLM2-135M's packages, a ladder adds",

@@ -1,7 +1,6 @@
 """`portable` beside llama.cpp, on SmolLM2-135M's real weights. llama.cpp must be built for this processor."""
 
 import importlib.util
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -13,10 +12,12 @@ import numpy as np
 import coremill
 from benchmarks.support.checkpoints import SMOLLM2_135M, download
 from benchmarks.support.figures import Figure
+from benchmarks.support.gguf_files import write_gguf
 from coremill.bundle import open_runner
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.utils.threads import core_count
+from tests.support.converting import convert_plain
 
 INSTALL = "pip install gguf llama-cpp-python --no-binary llama-cpp-python"
 CONTEXT, SHORT_PROMPT, LONG_PROMPT, TOKENS, ROUNDS = 1024, 16, 512, 64, 5
@@ -27,36 +28,6 @@ FORMS = {
     "4 bits": ({"lut": 4}, "Q4_0", 0.9),
 }
 Feed = Callable[[list[int]], np.ndarray]  # tokens in, and the logits after the last out
-
-
-def _write_gguf(model: Path, path: Path) -> None:
-    import gguf
-    from safetensors.torch import load_file
-
-    config, writer = json.loads((model / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    half = config["hidden_size"] // config["num_attention_heads"] // 2
-    for name, tensor in load_file(model / "model.safetensors").items():
-        values = tensor.float().numpy()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
-            values = values.reshape(-1, 2, half, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), values.astype(np.float16) if values.ndim > 1 else values
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def _theirs(source: Path, kind: str) -> Callable[[], Feed]:
@@ -114,10 +85,10 @@ def run(scratch: Path) -> Iterator[Figure]:
     import llama_cpp
 
     llama_cpp.set_verbose(False)
-    _write_gguf(model := download(SMOLLM2_135M), source := scratch / "source.gguf")
+    write_gguf(model := download(SMOLLM2_135M), source := scratch / "source.gguf")
     sides = [
         (
-            _ours(coremill.convert(model, scratch / name, context=CONTEXT, **options).path),
+            _ours(convert_plain(model, scratch / name, context=CONTEXT, **options).path),
             _theirs(source, kind),
         )
         for name, (options, kind, _) in FORMS.items()

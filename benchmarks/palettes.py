@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.support.checkpoints import QWEN3_8B, SMOLLM2_135M, download, save_random_qwen3
 from benchmarks.support.figures import Figure
-from benchmarks.support.processes import coremill, fastest, python, traced
+from benchmarks.support.processes import convert_plain, fastest, python, traced
 from coremill.builder.compress.palette import Palette, fit_palette
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.mil import DataType
@@ -46,9 +46,12 @@ def _weight_error(model: Path, matrices: Iterator[Array]) -> float:
 def _whole_model(model: Path, scratch: Path) -> Iterator[Figure]:
     bundle, package = scratch / "bundle", scratch / "traced.mlpackage"
     ours = fastest(
-        *(coremill("convert", model, "-o", bundle, "--lut=4", "--head-lut=4", "--force") for _ in range(3))
+        *(
+            convert_plain(model, "-o", bundle, "--lut=4", "--context=1024", "--head-lut=4", "--force")
+            for _ in range(3)
+        )
     )
-    theirs = traced(model, package, "--lut=4")
+    theirs = traced(model, package, "--lut=4", "--context=1024")
     yield Figure("SmolLM2-135M at 4 bits, traced route", theirs.seconds, "s")
     yield Figure("SmolLM2-135M at 4 bits, coremill", ours.seconds, "s")
     yield Figure("Its peak", ours.peak_mib, "MiB", at_most=400)
@@ -88,7 +91,7 @@ def _eight_bits(model: Path) -> Iterator[Figure]:
 def _large_model(scratch: Path) -> Iterator[Figure]:
     model = save_random_qwen3(scratch / "qwen3")
     (model / "tokenizer.json").write_bytes((download(SMOLLM2_135M) / "tokenizer.json").read_bytes())
-    converted = coremill("convert", model, "-o", scratch / "large", "--lut=4")
+    converted = convert_plain(model, "-o", scratch / "large", "--lut=4", "--context=1024")
     yield Figure("Qwen3-1.7B's shape at 4 bits", converted.seconds, "s", at_most=120)
     yield Figure("Its peak", converted.peak_mib, "MiB", at_most=1024)
     decoded = python("-c", _DECODE, scratch / "large")
@@ -98,7 +101,7 @@ def _large_model(scratch: Path) -> Iterator[Figure]:
 
 def _largest_model(scratch: Path) -> Iterator[Figure]:
     model = save_random_qwen3(scratch / "qwen3", **QWEN3_8B)
-    converted = coremill("convert", model, "-o", scratch / "large", "--lut=4", "--force")
+    converted = convert_plain(model, "-o", scratch / "large", "--lut=4", "--context=1024", "--force")
     yield Figure("Qwen3-8B's shape at 4 bits", converted.seconds, "s")
     yield Figure("Its peak", converted.peak_mib, "MiB", at_most=500)
 

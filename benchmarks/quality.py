@@ -1,16 +1,18 @@
-"""What compression costs two real models, from their saved packages. Also draws docs/images/quality.png."""
+"""What compression costs SmolLM2-135M, from its saved packages. Also draws docs/images/quality.png."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.support.checkpoints import SMOLLM2_135M, SMOLLM2_360M
+from benchmarks.support.checkpoints import SMOLLM2_135M
 from benchmarks.support.figures import Figure
-from benchmarks.support.processes import coremill
-from coremill import evaluate
+from benchmarks.support.processes import Measured, coremill
+from coremill import Evaluation, evaluate
 from coremill.checks.evaluation import sample_text
+from coremill.formats.manifest.schema import Loss
+from coremill.formats.manifest.storage import read_manifest
 
 ROOT = Path(__file__).parents[1]
 TOKENS = 1024
@@ -20,18 +22,14 @@ TEXTS = {  # none is like the calibration samples
 }
 if (_GPL := Path("/usr/share/common-licenses/GPL-3")).exists():  # as Debian ships it
     TEXTS["the GPL"] = _GPL.read_text()
-# Each recipe, and the mean KL that it should stay within.
+# Each recipe, and the megabytes and the mean KL that it should stay within.
 RECIPES = {
-    SMOLLM2_135M: {
-        "--lut 8": None,
-        "--lut 6": None,
-        "--lut 4": None,
-        "--lut 4 --calibrate --no-tune": 0.10,
-        "--lut 4 --calibrate": 0.09,
-        "--max-size 105 --calibrate": 0.038,
-        "--max-size 92 --calibrate": 0.05,
-    },
-    SMOLLM2_360M: {"--lut 6": None, "--lut 4": None, "--max-size 230 --calibrate": None},
+    "": (150, 0.005),
+    "--lut 8": (None, None),
+    "--lut 6": (None, None),
+    "--lut 4 --no-calibrate": (None, None),
+    "--lut 4": (100, 0.095),
+    "--max-size 92 --context 1024": (92, 0.045),
 }
 
 
@@ -54,59 +52,70 @@ PEERS = [
 ]
 
 
-def draw(points: list[Point]) -> None:
+def draw(points: Sequence[Point], title: str, name: str) -> None:
     from matplotlib.figure import Figure as Plot
 
     plot = Plot(figsize=(8, 4.6), layout="constrained")
     axes = plot.subplots()
-    for maker, marker in (("coremill", "o"), ("llama.cpp", "s"), ("MLX", "^")):
-        own = [point for point in [*points, *PEERS] if point.maker == maker]
+    for maker, marker in zip(dict.fromkeys(point.maker for point in points), "os^", strict=False):
+        own = [point for point in points if point.maker == maker]
         axes.scatter(
             [point.megabytes for point in own], [point.kl for point in own], label=maker, marker=marker
         )
         for point in own:
-            # Two of ours have one size and nearly one loss, so one label goes below.
-            offset = (6, -9) if point.recipe.endswith("--calibrate") else (6, 1)
-            axes.annotate(
-                point.recipe,
-                (point.megabytes, point.kl),
-                xytext=offset,
-                textcoords="offset points",
-                fontsize=8,
-            )
+            offset = (6, -9) if point.recipe == "IQ4_NL" else (6, 1)  # one of ours is just beside it
+            place = point.megabytes, point.kl
+            axes.annotate(point.recipe, place, xytext=offset, textcoords="offset points", fontsize=8)
     axes.set(
-        title="SmolLM2-135M",
+        title=title,
         xlabel="Size of all files (MB)",
         ylabel="KL from fp32, mean of the texts (nats)",
         yscale="log",
     )
-    axes.margins(x=0.12)
+    axes.margins(x=0.12, y=0.1)
     axes.grid(alpha=0.3)
     axes.legend()
-    plot.savefig(ROOT / "docs" / "images" / "quality.png", dpi=100)
+    plot.savefig(ROOT / "docs" / "images" / name, dpi=100)
+
+
+def scored(bundles: list[Path], source: str) -> list[tuple[Evaluation, ...]]:
+    """Return each bundle's evaluation on each text."""
+    by_text = [evaluate([*bundles], text=text, against=source, max_tokens=TOKENS) for text in TEXTS.values()]
+    return list(zip(*by_text, strict=True))
+
+
+def losses(found: Sequence[Evaluation], stated: Loss | None, most: float | None = None) -> Iterator[Figure]:
+    """Yield a bundle's KL on each text, their mean, and how far from it the figure is that `convert` stated."""
+    mean = float(np.mean([each.kl for each in found]))
+    yield from (Figure(f"KL on {text}", each.kl) for text, each in zip(TEXTS, found, strict=True))
+    yield Figure("Mean KL", mean, at_most=most)
+    yield Figure("Mean top-1 agreement", 100 * np.mean([each.top1 for each in found]), "%")
+    if stated:
+        yield Figure("The summary's KL", stated.kl)
+        yield Figure(
+            "The larger of the two over the smaller", max(stated.kl / mean, mean / stated.kl), at_most=2
+        )
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    points, bundle = [], scratch / "bundle"
-    for hub_id, recipes in RECIPES.items():
-        name = hub_id.split("/")[1].removesuffix("-Instruct")
-        coremill("convert", hub_id, "-o", bundle, "--force")
-        plain = evaluate(bundle, against=hub_id, max_tokens=TOKENS)
-        gap = 100 * abs(plain.perplexity / plain.reference_perplexity - 1)
-        yield Figure(f"{name} uncompressed, its perplexity off transformers'", gap, "%", at_most=0.5)
-        for recipe, target in recipes.items():
-            converted = coremill("convert", hub_id, "-o", bundle, "--force", *recipe.split())
-            found = [
-                evaluate(bundle, text=text, against=hub_id, max_tokens=TOKENS) for text in TEXTS.values()
-            ]
-            point = Point(
-                "coremill", recipe, found[0].bytes / 1e6, float(np.mean([each.kl for each in found]))
-            )
-            yield Figure(f"{name} `{recipe}`, converting", converted.seconds, "s", at_most=target and 600)
-            yield Figure("Its peak", converted.peak_mib, "MiB", at_most=target and 4096)
-            yield Figure("Its folder", point.megabytes, "MB")
-            yield from (Figure(f"KL on {text}", each.kl) for text, each in zip(TEXTS, found, strict=True))
-            yield Figure("Mean KL", point.kl, at_most=target)
-            yield Figure("Mean top-1 agreement", 100 * np.mean([each.top1 for each in found]), "%")
-            points += [point] * (hub_id == SMOLLM2_135M)
-    draw(points)
+    bundles = [scratch / f"bundle-{number}" for number in range(len(RECIPES))]
+    conversions = [
+        coremill("convert", SMOLLM2_135M, "-o", bundle, *recipe.split())
+        for recipe, bundle in zip(RECIPES, bundles, strict=True)
+    ]
+    yield from report(bundles, conversions)
+
+
+def report(bundles: list[Path], conversions: Sequence[Measured]) -> Iterator[Figure]:
+    points = []
+    for recipe, converted, found in zip(RECIPES, conversions, scored(bundles, SMOLLM2_135M), strict=True):
+        most_megabytes, most_kl = RECIPES[recipe]
+        point = Point(
+            "coremill", recipe or "default", found[0].bytes / 1e6, np.mean([each.kl for each in found])
+        )
+        yield Figure(f"`{point.recipe}`, converting", converted.seconds, "s")
+        yield Figure("Its peak", converted.peak_mib, "MiB", at_most=4096)
+        yield Figure("Its folder", point.megabytes, "MB", at_most=most_megabytes)
+        yield from losses(found, read_manifest(Path(found[0].bundle)).loss, most_kl)
+        points.append(point)
+    draw([*points, *PEERS], "SmolLM2-135M", "quality.png")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.support.checkpoints import save_random_qwen3
 from benchmarks.support.figures import Figure
-from benchmarks.support.processes import Measured, coremill, fastest, python
+from benchmarks.support.processes import Measured, convert_plain, fastest, python
 
 SMALL = {
     "hidden_size": 512,
@@ -39,7 +39,7 @@ def run(scratch: Path) -> Iterator[Figure]:
 
     def convert(model: Path, context: int) -> tuple[Measured, Path]:
         bundle = scratch / f"{model.name}-{context}"
-        runs = (coremill("convert", model, "-o", bundle, "--force", f"--context={context}") for _ in range(2))
+        runs = (convert_plain(model, "-o", bundle, "--force", f"--context={context}") for _ in range(2))
         return fastest(*runs), bundle
 
     base, base_bundle = convert(models[0], 512)

@@ -11,6 +11,7 @@ import jsonschema
 import coremill
 from benchmarks.support.checkpoints import SMOLLM2_135M
 from benchmarks.support.figures import Figure
+from tests.support.converting import convert_plain
 
 SEEDS, FREE_EVERY = 20, 4
 
@@ -48,7 +49,7 @@ def _is_valid(text: str, schema: Any) -> bool:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    bundle = coremill.load(coremill.convert(SMOLLM2_135M, scratch / "bundle").path, "portable")
+    bundle = coremill.load(convert_plain(SMOLLM2_135M, scratch / "bundle", context=1024).path, "portable")
 
     def timed(prompt: str, **options: Any) -> tuple[coremill.Generation, float]:
         """With the prompt cached, so that the time is the reply's, and that of compiling its schema."""

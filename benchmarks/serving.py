@@ -15,6 +15,7 @@ import coremill
 from benchmarks.support.checkpoints import SMOLLM2_135M
 from benchmarks.support.figures import Figure
 from tests.support.chats import convert_tool_model
+from tests.support.converting import convert_plain
 from tests.support.servers import serving
 
 CLIENTS, REQUESTS, ROUNDS = 32, 500, 61  # one round varies by more than the server adds
@@ -89,7 +90,7 @@ def _crowd(path: Path, each: int, prompts: int) -> Iterator[Figure]:
 
 
 def run(scratch: Path) -> Iterator[Figure]:
-    path = coremill.convert(SMOLLM2_135M, scratch / "SmolLM2").path
+    path = convert_plain(SMOLLM2_135M, scratch / "SmolLM2", context=1024).path
     with serving(path, "--engine=portable") as (url, _), _client(url) as client:
         yield _prefix_reuse(client, path)
         yield from _overhead(client, path)

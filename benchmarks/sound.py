@@ -49,7 +49,7 @@ def _against_torch(path: Path, sources: dict[str, Path]) -> Iterator[Figure]:
 def run(scratch: Path) -> Iterator[Figure]:
     sources, bundle = save_sound(scratch, TRUE), scratch / "bundle"
     flags = [f"--{name.replace('_', '-')}={folder}" for name, folder in sources.items()]
-    converted = processes.coremill("convert", save_pico(scratch / "pico"), "-o", bundle, *flags)
+    converted = processes.convert_plain(save_pico(scratch / "pico"), "-o", bundle, *flags)
     yield Figure("Converting all four: time", converted.seconds, "s")
     yield Figure("Converting all four: peak memory", converted.peak_mib, "MiB", at_most=400)
     for name in ("codec", "pitch", "vocoder", "voice"):

@@ -73,8 +73,8 @@ def _recognition(scratch: Path) -> Iterator[Figure]:
     model, bundle = _save_asr(scratch / "asr", {}, {}), scratch / "asr-bundle"
     for layout, options in (("native", []), ("embeds", []), ("embeds", ["--precision", "fp16"])):
         name = " ".join(["Qwen3-ASR-1.7B to", layout, *options[1:]])
-        converted = processes.coremill(
-            "convert", model, "-o", bundle, "--layout", layout, "--no-fit-range", *options
+        converted = processes.convert_plain(
+            model, "-o", bundle, "--layout", layout, "--no-fit-range", *options
         )
         yield Figure(f"{name}: time", converted.seconds, "s")
         yield Figure(f"{name}: peak memory", converted.peak_mib, "MiB", at_most=500)
@@ -87,8 +87,8 @@ def _recognition(scratch: Path) -> Iterator[Figure]:
 def _long_recording(scratch: Path) -> Iterator[Figure]:
     """The model is small, so that the peak shows the host's own use."""
     bundle, path, runs = scratch / "small-bundle", scratch / "long.wav", []
-    processes.coremill(
-        "convert", _save_asr(scratch / "small", _SMALL_TEXT, _SMALL_AUDIO), "-o", bundle, "--context", 512
+    processes.convert_plain(
+        _save_asr(scratch / "small", _SMALL_TEXT, _SMALL_AUDIO), "-o", bundle, "--context", 512
     )
     minute = np.random.default_rng(0).uniform(-0.1, 0.1, (60 * 44100, 2))
     for minutes in (6, 60):
@@ -119,7 +119,7 @@ def save_pico(folder: Path) -> Path:
 def _synthesis(scratch: Path) -> Iterator[Figure]:
     model = save_pico(scratch / "pico")
     for layout in ("plapre", "native"):
-        converted = processes.coremill("convert", model, "-o", scratch / layout, "--layout", layout)
+        converted = processes.convert_plain(model, "-o", scratch / layout, "--layout", layout)
         yield Figure(f"Plapre Pico to {layout}: time", converted.seconds, "s")
         yield Figure(f"Plapre Pico to {layout}: peak memory", converted.peak_mib, "MiB")
         report = json.loads(

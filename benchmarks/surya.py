@@ -94,12 +94,12 @@ def run(scratch: Path) -> Iterator[Figure]:
     model, sample = save_random_surya(scratch / "model"), scratch / "sample.png"
     sample_page().picture.save(sample)
     for layout in ("surya", "native"):
-        converted = processes.coremill(
-            "convert", model, "-o", scratch / layout, "--layout", layout, "--no-fit-range"
+        converted = processes.convert_plain(
+            model, "-o", scratch / layout, "--layout", layout, "--no-fit-range"
         )
         yield Figure(f"Convert to {layout}: time", converted.seconds, "s")
         yield Figure(f"Convert to {layout}: peak memory", converted.peak_mib, "MiB", at_most=500)
-    fitted = processes.coremill("convert", model, "-o", scratch / "native", "--force")
+    fitted = processes.convert_plain(model, "-o", scratch / "native", "--force")
     yield Figure("Convert to native with range fitting: time", fitted.seconds, "s")
     yield Figure("Convert to native with range fitting: peak memory", fitted.peak_mib, "MiB")
     verified = processes.coremill(

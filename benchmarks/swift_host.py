@@ -11,9 +11,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import coremill
 from benchmarks.support.checkpoints import save_random_qwen3
 from benchmarks.support.figures import Figure
+from tests.support.converting import convert_plain
 
 ROOT = Path(__file__).parents[1]
 TOKENS = 10_000
@@ -22,7 +22,7 @@ TOKENS = 10_000
 def run(scratch: Path) -> Iterator[Figure]:
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
     source = save_random_qwen3(scratch / "source", **small, num_attention_heads=2, num_key_value_heads=1)
-    coremill.convert(source, scratch / "bundle", context=4096)
+    convert_plain(source, scratch / "bundle", context=4096)
     build = ["swift", "build", "-c", "release", "--product", "host-benchmark"]
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
     command = [ROOT / ".build/release/host-benchmark", scratch / "bundle", scratch / "storage", str(TOKENS)]

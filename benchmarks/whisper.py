@@ -13,6 +13,7 @@ from benchmarks.support.checkpoints import download
 from benchmarks.support.figures import Figure
 from benchmarks.support.whisper_reference import transformers_whisper
 from coremill.media.audio import read_samples
+from tests.support.converting import convert_plain
 
 BASE, SMALL, ROUNDS = "openai/whisper-base", "openai/whisper-small", 3
 SENTENCE = "The keeper climbed the stairs every evening, and wrote the wind and the weather in a log."
@@ -21,7 +22,7 @@ SENTENCE = "The keeper climbed the stairs every evening, and wrote the wind and 
 def _converting(scratch: Path) -> Iterator[Figure]:
     model, ours, copies = download(SMALL), [], []
     for _ in range(ROUNDS):
-        ours.append(processes.coremill("convert", model, "-o", scratch / "small"))
+        ours.append(processes.convert_plain(model, "-o", scratch / "small"))
         shutil.rmtree(scratch / "small")
         copies.append(plain_copy(model, scratch / "copy"))
     best, copy = processes.fastest(*ours), processes.fastest(*copies)
@@ -49,7 +50,7 @@ def _seconds(work: Callable[..., object], *given: object, **options: object) -> 
 
 def run(scratch: Path) -> Iterator[Figure]:
     yield from _converting(scratch)
-    bundle = coremill.load(coremill.convert(BASE, scratch / "base").path, "portable")
+    bundle = coremill.load(convert_plain(BASE, scratch / "base").path, "portable")
     reference = transformers_whisper(BASE)
     for samples in map(read_samples, _speech(scratch)):
         rounds = [

@@ -44,7 +44,7 @@ def _clips(name: str, scratch: Path, published: dict[Path, str]) -> Iterator[Fig
     expected = list(map(transformers_whisper(model), clips))
     yield Figure(f"{name}: word error of transformers", usual := _word_error(expected, said), "%")
     plain, six = (
-        coremill.convert(model, scratch / name),
+        coremill.convert(model, scratch / name, bits=16),
         coremill.convert(model, scratch / f"{name}-6", lut=6),
     )
     for title, summary, engine in (

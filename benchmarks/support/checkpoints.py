@@ -14,7 +14,7 @@ from coremill.formats.tensors.safetensors_file import StoredTensor, write_safete
 from coremill.utils.hub import locate
 
 SMOLLM2_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMOLLM2_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOLLM2_1_7B = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 QWEN3_1_7B = {
     "hidden_size": 2048,
     "intermediate_size": 6144,

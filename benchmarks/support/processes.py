@@ -43,3 +43,9 @@ def fastest(*runs: Measured) -> Measured:
 
 def traced(*arguments: object) -> Measured:
     return python(Path(__file__).with_name("traced_baseline.py"), *arguments)
+
+
+def convert_plain(*arguments: object) -> Measured:
+    """Run `convert` with no compression, sharing, calibration or checks but those that `arguments` ask for."""
+    plain = ["--no-int8", "--embedding-bits=16", "--no-self-test", "--no-measure", "--no-calibrate"]
+    return coremill("convert", *plain, *arguments)

@@ -295,7 +295,7 @@ class ConvertOptions:
     )
     revision: Option[str | None] = Option(str, None, "A hub model's branch, tag or commit.")
     force: Option[bool] = Option(bool, False, "Replace an existing bundle.")
-    dry_run: Option[bool] = Option(bool, False, "Show the packages, their layers and sizes. Reads no weight.")
+    dry_run: Option[bool] = Option(bool, False, "Show the packages, their layers and sizes. Writes nothing.")
 
     def __init__(self, **values: Any) -> None:
         known, given = self.fields(), {}
