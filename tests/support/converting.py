@@ -11,6 +11,8 @@ def convert_plain(model, output, **options):
         plain["embedding_bits"] = 16
         if not any(options.get(name) for name in ("lut", "bits", "int8")):
             plain["int8"] = False
+    if options.get("cache") == "io" and isinstance(options.get("context"), int):
+        plain["ring"] = False
     return coremill.convert(model, output, **(plain | options))
 
 

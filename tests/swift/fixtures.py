@@ -105,7 +105,7 @@ def convert_all(folder):
         folder / "sources" / "tied", vocab_size=280, hidden_size=44, head_dim=12, tie_word_embeddings=True
     )
     for name, options in SHARED.items():
-        yield convert("tied", name, share_embeddings=True, **options)
+        yield convert("tied", name, share_embeddings=True, measure=True, **options)
     yield convert("llama", "table6", embedding_bits=6)
     if sys.platform == "linux":  # MLX's own packed tables
         save_tiny(folder / "sources" / "wide", **WIDE)

@@ -68,6 +68,14 @@ struct LoadingTests {
         await expectRefusal("holds other bytes") { try await load(folder) }
     }
 
+    @Test func anAppReadsTheMemoryAndTheLossFromTheManifest() async throws {
+        let bundle = try await load("shared-palettes")
+        let need = try #require(bundle.memoryNeeds.last)
+        #expect(need.context == bundle.contextLength && 0 < need.cache && need.cache < need.least)
+        #expect(try #require(bundle.compressionLoss?.kl) > 0)
+        #expect(try await load("llama-state").compressionLoss == nil)
+    }
+
     @Test func aRefusedLoadNamesItsCausesAndACure() async throws {
         func failure(_ text: String, _ more: [String: Any] = [:]) -> NSError {
             NSError(domain: "CoreML", code: 0, userInfo: more.merging([NSLocalizedDescriptionKey: text]) { $1 })

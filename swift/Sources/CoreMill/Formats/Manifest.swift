@@ -165,6 +165,8 @@ struct Manifest: Decodable, Sendable {
     let packages: [Package]
     let files: [String: File]?
     let selfTest: SelfTest?
+    let memory: [MemoryNeed]?
+    let loss: CompressionLoss?
     /// The recipe, which its own pipeline decodes. So a bad one fails only the task that needs it.
     private(set) var recipeJSON: Data?
     /// Whether the file is in an earlier format.
@@ -172,6 +174,7 @@ struct Manifest: Decodable, Sendable {
 
     enum CodingKeys: String, CodingKey {
         case pipeline, routes, layout, source, precision, context, vocabulary, text, plans, tables, packages, files
+        case memory, loss
         case selfTest = "self_test"
     }
 
