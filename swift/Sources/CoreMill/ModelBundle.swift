@@ -144,7 +144,7 @@ public final class ModelBundle: Sendable {
                 progress(Progress(stage: .downloading, fraction: $0))
             }
         }
-        try Storage(configuration.storage).note(repository)
+        try? Storage(configuration.storage).note(repository)  // a download of 0.2.0 has no record yet
         let folder = repository.folder(in: configuration.storage)
         return try await load(contentsOf: folder, configuration: configuration, progress: progress)
     }

@@ -120,7 +120,10 @@ struct LoadingTests {
     func noWrongNumberTraps(name: String) async throws {
         let (folder, storage) = (try Fixtures.copy(name), Fixtures.scratch())
         let file = folder.appendingPathComponent("coremill.json")
-        let json = try String(contentsOf: file, encoding: .utf8)
+        // The self-test's prompts are most of the numbers, and generating reads none of them.
+        let whole = try #require(JSONValue(parsing: String(contentsOf: file, encoding: .utf8)))
+        let text = try #require(whole["text"]).setting("prompt_test", to: .null)
+        let json = whole.setting("text", to: text).description
         var (random, refused) = (SeededGenerator(seed: 0), 0)
         let numbers = json.ranges(of: /[ \[]\d+[,\]]/)
         for wrong in ["0", "-1", "1", "3", "100", "9223372036854775807"] {
