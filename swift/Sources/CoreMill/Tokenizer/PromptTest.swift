@@ -7,7 +7,7 @@ struct PromptTest: Decodable, Sendable {
         let ids: [Int]
     }
 
-    struct Conversation: Decodable, Sendable {
+    struct Exchange: Decodable, Sendable {
         let name: String
         /// The chat template's variables: a JSON object as text, which keeps the order of its members.
         let variables: String
@@ -16,7 +16,7 @@ struct PromptTest: Decodable, Sendable {
 
     let date: String
     let texts: [Text]
-    let conversations: [Conversation]
+    let conversations: [Exchange]
 
     /// Returns a sentence for each text or conversation that does not give what is expected.
     ///
@@ -39,7 +39,7 @@ struct PromptTest: Decodable, Sendable {
         return faults
     }
 
-    private func render(_ probe: Conversation, with tokenizer: BundleTokenizer) throws -> String {
+    private func render(_ probe: Exchange, with tokenizer: BundleTokenizer) throws -> String {
         guard let given = JSONValue(parsing: probe.variables), let messages = given["messages"]?.items,
             let date = TemplateDate(date)
         else { throw CoreMillError.damagedBundle("The self-test's conversation or date cannot be read.") }
