@@ -15,7 +15,7 @@ from coremill.builder.compress.gptq import Hessian, RowFeedback, damping
 from coremill.builder.layers.rotation import RotatedWeight
 from coremill.conversion.calibration.graphs import CalibrationGraph
 from coremill.conversion.calibration.sweep import GraphSlice, Values, cut
-from coremill.formats.mil import Argument, Variable
+from coremill.formats.mil import Argument
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import Array, LazyTensor
 from coremill.utils import progress
@@ -173,23 +173,22 @@ def calibrate_palettes(
     input_drifts: dict[str, list[Array]] = {}
 
     def fitted(piece: GraphSlice, tensor: LazyTensor, part: Part) -> GraphSlice:
-        x = piece.conv and piece.conv.inputs["x"][0]
-        assert isinstance(x, Variable)
-        if x.name not in hessians:
+        x = piece.input
+        if x not in hessians:
             hessians.clear()
             input_drifts.clear()
-            hessians[x.name] = streams.hessian(x.name, tensor)
-        hessian = hessians[x.name]
+            hessians[x] = streams.hessian(x, tensor)
+        hessian = hessians[x]
         if part is Part.HEAD:
             compressor.head_hessian = hessian
             return piece
         weights = tensor.floats().reshape(tensor.shape[0], -1)
         if piece.residual:
-            drifts = streams.drifts(x.name, hessian, weights, piece.residual)
+            drifts = streams.drifts(x, hessian, weights, piece.residual)
         else:
-            if x.name not in input_drifts:
-                input_drifts[x.name] = streams.drifts(x.name, hessian, None, None)
-            drifts = list(in_parallel(weights.__matmul__, input_drifts[x.name]))
+            if x not in input_drifts:
+                input_drifts[x] = streams.drifts(x, hessian, None, None)
+            drifts = list(in_parallel(weights.__matmul__, input_drifts[x]))
         feedback = outputs[tensor.name]() if tensor.name in outputs else ()
         return piece.with_weight(
             compressor.calibrate(tensor, hessian, _correction(hessian, drifts), feedback)

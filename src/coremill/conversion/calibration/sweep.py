@@ -33,6 +33,13 @@ class GraphSlice:
         return self.conv.inputs["weight"][0] if self.conv else None
 
     @property
+    def input(self) -> str:
+        """The name of that conv's input."""
+        x = self.conv and self.conv.inputs["x"][0]
+        assert isinstance(x, Variable)
+        return x.name
+
+    @property
     def residual(self) -> str | None:
         """The value that the conv's result is added to, if nothing else is done with it first."""
         conv, *rest = self.function.operations
