@@ -65,9 +65,11 @@ def test_a_ring_that_wrapped_is_reused_from_its_copy(tmp_path):
 
 
 @pytest.mark.slow
-def test_todays_flags_keep_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
+def test_no_ring_keeps_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
     path, _ = converted(tmp_path, "gemma3", cache="io")
-    convert_plain(tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io")
+    convert_plain(
+        tmp_path / "model", tmp_path / "one", context=44, batch=BATCH, chunks=2, cache="io", ring=False
+    )
     assert not open_runner(tmp_path / "one").manifest.rings
     weights = "chunk_1.mlpackage/Data/com.apple.CoreML/weights"
     assert size_on_disk(path / weights) == size_on_disk(tmp_path / "one" / weights)
