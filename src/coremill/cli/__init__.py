@@ -1,5 +1,6 @@
 """The command line: the only code that prints."""
 
+import gc
 import io
 import os
 import signal
@@ -74,6 +75,7 @@ def _terminate(number: int, frame: FrameType | None) -> NoReturn:
 
 def main() -> None:
     """Set up signals and the standard streams, run the command line, and exit."""
+    gc.set_threshold(100_000)  # a graph is many small objects, which the collector would walk again and again
     signal.signal(signal.SIGTERM, _terminate)
     for name in ("stdin", "stdout", "stderr"):
         if (stream := getattr(sys, name)) is None:  # closed by the shell
@@ -84,4 +86,6 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if "_COREMILL_COMPLETE" in os.environ:  # a shell asks for completions
         coremill.main(prog_name="coremill")
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # spares the walks at exit
+    sys.exit(status)

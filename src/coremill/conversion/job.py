@@ -26,8 +26,6 @@ from coremill.conversion.compression_report import NARROW_CURE, final_settings, 
 from coremill.conversion.provenance import declared_license
 from coremill.conversion.saving import LaidOut, save_contents, table_entries
 from coremill.conversion.size_budget import fit_size, folder_size, require_fit
-from coremill.engines.interpreter.engine import single_threaded_blas
-from coremill.engines.select import portable_interpreter
 from coremill.errors import OptionError, UnsupportedError, warn
 from coremill.formats.coreml.writer import replace_package
 from coremill.formats.manifest import Manifest, Source
@@ -37,7 +35,6 @@ from coremill.formats.mil import DataType
 from coremill.formats.mil.weights import Part
 from coremill.formats.tokenizer import describe_text
 from coremill.registry import BASE_PIPELINE
-from coremill.runtime.runner import Runner
 from coremill.utils.hub import Location
 from coremill.utils.snapshot import Snapshot
 from coremill.version import VERSION
@@ -266,15 +263,11 @@ class Job:
         measures = is_compressed and options.measure is not False
         if not (options.self_test or measures):
             return manifest
-        from coremill.conversion.calibration.measuring import measure_loss, record_self_test
-        from coremill.conversion.calibration.saved_weights import SavedWeights
+        from coremill.conversion.calibration.measuring import measured
 
-        network, runner = laid_out.bundle.network, Runner(folder, manifest, portable_interpreter())
-        saved = SavedWeights(laid_out, folder, runner.tables)
-        with single_threaded_blas:  # the samples are spread over our own threads
-            self_test = record_self_test(network, saved, runner) if options.self_test else None
-            loss = measure_loss(network, saved, runner, self._most_tokens) if measures else None
-        return replace(manifest, self_test=self_test, loss=loss)
+        return measured(
+            laid_out, folder, manifest, bool(options.self_test), self._most_tokens if measures else 0
+        )
 
     def write(self, folder: Path, only: Collection[str] | None = None) -> LaidOut:
         """Fill an empty folder with the bundle, or with `only` some of its packages and all the rest."""

@@ -32,12 +32,6 @@ def _multiply_adds(function: Function) -> Iterator[int]:
                 yield result.size * math.prod(operation.inputs["weight"][0].type.static_shape[1:])
 
 
-def _weight_bytes(functions: Iterable[Function]) -> int:
-    """Return the bytes of the functions' weights, counting a shared one once."""
-    constants = {constant for function in functions for constant in function.constants()}
-    return sum(constant.type.byte_count for constant in filter(belongs_in_blob, constants))
-
-
 def _functions(programs: Mapping[str, Program], calls: Iterable[Call]) -> list[Function]:
     return list(filter(None, (programs[call.package].functions.get(call.function) for call in calls)))
 
@@ -51,9 +45,10 @@ def _memory(manifest: Manifest, programs: Mapping[str, Program], context: int, c
         and (phase not in ladders or manifest.context_of(name) == context)
         for call in plan.calls
     }
-    functions = _functions(programs, loaded)
-    copies = sum(_weight_bytes([function]) for function in functions)
-    return MemoryEntry(context, cache, _weight_bytes(functions) + cache, copies + cache)
+    weights = [[*filter(belongs_in_blob, function.constants())] for function in _functions(programs, loaded)]
+    sizes = {weight: weight.type.byte_count for each in weights for weight in each}
+    copies = sum(sizes[weight] for each in weights for weight in each)
+    return MemoryEntry(context, cache, sum(sizes.values()) + cache, copies + cache)
 
 
 def ladder_steps(manifest: Manifest, programs: Mapping[str, Program]) -> list[LadderStep]:

@@ -19,7 +19,6 @@ from coremill.formats.tensors import Array, LazyTensor
 from coremill.runtime.feeders import feed
 from coremill.runtime.step import Step
 from coremill.runtime.tables import Tables
-from coremill.utils import progress
 
 _HEAD_ROWS = 16384  # enough to show the head's inputs and the size of its logits
 
@@ -38,10 +37,10 @@ class CalibrationGraph:
         """Return a copy of each sample's inputs, for a sweep to update."""
         return [dict(values) for values in self.inputs]
 
-    def results(self, activity: str = "Running samples") -> list[Array]:
+    def results(self) -> list[Array]:
         """Run the function, and return each sample's result."""
         samples = self.fresh_inputs()
-        for piece in progress.track(activity, cut(self.function, [self.result])):
+        for piece in cut(self.function, [self.result]):
             piece.advance(samples)
         return [values[self.result.name] for values in samples]
 

@@ -1,11 +1,13 @@
 """Record a bundle's self-test and measure its loss, a weight at a time, so memory does not grow with depth."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from coremill.builder.graph import Graph
@@ -14,8 +16,11 @@ from coremill.checks.metrics import cosines
 from coremill.conversion.calibration.graphs import SOURCE, SourceWeights, component_graph, decoder_graph
 from coremill.conversion.calibration.samples import Samples, samples_class
 from coremill.conversion.calibration.saved_weights import SavedWeights
+from coremill.conversion.saving import LaidOut
+from coremill.engines.interpreter.engine import single_threaded_blas
 from coremill.engines.select import portable_interpreter
 from coremill.errors import CoremillError, without_warnings
+from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.recipes import ENCODED
 from coremill.formats.manifest.schema import Loss, SelfTest
 from coremill.formats.mil import DataType
@@ -23,9 +28,9 @@ from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
 from coremill.runtime.self_test import choose_probe, expecting
 from coremill.runtime.step import Step, Tokens
+from coremill.utils import progress
 from coremill.utils.threads import in_parallel
 
-_WINDOWS = 2
 HELD_OUT = Path(str(resources.files(__package__) / "held_out.txt"))
 
 
@@ -40,16 +45,14 @@ def _logits(head: VocabularyHead, hidden: Array) -> Array:
     )
 
 
-def record_self_test(network: Network, saved: SavedWeights, runner: Runner) -> SelfTest:
+def _self_test(network: Network, saved: SavedWeights, runner: Runner) -> SelfTest:
     """Return a self-test that expects the logits of the saved weights, computed in fp32 with no KV cache."""
     ids, start = probe = choose_probe(runner)
     tokens = Tokens.of(ids)
     if runner.manifest.encoder_plan:
-        encoded = component_graph(network, network.components[0], [{}], saved).results(
-            "Recording the self-test"
-        )
+        encoded = component_graph(network, network.components[0], [{}], saved).results()
         tokens = replace(tokens, given={ENCODED: encoded[0]})
-    (hidden,) = decoder_graph(network, [Step(tokens, len(ids))], saved).results("Recording the self-test")
+    (hidden,) = decoder_graph(network, [Step(tokens, len(ids))], saved).results()
     head = network.find(VocabularyHead)
     assert head
     logits = np.concatenate([_logits(piece, hidden[..., start:]) for _, piece in saved.head_pieces(head)])
@@ -61,10 +64,8 @@ def _final_states(network: Network, samples: Samples, weights: SourceWeights) ->
     for component in network.components:
         if found := samples.calls(component, ()):
             graph = component_graph(network, found[0], found[1][:1], weights)
-            samples.add_results(component, graph.results("Measuring the loss"))
-    return np.concatenate(
-        decoder_graph(network, samples.steps, weights).results("Measuring the loss"), axis=3
-    )
+            samples.add_results(component, graph.results())
+    return np.concatenate(decoder_graph(network, samples.steps, weights).results(), axis=3)
 
 
 def _piece_sums(exact: Array, saved: Array) -> list[Array]:
@@ -87,18 +88,18 @@ def _divergence(pieces: Sequence[list[Array]]) -> tuple[float, float]:
     return max(float(kl.mean()), 0), float(agrees.mean())
 
 
-def measure_loss(network: Network, saved: SavedWeights, runner: Runner, most_tokens: int) -> Loss | None:
+def _loss(network: Network, saved: SavedWeights, runner: Runner, most_tokens: int) -> Loss | None:
     """Compare the saved weights with the checkpoint's on a held-out sample. None if the model cannot read that."""
     if network.decoder is None or runner.manifest.text.tokenizer is None:
         return None
     kind = samples_class(runner.manifest)
     try:
         with without_warnings():  # of a sample that is too short to calibrate on
-            samples = kind(runner.folder, runner.manifest, [HELD_OUT], _WINDOWS)
+            samples = kind(runner.folder, runner.manifest, [HELD_OUT], 2)
     except CoremillError:  # its tokenizer makes next to nothing of English
         return None
     width = min(samples.steps[0].width, most_tokens)
-    samples.steps = [Step(step.tokens.cut(0, width), width) for step in samples.steps]
+    samples.steps = [Step(samples.steps[-1].tokens.cut(0, width), width)]  # the first would open with a chat
     exact, rounded = (_final_states(network, copy(samples), weights) for weights in (SOURCE, saved))
     if not (np.isfinite(exact).all() and np.isfinite(rounded).all()):
         return None
@@ -112,3 +113,21 @@ def measure_loss(network: Network, saved: SavedWeights, runner: Runner, most_tok
 
     kl, top1 = _divergence(list(in_parallel(sums, saved.head_pieces(head))))
     return Loss(tokens, kl=float(f"{kl:.3g}"), top1=round(top1, 3))
+
+
+def measured(
+    laid_out: LaidOut, folder: Path, manifest: Manifest, self_test: bool, most_tokens: int
+) -> Manifest:
+    """Return the manifest of the bundle in `folder` with a self-test, and with its loss on up to `most_tokens`."""
+    network, runner = laid_out.bundle.network, Runner(folder, manifest, portable_interpreter())
+    saved = partial(
+        SavedWeights, laid_out, folder, runner.tables
+    )  # each holds one weight, so each job has its own
+    jobs: dict[str, Callable[[Network, SavedWeights, Runner], object]] = (
+        {"self_test": _self_test} if self_test else {}
+    )
+    jobs |= {"loss": partial(_loss, most_tokens=most_tokens)} if most_tokens else {}
+    with single_threaded_blas:  # the two run side by side
+        found = in_parallel(lambda job: job(network, saved(), runner), jobs.values())
+        names = progress.track("Checking the saved weights", list(jobs))
+        return msgspec.structs.replace(manifest, **dict(zip(names, found, strict=True)))

@@ -30,8 +30,9 @@ Matrices = dict[tuple[str, Part], LazyTensor]
 def _decompressed(parts: dict[str, Array], start: int, stop: int) -> Array:
     """Return some rows of a compressed matrix, from its stored parts."""
     if "scale" in parts:
-        codes = parts["quantized_data"][start:stop].reshape(stop - start, -1)
-        return np.multiply(codes, parts["scale"][start:stop, None], dtype=np.float32)
+        values = parts["quantized_data"][start:stop].reshape(stop - start, -1).astype(np.float32)
+        values *= parts["scale"][start:stop, None].astype(np.float32)
+        return values
     codes, tables = parts["indices"], parts["lut"]
     own_tables = tables.reshape(len(tables), -1)[np.arange(start, stop) * len(tables) // len(codes)]
     palette = Palette(codes[start:stop].reshape(stop - start, -1), own_tables.astype(np.float32))

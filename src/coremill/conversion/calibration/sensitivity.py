@@ -19,17 +19,6 @@ def _distance(changed: Array, exact: Array) -> float:
     return float(np.mean(np.square(changed - exact) / (spread + spread.mean())))
 
 
-def _uncancelled(noise: Array, inputs: Array) -> Array:
-    """Return `noise` without its part along the first token's input and the mean input, which GPTQ would cancel.
-
-    Every token attends to the first, so otherwise the values' weights seem four times as sensitive as they are.
-    """
-    columns = inputs.swapaxes(0, 1).reshape(inputs.shape[1], -1)
-    basis = np.linalg.qr(np.stack([columns[:, 0], columns[:, 1:].mean(axis=1)], axis=1))[0]
-    rows = noise.reshape(len(noise), -1)
-    return np.asarray(rows - rows @ basis @ basis.T).reshape(noise.shape)
-
-
 def measure_sensitivities(graph: CalibrationGraph, compressor: Compressor) -> dict[LazyTensor, float]:
     """Return the output error that noise in each weight causes.
 
@@ -45,10 +34,8 @@ def measure_sensitivities(graph: CalibrationGraph, compressor: Compressor) -> di
             tensor, weights = matrix[0], matrix[0].floats()
             steps = _NOISE * np.sqrt(np.mean(np.square(weights), axis=1, keepdims=True))
             forks[tensor] = dict(exact)
-            noise = steps * random.standard_normal(weights.shape, np.float32)
-            if compressor.scheme.calibration_files is not None:
-                noise = _uncancelled(noise, exact[piece.input])
-            piece.with_weight(weights + noise).advance([forks[tensor]])
+            noisy = weights + steps * random.standard_normal(weights.shape, np.float32)
+            piece.with_weight(noisy).advance([forks[tensor]])
         piece.advance(others)
     name = graph.result.name
     return {weight: _distance(values[name], exact[name]) for weight, values in forks.items()}

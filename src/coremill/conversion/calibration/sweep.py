@@ -1,6 +1,6 @@
 """Run one function on many samples, a weight at a time, so that only one weight is ever in memory."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -58,7 +58,7 @@ class GraphSlice:
         changed = replace(conv, inputs={**conv.inputs, "weight": (Immediate(values),)})
         return replace(self, function=replace(self.function, operations=[changed, *rest]))
 
-    def advance(self, samples: Iterable[Values], observer: Observer | None = None) -> None:
+    def advance(self, samples: Collection[Values], observer: Observer | None = None) -> None:
         """Run the slice on each sample in place, and drop the values that no later slice reads."""
         executable = portable_interpreter().prepare(self.function, kernels=False)
 
@@ -69,7 +69,7 @@ class GraphSlice:
             for name in values.keys() - self.live:
                 del values[name]
 
-        list((map if observer else in_parallel)(run, samples))
+        list((map if observer or len(samples) == 1 else in_parallel)(run, samples))
 
 
 def cut(
