@@ -3,6 +3,7 @@
 import fnmatch
 import shutil
 import zipfile
+from dataclasses import replace
 
 import coremltools as ct
 import huggingface_hub
@@ -50,8 +51,11 @@ def generate(folder):
 
 def test_the_manifest_from_the_ports_is_the_one_that_we_write(anemll_bundle, published):
     ours, theirs = open_runner(anemll_bundle).manifest, open_runner(published).manifest
-    for field in ("packages", "plans", "context", "vocabulary", "text", "layout"):
+    for field in ("packages", "plans", "context", "vocabulary", "layout"):
         assert getattr(theirs, field) == getattr(ours, field)
+    # Only a conversion normalises the template and records the prompts.
+    template = (published / "chat_template.jinja").read_text()
+    assert theirs.text == replace(ours.text, chat_template=template, prompt_test=None)
 
 
 @pytest.mark.slow
