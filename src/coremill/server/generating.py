@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from coremill import Bundle, BundleChangedError, CoremillError, Delta, Generation, OptionError, TextStream
+from coremill.errors import warn
 from coremill.server.bodies import ModelRequest
 from coremill.server.responses import ApiError
 from coremill.server.service import Client
@@ -98,6 +99,8 @@ def follow(reply: TextStream, client: Client, fields: Mapping[str, str]) -> Iter
     """Yield the reply's deltas while the client is there. `fields` has the request's names for options."""
     try:
         for delta in reply.deltas():
+            if delta.stop_reason == "context":  # some clients never read `finish_reason`
+                warn("A reply was cut short, as the context is full. Convert with a larger `context`.")
             yield delta
             client.check()
     except OptionError as error:  # a schema that leads nowhere

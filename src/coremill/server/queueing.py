@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic
@@ -18,6 +19,7 @@ from coremill.server.responses import LAST_EVENT, ApiError, event, json_response
 from coremill.server.service import SMALL_BODY, Client, Service
 
 BODY_SECONDS = 120
+QUIET_SECONDS = 480  # OpenAI's clients give up after 600 with no byte
 _CHUNK_BYTES = 1 << 16
 
 
@@ -43,6 +45,7 @@ Outgoing = _Head | bytes | ApiError | None
 _EVENTS = _Head(
     200, [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 )
+_JSON = _Head(200, [(b"content-type", b"application/json")])
 
 
 def _whole(response: Response) -> list[Outgoing]:
@@ -53,8 +56,9 @@ async def _send_outbox(client: Client, send: Send) -> None:
     head, following = None, list[Outgoing]()
     while (item := following.pop(0) if following else await client.outbox.get()) is not None:
         if isinstance(item, _Head):
-            head = item
-            await send({"type": "http.response.start", "status": head.status, "headers": head.headers})
+            if head is None:  # `_keep_alive` may have sent one
+                head = item
+                await send({"type": "http.response.start", "status": head.status, "headers": head.headers})
         elif isinstance(item, bytes):
             for start in range(0, len(item), _CHUNK_BYTES):  # so that a reader who stalls is noticed
                 body = item[start : start + _CHUNK_BYTES]
@@ -78,6 +82,15 @@ class _Queued(Generic[Body]):
     read: Reader[Body]
     answer: Callable[[Body, Bundle, Client], Result]
     field: str
+    streams: Callable[[Body], bool | None] | None
+
+    async def _keep_alive(self, parse: Callable[[], Body], client: Client) -> None:
+        """Start a late answer with newlines, which JSON and events both allow, so that its client waits on."""
+        with suppress(ApiError):  # a bad body is refused in its turn
+            while self.streams:
+                await asyncio.sleep(QUIET_SECONDS)
+                client.post(_EVENTS if self.streams(parse()) else _JSON)
+                client.post(b"\n")
 
     def _work(
         self, body: Body, service: Service, client: Client, post: Callable[[Outgoing], None]
@@ -120,11 +133,13 @@ class _Queued(Generic[Body]):
                 service.bundle(parse().model)  # so that a slip is refused without waiting
             work = asyncio.create_task(service.run(lambda: self._work(parse(), service, client, post)))
             leaving = asyncio.create_task(_wait_for_leaving(request.receive))
+            keeping_alive = asyncio.create_task(self._keep_alive(parse, client))
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
                 return work.result() if work.done() else [None]
             finally:
                 leaving.cancel()
+                keeping_alive.cancel()
                 if not work.cancel():
                     work.exception()  # or asyncio logs one that came as the client left
 
@@ -151,7 +166,14 @@ class _Queued(Generic[Body]):
 
 
 def queued_route(
-    path: str, read: Reader[Body], answer: Callable[[Body, Bundle, Client], Result], field: str
+    path: str,
+    read: Reader[Body],
+    answer: Callable[[Body, Bundle, Client], Result],
+    field: str,
+    streams: Callable[[Body], bool | None] | None = None,
 ) -> Route:
-    """Make a POST route. `field` is the request's input, which errors that name no other field blame."""
-    return Route(path, _Queued(read, answer, field), methods=["POST"])
+    """Make a POST route. `field` is the request's input, which errors that name no other field blame.
+
+    With `streams`, which says whether a body asks for events in place of JSON, a long wait is kept alive.
+    """
+    return Route(path, _Queued(read, answer, field, streams), methods=["POST"])

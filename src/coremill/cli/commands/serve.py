@@ -11,19 +11,31 @@ from coremill.cli.options import COUNT, engine_options
 from coremill.errors import needing_extra
 
 
+def _named(argument: str) -> tuple[str, str]:
+    """Return a model's id and its source. A path that exists is never taken for NAME=BUNDLE."""
+    name, sign, source = argument.partition("=")
+    if not sign or os.path.lexists(argument):
+        # Not `resolve`: a link's own name is a way to rename a model.
+        own = Path(os.path.abspath(argument)).name  # noqa: PTH100
+        return click.format_filename(own).removesuffix(".zip"), argument
+    if not (name and source):
+        raise CoremillError(f"{argument} lacks its {'bundle' if name else 'name'}. Give NAME=BUNDLE.")
+    return click.format_filename(name), source
+
+
 def _by_name(sources: tuple[str, ...]) -> dict[str, str]:
     named: dict[str, str] = {}
-    for source in sources:
-        # Not `resolve`: a link's own name is a way to rename a model.
-        name = click.format_filename(Path(os.path.abspath(source)).name).removesuffix(".zip")  # noqa: PTH100
+    for name, source in map(_named, sources):
         if name in named:
-            raise CoremillError(f"{named[name]} and {source} would both be the model {name}. Rename one.")
+            raise CoremillError(
+                f"{named[name]} and {source} would both be the model {name}. Give one as NAME=BUNDLE."
+            )
         named[name] = source
     return named
 
 
 @click.command()
-@click.argument("bundles", metavar="BUNDLE...", nargs=-1, required=True)
+@click.argument("bundles", metavar="[NAME=]BUNDLE...", nargs=-1, required=True)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs --api-key.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one."
@@ -62,7 +74,7 @@ def command(
     engine: str,
     compute_units: str | None,
 ) -> None:
-    """Answer OpenAI's clients over HTTP. A model's id is its folder's name.
+    """Answer OpenAI's clients over HTTP. A model's id is its NAME, or else its folder's name.
 
     \b
     Example:

@@ -158,4 +158,8 @@ def _answer(body: ChatRequest, bundle: Bundle, client: Client) -> Result:
     return usage.closing(body.head("chatcmpl", "chat.completion"), choices)
 
 
-ROUTES = [queued_route("/v1/chat/completions", json_body(ChatRequest), _answer, "messages")]
+ROUTES = [
+    queued_route(
+        "/v1/chat/completions", json_body(ChatRequest), _answer, "messages", lambda body: body.stream
+    )
+]
