@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from coremill.errors import OptionError, UnsupportedError
 from coremill.formats.tensors import Array
@@ -22,6 +22,7 @@ _LAYOUT = {
     "key_separator": ": ",
     "json_allowed_escapes": 'bfnrt"\\',  # with others, a key could be spelled so as to slip past its schema
 }
+_PROBE = '{"a b": [1, "c"]}'
 _LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 
 
@@ -58,6 +59,21 @@ class ReplyBranch:
     option: str  # the keyword that asked for it
 
 
+class _TokenBytes:
+    """A tokenizer as each token's bytes, for one whose decoder llguidance cannot read, such as `Fuse` alone."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_id: int) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = end_id
+        self.special_token_ids = sorted(tokenizer.special_ids)
+        self.tokens = [tokenizer.bytes_of(id) for id in range(len(tokenizer.has_token))]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode_as_text(text.decode())
+
+
 class Grammars:
     """Compiles schemas and tools into reply branches, for one vocabulary."""
 
@@ -66,7 +82,13 @@ class Grammars:
         try:
             self._vocabulary = LLTokenizer(tokenizer.to_json(), eos_token=list(end_ids) or None)
         except ValueError as error:
-            raise UnsupportedError(f"This model's tokenizer cannot be held to a schema: {error}.") from None
+            # Where a token's text depends on its neighbours, as in WordPiece, no bytes stand for it.
+            if not end_ids or tokenizer.decode(tokenizer.encode(_PROBE)) != _PROBE:
+                raise UnsupportedError(
+                    f"This model's tokenizer cannot be held to a schema: {error}."
+                ) from None
+            wrapper = TokenizerWrapper(_TokenBytes(tokenizer, end_ids[0]))
+            self._vocabulary = LLTokenizer(wrapper, eos_token=list(end_ids))
 
     def _matcher(self, start: str, schemas: Sequence[Mapping[str, Any]], option: str) -> LLMatcher:
         """Compile a Lark rule in which `json_0`, `json_1` and so on stand for the `schemas`."""
