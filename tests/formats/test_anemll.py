@@ -3,7 +3,6 @@
 import fnmatch
 import shutil
 import zipfile
-from dataclasses import replace
 
 import coremltools as ct
 import huggingface_hub
@@ -12,6 +11,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 import coremill
 from coremill.bundle import open_runner
