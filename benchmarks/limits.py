@@ -21,8 +21,8 @@ from coremill.utils.files import read_text
 from tests.support.chats import convert_tool_model, user
 from tests.support.d1a import save_d1a
 from tests.support.embedders import save_embedder
+from tests.support.plapre import save_plapre
 from tests.support.servers import serving
-from tests.support.speech import save_plapre
 
 CLIENTS, LARGEST = 64, 16_000_000
 

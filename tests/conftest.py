@@ -220,7 +220,7 @@ def whisper_bundle(whisper, tmp_path_factory):
 @pytest.fixture(scope="session")
 def plapre(tmp_path_factory):
     """(folder, model, projection)"""
-    from tests.support.speech import save_plapre
+    from tests.support.plapre import save_plapre
 
     folder = tmp_path_factory.mktemp("plapre")
     return folder, *save_plapre(folder)

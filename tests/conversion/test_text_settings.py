@@ -9,7 +9,8 @@ import coremill
 from coremill.bundle import open_runner
 from coremill.conversion.calibration import samples
 from coremill.formats.manifest.storage import read_manifest
-from tests.support.checkpoints import SPECIAL_TOKENS, edit_json, save_tokenizer
+from tests.support.architectures import MODELS
+from tests.support.checkpoints import SPECIAL_TOKENS, edit_json, save_tiny, save_tokenizer
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
 
@@ -55,6 +56,13 @@ def test_two_rotary_bases_are_named_with_the_one_that_transformers_takes(llama_f
         coremill.CoremillWarning, match=rf"rope_theta 500000 and .* 10000\. {taken:.0f} is taken"
     ):
         end_ids(llama_folder)
+
+
+def test_two_rotary_bases_are_also_named_by_layer_type_and_with_the_library_that_saved_them(tmp_path):
+    save_tiny(tmp_path / "model", MODELS["gemma3"][0], **MODELS["gemma3"][1])
+    edit_json(tmp_path / "model/config.json", rope_theta=37, transformers_version="4.57.6")
+    with pytest.warns(coremill.CoremillWarning, match=r"37 and .* 1000000 is taken.* transformers 4 saved"):
+        end_ids(tmp_path / "model", fit_range=False)
 
 
 def test_a_long_calibration_text_is_sampled_before_it_is_tokenized(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Tiny random Qwen3-ASR and Plapre checkpoints, and sound to give them."""
+"""Tiny random Qwen3-ASR checkpoints, and sound to give them."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import pre_tokenizers
 
-from tests.support.checkpoints import TINY, edit_tensors, randomize, save_tiny, save_tokenizer
+from tests.support.checkpoints import TINY, edit_tensors, randomize
 
 RATE = 16000
 MERGES = [("e", "r"), ("u", "s"), ("us", "er"), ("Ġ", "t"), ("Ġt", "h")]
@@ -24,8 +24,6 @@ AUDIO_CONFIG = {
     "downsample_hidden_size": 6,
     "output_dim": TINY["hidden_size"],
 }
-CODES, SPEAKER_WIDTH = 200, 128
-PLAPRE_TAGS = ["<eos>", "<text>", "<audio>", *(f"<audio_{code}>" for code in range(CODES))]
 
 
 def clip(seconds, seed=0):
@@ -112,30 +110,3 @@ def reference_features(samples):
 def reference_vectors(model, samples):
     with torch.no_grad():
         return model.get_audio_features(**reference_features(samples)).pooler_output.numpy()
-
-
-def voice(seed):
-    """Of the length that real voices have."""
-    vector = np.random.default_rng(seed).standard_normal(SPEAKER_WIDTH)
-    return (13.7 * vector / np.linalg.norm(vector)).astype(np.float32)
-
-
-def save_plapre(folder):
-    """Returns the Llama and the speaker's projection."""
-    model = save_tiny(
-        folder, vocab_size=len(PLAPRE_TAGS) + 256, head_dim=32, tie_word_embeddings=True, eos_token_id=0
-    )
-    save_tokenizer(folder, PLAPRE_TAGS, None, eos_token="<eos>")
-    (folder / "chat_template.jinja").unlink(missing_ok=True)
-    torch.manual_seed(0)
-    projection = torch.nn.Linear(SPEAKER_WIDTH, model.config.hidden_size)
-    torch.save(projection.state_dict(), folder / "speaker_proj.pt")
-    (folder / "speakers.json").write_text(json.dumps({"tor": voice(0).tolist(), "ida": voice(1).tolist()}))
-    return model, projection
-
-
-@torch.no_grad()
-def spoken_embeddings(model, projection, ids, vector):
-    rows = model.get_input_embeddings()(torch.tensor([ids]))
-    rows[0, 0] = projection(torch.tensor(vector))
-    return rows

@@ -18,7 +18,7 @@ from coremill.utils.keywords import check_bool, check_type, option_error
 WIDTHS = (1, 2, 3, 4, 6, 8)  # the palette widths that Core ML has
 PLAIN = 16  # as a width: leave the weight alone
 COMPONENT_SOURCES = ("codec", "vocoder", "speaker_encoder")  # the options that name another checkpoint
-SOUND_OPTIONS = ("sound", *COMPONENT_SOURCES)
+SOUND_OPTIONS = ("sound", "voices", *COMPONENT_SOURCES)
 _MOST = 1 << 18  # of any count
 _MOST_LENGTHS = 8
 _MEGABYTES_IN = {"": 1, "kb": 1e-3, "mb": 1, "m": 1, "gb": 1e3, "g": 1e3, "mib": 1.048576, "gib": 1073.741824}
@@ -279,6 +279,14 @@ class ConvertOptions:
     )
     speaker_encoder: Option[PathLike | None] = Option(
         Path, None, "A WavLM checkpoint, to take voices from recordings.", metavar="SOURCE", per_layout=True
+    )
+    voices: Option[PathLike | None] = Option(
+        Path,
+        None,
+        "For a model that speaks: a JSON file of voices, or a model that has one.",
+        metavar="FILE",
+        shown_default="the model's own",
+        per_layout=True,
     )
     self_test: Option[bool | None] = Option(
         bool,

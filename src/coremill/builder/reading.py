@@ -3,9 +3,10 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
-from coremill.builder.checkpoint.adapter import Adapter, merge_adapter
+from coremill.builder.checkpoint.adapter import Adapter, locate_adapter, merge_adapter
 from coremill.builder.checkpoint.quantization import Decode, find_decoding
 from coremill.builder.checkpoint.shards import open_tensors, refuse_other_format
 from coremill.builder.checkpoint.weights import by_plain_name
@@ -46,6 +47,9 @@ class Variant:
     extend: Callable[[Network, Checkpoint], Network] = lambda network, checkpoint: network
     files: tuple[str, ...] = ()  # small ones, to fetch with the config
     side_config: Callable[[Location], Config | None] = lambda location: None  # it may state the quantisation
+    adapter: Callable[[Location], Path | None] = lambda location: (
+        None
+    )  # fetches one that is part of the model
     prepare: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint  # what the architecture reads
     # The published codec and vocoder, if the folder holds a model of this variant that speaks.
     sound: Callable[[Location], Mapping[str, str]] = lambda location: {}
@@ -120,13 +124,15 @@ def read_config(location: Location) -> Config:
 def locate_components(location: Location, config: Config, options: ConvertOptions) -> dict[str, Location]:
     """Find the other checkpoints that `options` name, without downloading their safetensors files."""
     named = {name: source for name in COMPONENT_SOURCES if (source := getattr(options, name)) is not None}
-    if not (named or options.sound):
+    if not (named or options.sound or options.voices):
         return {}
     variants = _matching_variants(config)
     published = {name: source for variant in variants for name, source in variant.sound(location).items()}
     if not published:
-        option = next(iter(named), "sound")
+        option = next(iter(named), "sound" if options.sound else "voices")
         raise OptionError(f"`{option}` is for a model that speaks, and {location.name} is not one.", option)
+    if not (named or options.sound):
+        return {}
     if not options.sound and (missing := [name for name in published if name not in named]):
         raise OptionError(
             f"`{next(iter(named))}` needs `{missing[0]}` too. Give it, or add `sound=True` for the published one.",
@@ -151,8 +157,12 @@ def open_checkpoint(
 
     tensors = by_plain_name(_decoding(location, config)(open_tensors(location)), location.name, naming)
     weights = Weights(tensors, location.name)
-    merged = merge_adapter(weights, config, adapter, naming) if adapter else weights
-    return Checkpoint(location, config, merged, sources or {})
+    own = [folder for variant in _matching_variants(config) if (folder := variant.adapter(location))]
+    if adapter and adapter.location.folder in own:
+        raise OptionError(f"{location.name} already gets that adapter. Leave out `adapter`.", "adapter")
+    for each in filter(None, (*map(locate_adapter, own), adapter)):
+        weights = merge_adapter(weights, config, each, naming)
+    return Checkpoint(location, config, weights, sources or {})
 
 
 def read_network(checkpoint: Checkpoint) -> Network:

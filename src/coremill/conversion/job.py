@@ -49,7 +49,8 @@ _NOT_RECORDED = (*SOUND_OPTIONS, "adapter", "revision", "self_test", "measure", 
 def source_files(location: Location, adapter: Adapter | None, others: Mapping[str, Location]) -> Snapshot:
     """Return a snapshot of the files that a conversion reads."""
     folders = [each.folder for each in (location, *([adapter.location] if adapter else []), *others.values())]
-    paths = (path for folder in folders for path in folder.iterdir() if _SOURCE_FILE.search(path.name))
+    listed = (path for folder in folders for path in (*folder.iterdir(), *folder.glob("adapter/*")))
+    paths = (path for path in listed if _SOURCE_FILE.search(path.name))
     return Snapshot(paths, "changed while it was converted, so nothing was written. Wait until it is saved.")
 
 
@@ -83,7 +84,7 @@ class Job:
         self._sources = checkpoint.sources
         self.source_files = source_files(location, adapter, self._sources)  # with the weights downloaded
         self._text_files = TextFiles(location.folder, adapter.location.folder if adapter else None)
-        self._network = read_network(checkpoint)
+        self._network = read_network(dataclasses.replace(checkpoint, options=given))
         self._folder = self._text_files.folder
         self._value_checks = checkpoint.weights.value_checks
         decoder = self._network.decoder

@@ -174,7 +174,7 @@ def save_companions(laid_out: LaidOut, source: Path, folder: Path) -> None:
             _restate_quantization(folder / name, bundle.tables.get(TOKEN_TABLES, {}).values())
     for name, other in laid_out.component_sources.items():
         copy_legal_files(other, folder, f"{name}_")
-    for name, data in bundle.files.items():
+    for name, data in {**bundle.network.files, **bundle.files}.items():
         (folder / name).write_bytes(data)
     for path in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
         values = read_json(path)

@@ -11,7 +11,8 @@ from tests.support.architectures import MODELS, mostly_slow
 from tests.support.checkpoints import save_tiny
 from tests.support.commands import run
 from tests.support.converting import convert_plain
-from tests.support.speech import save_asr, save_plapre
+from tests.support.plapre import save_plapre
+from tests.support.speech import save_asr
 from tests.support.vision import save_tiny_idefics, save_tiny_qwen
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")

@@ -127,6 +127,25 @@ def test_an_export_that_is_not_quantised_verifies(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_unmerged_export_answers_as_peft_does_with_its_adapter_attached(tmp_path):
+    unmerged = save_d1a(tmp_path, bits=4, unmerged=True)
+    adapter = unmerged.folder / "adapter"
+    assert all(
+        key.startswith("base_model.model.layers.") for key in load_file(adapter / "adapter_model.safetensors")
+    )
+    convert_plain(unmerged.folder, tmp_path / "bundle", context=128)
+    question = {"type": "choice", "instructions": "Who?", "criteria": dict.fromkeys("abc")}
+    answers = coremill.load(tmp_path / "bundle").decide({"state": "A box.", "questions": {"q": question}})
+    expected = unmerged.probabilities("A box.", "Who?", "abc")
+    assert [*answers["answers"]["q"]["probabilities"].values()] == pytest.approx(expected, abs=0.005)
+    assert coremill.verify(tmp_path / "bundle").passed
+    twice = run("convert", unmerged.folder, "-o", tmp_path / "twice", "--adapter", adapter)
+    assert_refused(twice, "already gets that adapter")
+    edit_json(unmerged.folder / "d1a_config.json", adapter=...)
+    assert not coremill.verify(tmp_path / "bundle").passed
+
+
+@pytest.mark.slow
 def test_verify_fails_against_another_head(d1a, pointer_bundle, tmp_path):
     other = shutil.copytree(d1a.folder, tmp_path / "other")
     save_file({**d1a.head, "k.weight": -d1a.head["k.weight"]}, other / "head.safetensors")
@@ -141,7 +160,8 @@ def test_verify_fails_against_another_head(d1a, pointer_bundle, tmp_path):
         ({"format": "d1a-torch"}, "training run"),
         ({"format": "other"}, "'other'"),
         ({"format_version": 2}, "format_version is 2"),
-        ({"adapter": "unmerged"}, "merged"),
+        ({"adapter": "unmerged"}, "lacks adapter/adapter_config.json"),
+        ({"adapter": "switched"}, "'switched'"),
         ({"leading_ids": []}, "the tokenizer gives [2]"),
         ({"delimiter_ids": [4, 3, 5, 6, 7]}, "delimiter_ids"),
         ({"pad_id": 1}, "pad_id is 1"),

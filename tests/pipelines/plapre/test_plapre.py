@@ -14,7 +14,7 @@ from tests.support.checkpoints import random_ids, reference_logits
 from tests.support.commands import assert_refused, run
 from tests.support.converting import assert_ready_to_ship, convert_plain
 from tests.support.parity import assert_close
-from tests.support.speech import spoken_embeddings, voice
+from tests.support.plapre import spoken_embeddings, voice
 
 CONTEXT = 96
 IDS = [0, *random_ids(CONTEXT - 1)]

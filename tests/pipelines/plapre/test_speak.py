@@ -13,7 +13,7 @@ from coremill.pipelines.plapre.recipe import PROMPT
 from coremill.pipelines.plapre.run.text import utterances
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
-from tests.support.speech import CODES, spoken_embeddings, voice
+from tests.support.plapre import AUDIO, CODES, FIRST_CODE, TEXT, spoken_embeddings, voice
 
 
 @pytest.fixture(scope="module")
@@ -23,38 +23,47 @@ def bundle(plapre_bundles):
 
 def test_text_is_prepared_as_in_training():
     assert utterances(PROMPT, " Der er  21\nhuse og 2,5 km ", False) == [
-        "Der er enogtyve huse og to komma fem km"
+        "Der er enogtyve huse og to komma fem km."
     ]
     assert utterances(PROMPT, "– Hej med dig. H. C. kom! - Ja? 3.5", True) == [
         "Hej med dig.",
         "H. C. kom!",
         "Ja?",
-        "tre komma fem",
+        "tre komma fem.",
     ]
-    assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400)]
+    assert utterances(PROMPT, "1" * 400, False) == [" ".join(["et"] * 400) + "."]
 
 
 @pytest.mark.parametrize(
     ("text", "said"),
     [
         ("Det koster 1.500 kr. i alt.", ["Det koster ettusinde og femhundrede kr. i alt."]),
-        ("2.000.000,5", ["to millioner komma fem"]),
+        ("2.000.000,5", ["to millioner komma fem."]),
         (
             "Den 3. maj kl. 14.30. Hr. Berg kommer.",
             ["Den tredje maj kl. fjorten tredive.", "Hr. Berg kommer."],
         ),
-        ("Kode 007, -5 grader, 1.2.3", ["Kode nul nul syv, minus fem grader, et to tre"]),
-        ("Hej -- og farvel\n\n---\n\nSlut", ["Hej, og farvel", "Slut"]),
+        ("Kode 007, -5 grader, 1.2.3", ["Kode nul nul syv, minus fem grader, et to tre."]),
+        ("Hej -- og farvel\n\n---\n\nSlut", ["Hej, og farvel.", "Slut."]),
     ],
 )
 def test_danish_is_read_as_danish_and_no_word_is_lost(text, said):
     assert utterances(PROMPT, text, True) == said
 
 
+@pytest.mark.parametrize("splits", [True, False])
+def test_an_utterance_ends_as_a_sentence(splits):
+    """The rule is that of `_ensure_terminal_punct` in syv-ai/plapre at b111239."""
+    changed = {"Hej": "Hej.", "Hej, ": "Hej.", "Hej!,": "Hej!", "Hej;": "Hej;.", "Nummer 2,": "Nummer to."}
+    for text, said in (changed | {f"Hej{mark}": f"Hej{mark}" for mark in ".?!:…"}).items():
+        assert utterances(PROMPT, text, splits) == [said]
+
+
 def test_a_paragraph_is_said_in_pieces_that_fit_by_default(plapre_bundles):
     sentence = "og så gik vi hjem ad vejen, " * 30 + "og sov."
     pieces = utterances(PROMPT, sentence, True)
-    assert " ".join(pieces) == sentence and all(len(piece) <= 200 and piece[-1] in ",." for piece in pieces)
+    assert ", ".join(piece.removesuffix(".") for piece in pieces) + "." == sentence
+    assert all(len(piece) <= 200 and piece[-1] == "." for piece in pieces)
     speech = coremill.load(plapre_bundles["native"]).speak("Hej med dig. Godt vejr.", max_tokens=20, seed=0)
     assert [each.text for each in speech.utterances] == ["Hej med dig.", "Godt vejr."]
 
@@ -62,11 +71,11 @@ def test_a_paragraph_is_said_in_pieces_that_fit_by_default(plapre_bundles):
 @pytest.mark.parametrize("layout", ["native", "plapre"])
 def test_greedy_codes_match_transformers(plapre, plapre_bundles, layout, tmp_path):
     folder, model, projection = plapre
-    ids = [0, 1, *transformers.AutoTokenizer.from_pretrained(folder).encode("Hej to"), 2]
+    ids = [0, TEXT, *transformers.AutoTokenizer.from_pretrained(folder).encode("Hej to."), AUDIO]
     rows = spoken_embeddings(model, projection, ids, voice(1))
     with torch.no_grad():
         written = model.generate(inputs_embeds=rows, max_new_tokens=12, do_sample=False)[0].tolist()
-    expected = [id - 3 for id in written if 3 <= id < 3 + CODES]
+    expected = [id - FIRST_CODE for id in written if FIRST_CODE <= id < FIRST_CODE + CODES]
     assert 0 < len(expected) < len(written)
     for name, read in (("a.json", lambda path: json.loads(path.read_text())), ("new/a.npy", np.load)):
         options = ["-o", tmp_path / name, "--voice", "ida", "--temperature", 0, "--max-tokens", 12, "--json"]
@@ -118,8 +127,7 @@ def test_speech_stops_at_the_tag_that_closes_audio(plapre, tmp_path):
         return coremill.load(tmp_path / "bundle").speak("Hej", max_tokens=30, seed=1).tokens
 
     source, free = shutil.copytree(plapre[0], tmp_path / "source"), tokens(plapre[0])
-    vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
-    word = next(word for word, id in vocabulary.items() if id == free[-2])
+    word = transformers.AutoTokenizer.from_pretrained(source).convert_ids_to_tokens(free[-2])
     text = (source / "tokenizer.json").read_text()
     (source / "tokenizer.json").write_text(text.replace(json.dumps(word, ensure_ascii=False), '"</audio>"'))
     assert tokens(source) == free[: free.index(free[-2]) + 1]

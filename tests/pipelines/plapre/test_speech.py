@@ -10,8 +10,8 @@ import pytest
 import soundfile
 
 import coremill
+from tests.support.plapre import voice
 from tests.support.servers import serving
-from tests.support.speech import voice
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*was cut short")]
 

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from coremill.builder.checkpoint.config import Config
+from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.tensors import LazyTensor
 from coremill.formats.tensors.safetensors_file import DTYPES, StoredTensor, plain_name
@@ -99,6 +100,7 @@ class Checkpoint:
     weights: Weights
     # The components' own checkpoints, by the option that names each.
     sources: Mapping[str, Location] = field(default_factory=dict)
+    options: ConvertOptions = field(default_factory=ConvertOptions)  # those that the caller gave
 
     @property
     def folder(self) -> Path:

@@ -84,6 +84,7 @@ class Network:
     components: tuple[Component, ...] = ()
     preferences: ConvertOptions = field(default_factory=ConvertOptions)  # defaults that suit this family
     companions: tuple[str, ...] = ()  # the checkpoint's own text files that the bundle carries
+    files: Mapping[str, bytes] = field(default_factory=dict)  # other files for the bundle, by name
 
     def find(self, kind: type[Kind]) -> Kind | None:
         """Return the first head or component of that class, or None."""

@@ -23,8 +23,8 @@ def load_reference(location: Location, adapter: PathLike | None = None, with_hea
     """Load a checkpoint in transformers, with its family's quirks and any adapter merged."""
     family = family_of_source(location.folder)
     reference = load_model(location, family, with_head)
-    if adapter:
-        merge_adapter(reference.model, adapter, family)
+    for each in filter(None, (family.own_adapter(location), adapter)):
+        merge_adapter(reference.model, each, family)
     return reference
 
 

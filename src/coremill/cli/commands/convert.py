@@ -27,7 +27,7 @@ _GROUPS = {
     "Packages and the KV cache": "layout batch chunks cache ring separate prefix compile",
     "Checks": "dry_run self_test measure",
     "For one kind of model": "patches prompt_length pooling max_questions max_options "
-    "sound codec vocoder speaker_encoder",
+    "sound codec vocoder speaker_encoder voices",
 }
 
 

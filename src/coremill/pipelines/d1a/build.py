@@ -28,7 +28,7 @@ from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import Shape
 from coremill.formats.tensors.safetensors_file import open_safetensors
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer, named_tokens
-from coremill.pipelines.d1a.recipe import DEFAULT_MODEL, DecideRecipe
+from coremill.pipelines.d1a.recipe import ADAPTER_FILES, ADAPTER_FOLDER, DEFAULT_MODEL, DecideRecipe
 from coremill.utils.files import inside
 from coremill.utils.hub import Location
 
@@ -78,15 +78,27 @@ def _read_export(location: Location) -> Config | None:
             "Use an export of that version, or upgrade coremill."
         )
     if export.values.get("adapter"):
-        raise UnsupportedError(
-            f"{location.name} keeps its adapter apart from the weights. Use an export that has it merged."
-        )
+        export.choice("adapter", ["unmerged"])
     if (folder / "embeddings.safetensors").exists() and not any(folder.glob("model*.safetensors*")):
         raise CoremillError(
             f"{location.name} has embeddings.safetensors but no model.safetensors, so it holds the tables of "
             "a Core ML release and none of the layers. Convert the MLX export that it was made from."
         )
     return export
+
+
+def _own_adapter(location: Location) -> Path | None:
+    """Fetch the adapter of an unmerged export, and return its folder."""
+    export = _read_export(location)
+    if export is None or not export.values.get("adapter"):
+        return None
+    location.fetch(ADAPTER_FILES)
+    if missing := [name for name in ADAPTER_FILES if not (location.folder / name).exists()]:
+        raise CoremillError(
+            f"{location.name} keeps its adapter apart from the weights, and lacks {missing[0]}. "
+            "Download it again."
+        )
+    return (location.folder / ADAPTER_FOLDER).resolve()
 
 
 def _read_ids(folder: Path, export: Config) -> dict[str, Any]:
@@ -143,7 +155,9 @@ def _with_pointer_head(network: Network, checkpoint: Checkpoint) -> Network:
     )
 
 
-VARIANT = Variant(("gemma4", "gemma4_text"), _with_pointer_head, side_config=_read_export)
+VARIANT = Variant(
+    ("gemma4", "gemma4_text"), _with_pointer_head, side_config=_read_export, adapter=_own_adapter
+)
 
 
 class _PackedContext(IndexedContext):

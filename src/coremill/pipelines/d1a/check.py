@@ -12,12 +12,14 @@ from coremill.checks.verification.reference.model import Reference
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
 from coremill.formats.tensors.safetensors_file import open_safetensors
+from coremill.pipelines.d1a.recipe import ADAPTER_FILES, ADAPTER_FOLDER
 from coremill.pipelines.d1a.run import Decider
 from coremill.pipelines.d1a.run.encoding import Packed
 from coremill.pipelines.d1a.run.request import read_request
 from coremill.pipelines.text.check import GemmaFamily
 from coremill.runtime.runner import Runner
 from coremill.utils.files import inside, read_json_object
+from coremill.utils.hub import Location
 
 _EXPORT_FILE = "d1a_config.json"
 CLEAR_LEAD = 0.05  # closer than this, the reference itself is undecided
@@ -105,6 +107,13 @@ class D1AFamily(GemmaFamily):
     def is_source(self, folder: Path, model_type: str) -> bool:
         """Whether the checkpoint is a D1A export."""
         return (folder / _EXPORT_FILE).exists()
+
+    def own_adapter(self, location: Location) -> Path | None:
+        """Fetch the adapter of an unmerged export, and return its folder."""
+        if not read_json_object(location.folder / _EXPORT_FILE).get("adapter"):
+            return None
+        location.fetch(ADAPTER_FILES)
+        return location.folder / ADAPTER_FOLDER
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         """Check the inputs, and return the maker of the case."""

@@ -1,4 +1,4 @@
-"""What a D1A bundle's manifest holds."""
+"""What a D1A bundle's manifest holds, and the files of its release."""
 
 from typing import Any, ClassVar
 
@@ -22,6 +22,8 @@ class DecideRecipe(Recipe, frozen=True, tag="pointer"):
 
 
 DEFAULT_MODEL = "d1a-latest"
+ADAPTER_FOLDER = "adapter"  # of an unmerged export
+ADAPTER_FILES = (f"{ADAPTER_FOLDER}/adapter_config.json", f"{ADAPTER_FOLDER}/adapter_model.safetensors")
 
 
 def migrate(values: dict[str, Any]) -> dict[str, Any]:

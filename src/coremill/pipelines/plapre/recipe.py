@@ -23,6 +23,7 @@ CODEC_CONFIG, VOCODER_FILE = "config.yaml", "hift.pt"
 PUBLISHED_SOUND = {CODEC: "frothywater/kanade-25hz-clean", VOCODER: "FunAudioLLM/CosyVoice2-0.5B"}
 
 VOICES_FILE = "speakers.json"
+PUBLISHED_VOICES = "syvai/plapre-pico"  # a repository that has that file
 
 
 class SpeechPrompt(msgspec.Struct, frozen=True):

@@ -26,6 +26,7 @@ from coremill.formats.manifest import Source
 from coremill.formats.manifest.origins import require_known
 from coremill.formats.tensors import Array
 from coremill.formats.tensors.safetensors_file import plain_name
+from coremill.registry import all_hooks
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
 
@@ -126,7 +127,8 @@ def locate_source(source: Source, against: PathLike | None) -> Location:
     require_known(None if against else source.model, "source", "against")
     model, revision = (source.model, source.revision) if against is None else (against, None)
     try:
-        wanted = ["*.json", "*.jinja", "merges.txt", "model*.safetensors"]
+        own = (name for families in all_hooks("families") for each in families for name in each.source_files)
+        wanted = ["*.json", "*.jinja", "merges.txt", "model*.safetensors", *own]
         location = locate(model, revision, wanted, skipped=["*/*"])
         if not any(location.folder.glob("*.safetensors")):
             location.fetch(["pytorch_model*.bin"])

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from coremill.utils.hub import Location
+
 State = dict[str, torch.Tensor]
 
 
@@ -13,6 +15,7 @@ class Quirks:
 
     unused_modules: tuple[str, ...] = ()  # towers that no bundle holds
     side_config: str | None = None  # a file that may state the quantisation, in a release with its own names
+    source_files: tuple[str, ...] = ()  # small ones to fetch with the config, as `is_source` looks for them
 
     def is_source(self, folder: Path, model_type: str) -> bool:
         """Return whether the checkpoint in `folder` belongs to this family."""
@@ -21,6 +24,10 @@ class Quirks:
     def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return `config.json` as transformers lays it out."""
         return config
+
+    def own_adapter(self, location: Location) -> Path | None:
+        """Fetch an adapter that is part of the release, and return its folder."""
+        return None
 
     def own_name(self, name: str) -> str:
         """Return what transformers calls a tensor, from its name without prefixes."""

@@ -1,5 +1,6 @@
 """What Plapre adds to a Llama checkpoint: a projection for speaker vectors, perhaps some voices, and its codec."""
 
+import json
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -12,7 +13,7 @@ from coremill.builder.layers.network import DeclareInput, Network
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
-from coremill.errors import CoremillError
+from coremill.errors import CoremillError, warn
 from coremill.formats.manifest.recipes import SPEAKER
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors.torch_file import open_torch_file
@@ -22,12 +23,17 @@ from coremill.pipelines.plapre.recipe import (
     PROJECTION_FILE,
     PROMPT,
     PUBLISHED_SOUND,
+    PUBLISHED_VOICES,
     VOCODER_FILE,
     VOICES_FILE,
     PlapreRecipe,
     read_voices,
 )
-from coremill.utils.hub import Location
+from coremill.utils.files import user_path
+from coremill.utils.hub import Location, locate
+
+# Less precision makes the model loop more, and Plapre 3 is reported to overflow fp16.
+_PREFERENCES = ConvertOptions(int8=False, fit_range=True)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,39 @@ class SpeakerEncoder:
         return {"vectors": self.project(to_channels(given(SPEAKER, (1, self.recipe.width))))}
 
 
+def _with_trained_rope(checkpoint: Checkpoint) -> Checkpoint:
+    """Let the top-level `rope_theta` win, as in Plapre's own runtime. Plapre 3's nested one is stale."""
+    config = checkpoint.config
+    if not ((checkpoint.folder / PROJECTION_FILE).exists() and config.has("rope_theta")):
+        return checkpoint
+    nested = {
+        key: {**config.section(key).values, "rope_theta": config.number("rope_theta")}
+        for key in ("rope_parameters", "rope_scaling")
+        if config.values.get(key)
+    }
+    return replace(checkpoint, config=config.with_values(**nested))
+
+
+def _voices_file(checkpoint: Checkpoint, width: int) -> dict[str, bytes]:
+    """Return the bundle's file of voices, by its name: those that the options give, or else the checkpoint's."""
+    given = checkpoint.options.voices
+    if given is None:
+        path = checkpoint.folder / VOICES_FILE
+    elif user_path(given).is_file() or str(given).endswith(".json"):
+        path = user_path(given)
+    else:
+        path = locate(given, None, [VOICES_FILE]).folder / VOICES_FILE
+    if voices := read_voices(path, width) if given is not None or path.exists() else {}:
+        return {VOICES_FILE: json.dumps({name: vector.tolist() for name, vector in voices.items()}).encode()}
+    if given is not None:
+        raise CoremillError(f"{path} lists no voice. Give a JSON object from each name to {width} numbers.")
+    warn(
+        f"{checkpoint.location.name} has no voice in a {VOICES_FILE}, so `speak()` will need `speaker`. "
+        f'Every Plapre takes the same voices: add them with `voices="{PUBLISHED_VOICES}"`, or name a file.'
+    )
+    return {}
+
+
 def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
     path = checkpoint.folder / PROJECTION_FILE
     if not path.exists():
@@ -56,16 +95,13 @@ def _with_speaker(network: Network, checkpoint: Checkpoint) -> Network:
     named = {key: replace(tensor, name=f"speaker_proj.{key}") for key, tensor in tensors.items()}
     width = named["weight"].shape[-1]
     project = read_linear(Weights(named, str(path)), checkpoint.config.size("hidden_size"), width, bias=True)
-    if (checkpoint.folder / VOICES_FILE).exists():
-        read_voices(checkpoint.folder / VOICES_FILE, width)  # so that a damaged file stops the conversion
+    files = _voices_file(checkpoint, width)
     speaker = SpeakerEncoder(replace(project, part=Part.EXACT), PlapreRecipe(width, PROMPT))
     sound = read_sound(checkpoint.sources, speaker.recipe) if checkpoint.sources else ()
     recipe = msgspec.structs.replace(speaker.recipe, **{each.name: each.recipe for each in sound})
     speaker = replace(speaker, recipe=recipe)
-    preferences = ConvertOptions(int8=False).over(
-        network.preferences
-    )  # what compression does to a voice is unknown
-    return replace(network, components=(speaker, *sound), companions=(VOICES_FILE,), preferences=preferences)
+    preferences = _PREFERENCES.over(network.preferences)
+    return replace(network, components=(speaker, *sound), files=files, preferences=preferences)
 
 
 def _published_sound(location: Location) -> dict[str, str]:
@@ -76,6 +112,7 @@ VARIANT = Variant(
     ("llama",),
     _with_speaker,
     files=(PROJECTION_FILE,),
+    prepare=_with_trained_rope,
     sound=_published_sound,
     sound_files=(CODEC_CONFIG, VOCODER_FILE),
 )

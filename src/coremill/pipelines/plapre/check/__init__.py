@@ -148,7 +148,6 @@ class _SpokenCase:
 
 def _expected_speaker_vector(reference: Reference, voice: Array) -> Array:
     path = reference.location.folder / PROJECTION_FILE
-    reference.location.fetch([PROJECTION_FILE])
     try:
         state = torch.load(path, "cpu", weights_only=True)
         projected = state["weight"].float() @ torch.tensor(voice) + state["bias"].float()
@@ -186,6 +185,19 @@ def _rotary_tables(context: int, reference: Reference) -> dict[str, tuple[str, A
 
 class PlapreFamily(Family):
     """Verifies Plapre, as a bundle or as its lone published package."""
+
+    source_files = (PROJECTION_FILE,)
+
+    def is_source(self, folder: Path, model_type: str) -> bool:
+        """Whether the checkpoint is a Llama with a speaker projection."""
+        return model_type == "llama" and (folder / PROJECTION_FILE).exists()
+
+    def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Drop a nested `rope_theta` beside a top-level one, which is all that Plapre's runtime reads."""
+        if config.get("rope_theta") is not None:
+            for key in ("rope_parameters", "rope_scaling"):
+                (config.get(key) or {}).pop("rope_theta", None)
+        return config
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         """Check the inputs, and return the maker of the case."""

@@ -75,7 +75,8 @@ def prompt_ids(prompt: SpeechPrompt, tokenizer: Tokenizer, text: str) -> list[in
     return [0, *tokenizer.encode_template(prompt.template, text=text)]
 
 
-def _codes_by_id(prompt: SpeechPrompt, tokenizer: Tokenizer) -> dict[int, int]:
+def codes_by_id(prompt: SpeechPrompt, tokenizer: Tokenizer) -> dict[int, int]:
+    """Return the codec's index for the id of each audio token."""
     codes = {tokenizer.id_of(filled(prompt.code_token, code=0)): 0}
     for code in count(1):
         if (id := tokenizer.find(filled(prompt.code_token, code=code))) is None:
@@ -93,7 +94,7 @@ class UtteranceMaker:
         self._sampler = sampler
         self._max_tokens = max_tokens
         self._recipe = runner.manifest.recipe.prompt
-        self._codes = _codes_by_id(self._recipe, runner.tokenizer)
+        self._codes = codes_by_id(self._recipe, runner.tokenizer)
         ends = [runner.tokenizer.find(token) for token in self._recipe.end_tokens]
         self._end_ids = {id for id in ends if id is not None}
         if not ends or ends[0] is None:  # the usual one goes by another name

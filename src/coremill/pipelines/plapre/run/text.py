@@ -1,4 +1,4 @@
-"""Prepare Danish text as Plapre saw it in training: short utterances, with numbers spelled out."""
+"""Prepare Danish text as Plapre saw it in training: short sentences, with numbers spelled out."""
 
 import re
 import unicodedata
@@ -60,6 +60,12 @@ def _short_pieces(sentence: str) -> Iterator[str]:
     yield sentence[start:].strip()
 
 
+def _with_final_stop(text: str) -> str:
+    """End a text as a sentence, after which the model stops far more reliably than after a comma."""
+    text = text.removesuffix(",")
+    return text if text.endswith((".", "?", "!", ":", "…")) else f"{text}."
+
+
 def utterances(prompt: SpeechPrompt, text: str, split_sentences: bool) -> list[str]:
     """Return the texts to say. Each is spoken from an empty cache."""
     if len(text) > MAX_CHARACTERS:
@@ -71,7 +77,7 @@ def utterances(prompt: SpeechPrompt, text: str, split_sentences: bool) -> list[s
         sentence = re.sub(r" ?-{2,} ?", ", ", sentence)  # the model never saw these, so they become a pause
         sentence = " ".join(_NUMBER.sub(partial(_spelled, prompt), sentence).split())
         pieces += _short_pieces(_DIALOGUE_DASH.sub("", sentence)) if split_sentences else [sentence]
-    pieces = [piece for piece in pieces if piece.strip(", ")]
+    pieces = [_with_final_stop(piece) for piece in pieces if piece.strip(", ")]
     if not pieces:
         raise CoremillError("The text is empty. Give something to say.")
     return pieces

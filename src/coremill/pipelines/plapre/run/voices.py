@@ -34,7 +34,8 @@ _SHORTEST_SECONDS = 1
 def _by_name(voices: Mapping[str, Array], name: str | None, path: Path) -> Array:
     if not voices:
         raise CoremillError(
-            f"{path.name} is missing or lists no voice. Give a speaker vector with `speaker`."
+            f"{path.name} is missing or lists no voice. Give a speaker vector with `speaker`, "
+            "or convert again with `voices`."
         )
     if name is not None and name not in voices:
         raise OptionError(

@@ -120,15 +120,18 @@ def _warn_of_two_bases(checkpoint: Checkpoint) -> Checkpoint:
     """Warn of conflicting RoPE bases. Libraries differ in which they read, so training may have used either."""
     config = checkpoint.config.text_section()
     places = [config, *(config.section(key, {}) for key in ("rope_parameters", "rope_scaling"))]
+    places.append(places[1].section("full_attention", {}))  # the layers that a top-level base is for
     stated = {
         f"{place.prefix}rope_theta": place.number("rope_theta") for place in places if place.has("rope_theta")
     }
     if len(set(stated.values())) > 1:
         listed = " and ".join(f"{key} {value:.10g}" for key, value in stated.items())
+        is_old = str(checkpoint.config.values.get("transformers_version")).startswith("4.")
         warn(
             f"{config.file} states more than one rotary base: {listed}. "
-            f"{rope_section(config).number('rope_theta', 10000.0):.10g} is taken, as transformers takes it. "
-            "If the model was trained with another, correct the config."
+            f"{rope_section(config).number('rope_theta', 10000.0):.10g} is taken, as transformers 5 takes it. "
+            + "transformers 4 saved this config, and reads only the top-level one. " * is_old
+            + "If the model was trained with another, correct the config."
         )
     return checkpoint
 

@@ -1,6 +1,6 @@
 import Foundation
 
-/// Prepares Danish text as Plapre saw it in training: short utterances, with numbers spelled out.
+/// Prepares Danish text as Plapre saw it in training: short sentences, with numbers spelled out.
 struct DanishText {
     private static let maxCharacters = 1_000_000
     /// In characters: about 15 s, where the model's 500 tokens hold 20.
@@ -46,7 +46,13 @@ struct DanishText {
                 ? shortPieces(of: spelled.replacingMatches(of: #"^(?:-\s+|[–—,]\s*)"#) { _ in "" }) : [spelled]
         }.filter { $0.contains { !", ".contains($0) } }
         guard !pieces.isEmpty else { throw CoreMillError.invalidInput("The text is empty. Give something to say.") }
-        return pieces
+        return pieces.map(withFinalStop)
+    }
+
+    /// Ends a text as a sentence, after which the model stops far more reliably than after a comma.
+    private func withFinalStop(_ text: String) -> String {
+        let kept = text.scalars.last == "," ? text.scalars.dropLast() : text.scalars
+        return kept.last?.isOne(of: ".?!:…") == true ? kept.string : kept.string + "."
     }
 
     /// Cuts a long sentence after a comma or the like, or else between words.
