@@ -1,5 +1,6 @@
 """Fixtures that many tests share. Each imports what it needs, so that no pipeline's tests need another pipeline."""
 
+import functools
 import gc
 import json
 import os
@@ -146,6 +147,19 @@ def published(anemll_bundle, tmp_path, monkeypatch):
     return shutil.copytree(
         anemll_bundle, tmp_path / "mes modèles", ignore=shutil.ignore_patterns("coremill.json")
     )
+
+
+@pytest.fixture(scope="session")
+def anemll_release(tmp_path_factory):
+    """Gives the folder and transformers' model for a form of ANEMLL 0.3.5, made on first use. Do not change them."""
+    from tests.support.anemll_release import save_release
+
+    @functools.cache
+    def made(form):
+        root = tmp_path_factory.mktemp(form)
+        return root / "bundle", save_release(root, form)
+
+    return made
 
 
 @pytest.fixture(scope="session")

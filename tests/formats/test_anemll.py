@@ -8,6 +8,7 @@ import coremltools as ct
 import huggingface_hub
 import numpy as np
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,12 +16,15 @@ from msgspec.structs import replace
 
 import coremill
 from coremill.bundle import open_runner
+from coremill.formats import mil
 from coremill.formats.anemll.meta import read_meta
+from coremill.formats.coreml.writer import write_package
 from coremill.formats.opening import open_bundle
 from coremill.utils import archives
 from tests.support.checkpoints import random_ids, reference_logits
 from tests.support.commands import assert_refused, run
 from tests.support.parity import assert_close
+from tests.support.programs import INT32, Sketch
 
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 HEAD = "llama_lm_head.mlpackage"
@@ -106,10 +110,9 @@ def test_the_packages_sizes_win(published):
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        ({"monolithic_model": "whole.mlmodelc"}, "monolithic_model"),
-        ({"argmax_in_model": True}, "argmax_in_model"),
-        ({"split_rotate": True}, "split_rotate"),
-        ({"sliding_window": 32}, "sliding_window"),
+        ({"monolithic_model": "whole.mlmodelc"}, "has no whole or llama_monolithic_full"),
+        ({"split_rotate": True}, "llama_FFN_PF_chunk_01of02_rot"),
+        ({"lm_head_chunk_sizes": [35, "many"]}, "lm_head_chunk_sizes is 'many'"),
         ({"num_chunks": 3}, "llama_FFN_PF_chunk_01of03"),
         ({"num_chunks": "two"}, "num_chunks is 'two'"),
         ({"embeddings": "../outside"}, "not a path inside"),
@@ -118,6 +121,89 @@ def test_the_packages_sizes_win(published):
 def test_a_description_that_we_cannot_follow_is_refused_by_name(changes, phrase, published):
     edit_meta(published, **changes)
     assert_refused(generate(published), phrase)
+
+
+def test_a_window_that_no_function_slides_ends_the_context(published):
+    edit_meta(published, sliding_window=32, single_cache=True)
+    with pytest.warns(coremill.CoremillWarning, match="context is 32 tokens, and not 96"):
+        bundle = coremill.load(published)
+    assert len(bundle.generate(random_ids(30), end_ids=[]).tokens) == 3
+
+
+def test_upgrade_adds_a_manifest_that_lists_only_the_bundle(anemll_bundle, published, tiny_llama):
+    (published / "notes.txt").write_text("mine")
+    assert run("upgrade", published, "--json").json["upgraded"] and not coremill.upgrade(published)
+    ours, added = open_bundle(anemll_bundle)[1], open_bundle(published)[1]
+    assert (added.text, added.plans, added.packages) == (ours.text, ours.plans, ours.packages)
+    assert added.files == {
+        name: entry for name, entry in ours.files.items() if "/" in name or name == "tokenizer.json"
+    }
+    assert_runs(published, tiny_llama[1])
+
+
+def give_argmax(folder, sizes):
+    """Replaces the head by one whose logits are the 48 channels, in 4 pieces with one argmax over them all."""
+    sketch = Sketch()
+    rows = sketch.op("reshape", (4, 12), x=sketch.input("hidden_states", (1, 1, 48)), shape=[4, 12])
+    indices = sketch.op("reduce_argmax", (4,), INT32, x=rows, axis=-1, keep_dims=False, output_dtype="int32")
+    sketch.returns(
+        argmax_idx=indices, argmax_val=sketch.op("reduce_max", (4,), x=rows, axes=[-1], keep_dims=False)
+    )
+    shutil.rmtree(folder / HEAD)
+    write_package(mil.Program.of(sketch.function), folder / HEAD)
+    edit_meta(folder, **{"argmax_in_model": True, "lm_head_chunk_sizes": ..., "vocab_size": ...} | sizes)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"lm_head_chunk_sizes": [12] * 4}, {"lm_head_chunk_sizes": "12, 12,12,12"}, {"vocab_size": 48}]
+)
+def test_an_argmax_head_is_greedy_even_by_the_models_defaults(sizes, published, tiny_llama):
+    give_argmax(published, sizes)
+    (published / "generation_config.json").write_text('{"do_sample": true, "repetition_penalty": 1.3}')
+    ids = random_ids(11, 48)
+    made = coremill.load(published).generate(ids, max_tokens=6, end_ids=[], model_defaults=True).tokens
+    channels = tiny_llama[1].model(torch.tensor([ids + made])).last_hidden_state[0, 10:-1]
+    assert made == channels.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "phrase"),
+    [({}, "no lm_head_chunk_sizes"), ({"lm_head_chunk_sizes": [1, 1, 1, 274]}, "does not fit")],
+)
+def test_an_argmax_head_with_unknown_or_wrong_pieces_is_refused(sizes, phrase, published):
+    give_argmax(published, sizes)
+    assert_refused(generate(published), phrase)
+
+
+def test_what_needs_logits_is_refused_by_name(published, tiny_llama, tmp_path):
+    give_argmax(published, {"lm_head_chunk_sizes": [12, 12, 12, 241]})
+    bundle = coremill.load(published)
+    tools = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+    needing = {"temperature": 0.7, "repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 1}
+    needing |= {"logit_bias": {5: 1}, "logprobs": 0, "json_schema": {}, "tool_choice": "required"}
+    for name, value in needing.items():
+        with pytest.raises(coremill.WrongTaskError, match=f"`{name}` needs logits"):
+            bundle.generate("Hi", **{name: value}, **tools if name == "tool_choice" else {})
+    neutral = {
+        "temperature": 0.7,
+        "top_k": 1,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "logit_bias": {},
+    }
+    assert bundle.generate("Hi", max_tokens=3, **neutral).text + "\n" == generate(published).out
+    for call in (bundle.logits, bundle.logprobs, lambda ids: bundle.stream(ids).candidate(276)):
+        with pytest.raises(coremill.WrongTaskError, match="needs logits"):
+            call([5, 6])
+    assert_refused(run("generate", published, "--prompt", "Hi", "--top", 3), "candidates needs logits")
+    for command, *rest in (
+        ("verify", "--against", tiny_llama[0]),
+        ("record", "--prompt", "Hi", "-o", tmp_path / "calls"),
+        ("diagnose", tmp_path),
+        ("doctor",),
+        ("eval",),
+    ):
+        assert_refused(run(command, published, *rest), "needs logits")
 
 
 def rename_port(package, old, new):

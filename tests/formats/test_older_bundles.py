@@ -60,8 +60,7 @@ def test_an_upgrade_that_is_interrupted_at_any_write_leaves_the_bundle_whole(nam
     assert allowed > 0
 
 
-def test_upgrade_refuses_what_it_cannot_save(published, tiny_bundle, tmp_path):
-    assert_refused(run("upgrade", published), "not made by coremill")
+def test_upgrade_refuses_what_it_cannot_save(tiny_bundle, tmp_path):
     assert_refused(run("upgrade", shutil.make_archive(tmp_path / "zipped", "zip", tiny_bundle)), "unpack")
 
 

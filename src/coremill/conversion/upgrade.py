@@ -1,4 +1,4 @@
-"""Save an older bundle in the current format, without touching its weights."""
+"""Save an older bundle, or one of ANEMLL's, in the current format, without touching its weights."""
 
 import json
 import shutil
@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from coremill.conversion.provenance import without_local_paths
 from coremill.errors import CoremillError
+from coremill.formats.anemll.meta import META_NAME
 from coremill.formats.manifest import Manifest
-from coremill.formats.manifest.origins import remember_source
+from coremill.formats.manifest.origins import LOCAL, remember_source
 from coremill.formats.manifest.schema import FORMAT_VERSION
 from coremill.formats.manifest.storage import (
     MANIFEST_NAME,
@@ -22,6 +23,7 @@ from coremill.formats.opening import open_bundle
 from coremill.formats.tokenizer import load_tokenizer
 from coremill.utils.atomic import scratch_in
 from coremill.utils.files import PathLike, read_json, read_json_object, user_path
+from coremill.utils.snapshot import files_of
 
 _TOKENIZER = "tokenizer_upgraded.json"  # a new name, so that the old manifest stays true until it is replaced
 
@@ -30,7 +32,8 @@ def _save(folder: Path, name: str, data: bytes) -> None:
     """Replace one file at once."""
     with scratch_in(folder) as scratch:
         (scratch / name).write_bytes(data)
-        shutil.copymode(folder / MANIFEST_NAME, scratch / name)
+        description = MANIFEST_NAME if (folder / MANIFEST_NAME).exists() else META_NAME
+        shutil.copymode(folder / description, scratch / name)
         (scratch / name).replace(folder / name)
 
 
@@ -73,22 +76,37 @@ def _upgrade_folder(folder: Path) -> bool:
     return True
 
 
+def _add_manifest(folder: Path, manifest: Manifest) -> None:
+    """Save what was worked out from another tool's packages. It lists only the files that a host reads."""
+    as_our_own = replace(
+        manifest, source=replace(manifest.source, model=LOCAL)
+    )  # so its template is normalised
+    manifest = replace(manifest, text=described(folder, _with_whole_tokenizer(folder, as_our_own)).text)
+    used = filter(None, [*(package.path for package in manifest.packages), manifest.text.tokenizer])
+    paths = sorted(path for name in used for path in files_of(folder / name))
+    files = {path.relative_to(folder).as_posix(): describe_file(path) for path in paths}
+    _save(folder, MANIFEST_NAME, encode_manifest(replace(manifest, files=files)))
+
+
 def upgrade(path: PathLike) -> bool:
     """Save a bundle's manifest in the current format. If it is interrupted, the bundle stays whole.
 
+    A bundle in ANEMLL's format gets a manifest beside its `meta.yaml`, with which the Swift package can open it.
+
     Returns:
-        Whether the bundle was in an older format.
+        Whether the bundle was in an older format, or had no manifest.
 
     Raises:
-        CoremillError: The path is not a folder with a bundle that coremill made, or cannot be written.
+        CoremillError: The path is not a folder with a bundle, or cannot be written.
     """
-    folder, _ = open_bundle(path)
+    folder, manifest = open_bundle(path)
     if not user_path(path).resolve().is_relative_to(folder.resolve()):
         raise CoremillError(f"{path} is opened from a cache. Download or unpack it, and upgrade that folder.")
-    if not (folder / MANIFEST_NAME).is_file():
-        raise CoremillError(f"{path} was not made by coremill, so it has no manifest to upgrade.")
     try:
-        return _upgrade_folder(folder)
+        if (folder / MANIFEST_NAME).is_file():
+            return _upgrade_folder(folder)
+        _add_manifest(folder, manifest)
+        return True
     except OSError as error:
         raise CoremillError(
             f"Cannot write to {folder}: {error.strerror}. The bundle is still whole."

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from coremill.formats.manifest import roles
+import numpy as np
+
+from coremill.formats.manifest import StateEntry, roles
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session, check_fit
@@ -76,6 +78,14 @@ class SnapshotRule:
         return sorted(chosen)
 
 
+@dataclass(frozen=True)
+class _Saved:
+    """A snapshot: arrays that the host keeps, and the rings that are in Core ML states."""
+
+    arrays: dict[str, Array]
+    rings: dict[tuple[tuple[StateEntry, ...], str], Array]
+
+
 class ReusableSession(Session):
     """A session that takes one whole prompt after another, and feeds only the part that it has not cached.
 
@@ -91,7 +101,7 @@ class ReusableSession(Session):
         self._recurrent = {port.role.key for port in outputs if isinstance(port.role, roles.Memory)}
         self._rings = self._manifest.rings
         self._prompt: list[object] = []
-        self._snapshots: dict[int, dict[str, Array]] = {}
+        self._snapshots: dict[int, _Saved] = {}
         self._goal = 0  # the prompt's length, while its progress is reported
 
     def _shared(self, identities: list[object]) -> int:
@@ -119,15 +129,14 @@ class ReusableSession(Session):
         self._go_back(self.cached)
         self._prompt = identities
         wanted = self._snapshot_positions(prompt, shared)
-        self._snapshots = {at: arrays for at, arrays in self._snapshots.items() if at in wanted}
+        self._snapshots = {at: saved for at, saved in self._snapshots.items() if at in wanted}
         self._goal = len(prompt) if len(prompt) - self.cached >= _LONG_PROMPT else 0
         try:
             for stop in wanted:
                 if stop > len(self.ids):
-                    part = self._next(prompt, stop)
-                    self.logits(part, len(part))
+                    self._prefill(self._admit(self._next(prompt, stop)))
                 if stop not in self._snapshots:
-                    self._snapshots[stop] = self._copied(self.state.arrays)
+                    self._snapshots[stop] = self._snapshot()
             logits = self.extend(self._next(prompt, len(prompt)))
         finally:
             goal = self._goal
@@ -163,12 +172,24 @@ class ReusableSession(Session):
         if self._needs_snapshot(length):
             volatile = self._recurrent | self._rings.keys()
             kept = {key: array for key, array in self.state.arrays.items() if key not in volatile}
-            self.state.arrays = kept | self._copied(self._snapshots.get(length, {}))
-        self._snapshots = {at: arrays for at, arrays in self._snapshots.items() if at <= length}
+            saved = self._snapshots.get(length, _Saved({}, {}))
+            self.state.arrays = kept | self._copied(saved.arrays)
+            for (declared, name), ring in saved.rings.items():
+                self.state.states[declared].write_state(name, ring.astype(np.float32))
+        self._snapshots = {at: saved for at, saved in self._snapshots.items() if at <= length}
         del self.ids[length:]
 
+    def _snapshot(self) -> _Saved:
+        rings = {
+            (declared, entry.name): state.read_state(entry.name).astype(np.float16)
+            for declared, state in self.state.states.items()
+            for entry in declared
+            if entry.name in self._rings
+        }
+        return _Saved(self._copied(self.state.arrays), rings)
+
     def _copied(self, arrays: dict[str, Array]) -> dict[str, Array]:
-        """Return a snapshot of `arrays`: copies of the ring buffers, and the recurrent states themselves."""
+        """Return what a snapshot keeps of `arrays`: copies of the ring buffers, and the recurrent states themselves."""
         rings = {key: array.copy() for key, array in arrays.items() if key in self._rings}
         return rings | {key: array for key, array in arrays.items() if key in self._recurrent}
 

@@ -26,6 +26,7 @@ from coremill.runtime.tables import Tables
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.utils.snapshot import Snapshot, files_of
 
+UNKNOWN_LOGIT = -1e9  # below any that fp16 holds
 _WEIGHT_SUFFIXES = (".bin", ".safetensors")
 _CHANGED = "changed after the bundle was opened. Open the bundle again.", BundleChangedError
 
@@ -53,13 +54,31 @@ class Outcome:
     """The values of one plan run, by role."""
 
     values: dict[roles.Role, Array]
+    vocabulary: int = 0
 
     @property
     def logits(self) -> Array | None:
-        """The logits as float32 [rows, vocabulary], padding rows included. None if the plan gives none."""
+        """The logits as float32 [rows, vocabulary], padding rows included. None if the plan gives none.
+
+        An argmax head gives only the best of each piece. The rest are `UNKNOWN_LOGIT`, so a greedy choice holds.
+        """
+        for role, indices in self.values.items():
+            if isinstance(role, roles.ArgmaxIndex):
+                return self._spread(np.array(role.firsts), indices.reshape(-1).astype(np.int64))
         pieces = {role.first: value for role, value in self.values.items() if isinstance(role, roles.Logits)}
         rows = [pieces[first].reshape(-1, pieces[first].shape[-1]) for first in sorted(pieces)]
         return np.concatenate(rows, axis=1, dtype=np.float32) if rows else None
+
+    def _spread(self, firsts: Array, indices: Array) -> Array:
+        sizes = np.diff(firsts, append=self.vocabulary)
+        if len(indices) != len(sizes) or ((indices < 0) | (indices >= sizes)).any():
+            raise CoremillError(
+                f"The head's argmax is {indices.tolist()}, which does not fit pieces of {sizes.tolist()} rows. "
+                "Check that the bundle's files belong together."
+            )
+        logits = np.full((1, self.vocabulary), UNKNOWN_LOGIT, np.float32)
+        logits[0, firsts + indices] = self.values[roles.ArgmaxValue()].reshape(-1)
+        return logits
 
     def result(self, key: str) -> Array:
         """Return the output whose role is `Result(key)`."""
@@ -162,9 +181,8 @@ class Runner:
         if hooks.on_step:
             hooks.on_step(plan, step, state)
         values: dict[roles.Role, Array] = {}
-        for call in self.manifest.plans[plan].calls[:1]:
-            with self._loaded.lock:  # before loading, so that the previous length's functions are freed first
-                state.functions = self._loaded.functions.group(call)
+        with self._loaded.lock:  # before loading, so that the previous length's functions are freed first
+            state.functions = [self._loaded.functions.group(call) for call in self.manifest.plans[plan].calls]
         for call in self.manifest.plans[plan].calls:
             function, executable = self.manifest.function(call), self.executable(call)
             inputs = {port.name: self._input(port, step, state, values) for port in function.inputs}
@@ -186,7 +204,7 @@ class Runner:
                 _append(state.arrays[role.key], rows, step)
             elif isinstance(role, roles.NewColumns):
                 state.arrays[role.key][..., step.slot : step.slot + step.valid] = rows[..., : step.valid]
-        return Outcome(values)
+        return Outcome(values, self.manifest.vocabulary)
 
     def run_encoder(self, plan: str, given: Mapping[str, Array]) -> dict[str, Array]:
         """Run an encoder, and return the decoder's inputs from it, already cast and shaped for their ports."""

@@ -45,6 +45,18 @@ class Sampling:
         object.__setattr__(self, "top_k", check_int("top_k", self.top_k, 1))
         object.__setattr__(self, "seed", check_int("seed", self.seed, 0))
 
+    @property
+    def needing_logits(self) -> list[str]:
+        """The names of the settings that may choose another token than the best."""
+        changes = {
+            "temperature": self.temperature and self.top_k != 1,
+            "repetition_penalty": self.repetition_penalty not in (None, 1),
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": self.logit_bias,
+        }
+        return [name for name, is_set in changes.items() if is_set]
+
     def warn_of_idle(self) -> Self:
         """Warn of settings that do nothing at a temperature of 0, and return self."""
         idle = {"top_k": (None, 1), "top_p": (None, 1), "min_p": (None, 0)}

@@ -108,13 +108,14 @@ class Session:
         """Prefill `tokens[:start]`, decode the rest, and return the logits after each decoded token."""
         if not 0 <= start <= len(tokens):
             raise CoremillError(f"start is {start}, but there are {len(tokens)} tokens.")
+        self._manifest.require_logits("`logits()`")
         tokens = self._admit(tokens)
-        for _ in self._steps("prefill", tokens.cut(0, start)):
-            pass
+        self._prefill(tokens.cut(0, start))
         return self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))
 
     def score(self, tokens: Tokens, start: int) -> Array:
         """Return the logits after every token: in blocks up to `start` where the bundle can, then one by one."""
+        self._manifest.require_logits("Scoring a text")
         tokens = self._admit(tokens)
         blocks = self._stacked(self._steps("score", tokens.cut(0, start)))
         return np.concatenate([blocks, self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))])
@@ -150,6 +151,10 @@ class Session:
         self._given = tokens.given
         return replace(tokens, positions=tokens.positions + self._next_position)
 
+    def _prefill(self, tokens: Tokens) -> None:
+        for _ in self._steps("prefill", tokens):
+            pass
+
     def _steps(self, name: str, tokens: Tokens) -> Iterator[Array | None]:
         """Use plan `name` wherever it can run, and `decode` elsewhere. Yields each step's logits."""
         plans, done = self._manifest.plans, 0
@@ -178,6 +183,8 @@ class Session:
         plan = self._manifest.plans[name]
         if plan.whole_prompt:
             return not self.ids and waiting >= plan.tokens
+        if plan.full_blocks and waiting < plan.tokens:
+            return False
         # A block writes its padding too, and must not run past the cache.
         return len(self.ids) + plan.tokens <= self._manifest.context_of(name)
 

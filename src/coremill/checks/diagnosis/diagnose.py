@@ -98,6 +98,7 @@ def _follow(recording: Recording, runner: Runner) -> str:
 def diagnose(runner: Runner, folder: Path) -> Diagnosis:
     """Replay the recording in `folder`, and report the first call in which its host departs from ours."""
     Session(runner)  # refuses a bundle that generates nothing
+    runner.manifest.require_logits("`diagnose()`")
     recording, engine = Recording(folder), runner.engine.name
     try:
         return Diagnosis(True, engine, _follow(recording, runner))

@@ -43,6 +43,7 @@ def _recorded_entries(folder: Path) -> list[str]:
 def record(runner: Runner, prompt: Prompt, target: Path, max_tokens: int, force: bool) -> Index:
     """Generate a greedy reply, and save every call's inputs and outputs in `target`."""
     Session(runner)  # refuses a bundle that generates nothing
+    runner.manifest.require_logits("`record()`")
     calls: list[RecordedCall] = []
     chosen: list[int] = []
     scores: list[str] = []

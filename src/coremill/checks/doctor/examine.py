@@ -119,6 +119,7 @@ def _run_trial(folder: Path, name: str, scratch: Path, timeout: float) -> Trial:
 
 def _check(title: str, path: PathLike, names: tuple[str, ...], timeout: float) -> Iterator[Checkup]:
     folder, manifest = find_bundle(path)
+    manifest.require_logits("`doctor()`")
     damaged = damaged_files(folder, manifest)
     checkup = Checkup(title, _describe_bundle(manifest, damaged), damaged)
     _check_prompts(folder, manifest, checkup)

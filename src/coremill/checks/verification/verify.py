@@ -159,6 +159,7 @@ def verify(
         raise OptionError("No model takes both. Give `image` or `audio`.")
     chosen = select_engine(engine, compute_units)
     folder, manifest, load_source = open_target(path, against, adapter)
+    manifest.require_logits("`verify()`")
     manifest = with_sources(manifest, sources or {})
     if manifest.routes:
         if adapter is not None:

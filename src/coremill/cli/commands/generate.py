@@ -68,12 +68,13 @@ def command(
         max_tokens = max_tokens or 1
     bundle = load(bundle_path, engine, compute_units)
     reply = bundle.stream(asked, max_tokens=max_tokens, end_ids=end_ids or None, **options)
+    best = reply.best_candidates(top) if top else []
     if not as_json:
         say_reply(reply)
     result = reply.result()
     report, chosen = asdict(result), reply.candidate(result.tokens[0])
     if top:
-        shape, best = [1, 1, len(reply.first_logits)], reply.best_candidates(top)
+        shape = [1, 1, len(reply.first_logits)]
         report |= {"logits_shape": shape, "chosen": asdict(chosen), "top": [asdict(each) for each in best]}
         if not as_json:
             say(f"\nLogits: {shape}\nChosen: {chosen.id} {chosen.text!r}")

@@ -12,6 +12,8 @@ from coremill.cli.options import json_option
 def command(bundle: str, as_json: bool) -> None:
     """Save an older bundle's manifest in the current format. Weights are not touched.
 
+    A bundle in ANEMLL's format gets a manifest, with which the Swift package can open it.
+
     \b
     Example:
       coremill upgrade smollm2

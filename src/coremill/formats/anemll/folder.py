@@ -9,7 +9,7 @@ from coremill.errors import CoremillError, warn
 from coremill.formats.anemll.contract import read_contract
 from coremill.formats.anemll.meta import META_NAME, Meta, Stems
 from coremill.formats.manifest import Manifest, Source, TextSettings
-from coremill.formats.manifest.schema import FORMAT_VERSION
+from coremill.formats.manifest.schema import FORMAT_VERSION, SamplingDefaults
 from coremill.formats.tokenizer import TOKENIZER_NAME, describe_text
 from coremill.registry import BASE_PIPELINE
 from coremill.utils.archives import with_models_unpacked
@@ -47,19 +47,21 @@ def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
     location.fetch(_TEXT_FILES)
     folder = location.folder
     models = [_find_model(location, stems) for stems in meta.models]
-    if archives := [name for name in models if name.endswith(".zip")]:
+    rotating = [_find_model(location, stems) for stems in meta.rotating]
+    if archives := [name for name in (*models, *rotating) if name.endswith(".zip")]:
         folder = with_models_unpacked(folder, archives)
-    contract = read_contract(folder, [name.removesuffix(".zip") for name in models])
+    unpacked = ([name.removesuffix(".zip") for name in names] for names in (models, rotating))
+    contract = read_contract(folder, meta, *unpacked)
     prefill = contract.plans.get("prefill")
     for key, stated, declared in (
-        ("context_length", meta.context, contract.context),
+        ("context_length", meta.context, contract.slots),
         ("batch_size", meta.batch, prefill and prefill.tokens),
     ):
         if stated and declared and stated != declared:
             warn(
                 f"{META_NAME} says {key} is {stated}, but the packages are made for {declared}, which is used."
             )
-    return folder, Manifest(
+    manifest = Manifest(
         format_version=FORMAT_VERSION,
         pipeline=BASE_PIPELINE,
         created_by="unknown",
@@ -73,3 +75,6 @@ def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
         tables={},
         packages=contract.packages,
     ).with_cache_lengths()
+    if manifest.is_greedy_only:  # it could follow none of its source's recommendations
+        manifest = replace(manifest, text=replace(manifest.text, sampling=SamplingDefaults()))
+    return folder, manifest

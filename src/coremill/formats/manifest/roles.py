@@ -89,6 +89,16 @@ class Logits(_Role, frozen=True, tag="logits"):
     first: int
 
 
+class ArgmaxIndex(_Role, frozen=True, tag="argmax_index"):
+    """[pieces]: in place of logits, the best id of each piece of the head, counted from its entry in `firsts`."""
+
+    firsts: tuple[int, ...]
+
+
+class ArgmaxValue(_Role, frozen=True, tag="argmax_value"):
+    """[pieces]: the logit of each of those ids."""
+
+
 class Given(_Role, frozen=True, tag="given"):
     """An input that the task supplies."""
 
@@ -132,6 +142,8 @@ Role = (
     | NewRows
     | NewColumns
     | Logits
+    | ArgmaxIndex
+    | ArgmaxValue
     | Given
     | Speaker
     | SpeakerStep

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from coremill.errors import CoremillError, WrongTaskError
 from coremill.formats.manifest.recipes import Folder, Recipe
-from coremill.formats.manifest.roles import Given, Memory, NewRows, Result, Role
+from coremill.formats.manifest.roles import ArgmaxIndex, Given, Memory, NewRows, Result, Role
 from coremill.registry import BASE_PIPELINE
 
 FORMAT_VERSION = 3
@@ -75,6 +75,8 @@ class Call(Record, frozen=True):
 class Plan(Record, frozen=True):
     """The calls of one step. A `whole_prompt` plan takes no padding, and only an empty cache.
 
+    A `full_blocks` plan takes no padding either, so the tokens that are left over go through `decode`.
+
     `context` is the longest sequence that it serves, and `caches` the slots of each KV cache that it uses,
     by a state's name or a `memory` role's key. The slots are a cache's last axis but one. A plan with a
     `phase` stands in for the plan of that name, while the sequence is short enough.
@@ -86,6 +88,7 @@ class Plan(Record, frozen=True):
     context: Length | None = None
     caches: dict[str, Size] = {}
     phase: str | None = None
+    full_blocks: bool = False
 
 
 class TablePiece(Record, frozen=True):
@@ -381,6 +384,20 @@ class Manifest(Record, frozen=True, kw_only=True):
         """The slots of each KV cache that is shorter than the context, and so keeps only the latest rows."""
         caches = self.plans["decode"].caches if "decode" in self.plans else {}
         return {key: slots for key, slots in caches.items() if slots < self.context_of("decode")}
+
+    @property
+    def is_greedy_only(self) -> bool:
+        """Whether the head gives its argmax, and no logits."""
+        outputs = self.outputs("decode") if "decode" in self.plans else ()
+        return any(isinstance(port.role, ArgmaxIndex) for port in outputs)
+
+    def require_logits(self, subject: str) -> None:
+        """Refuse `subject`, such as an option or a function, if the bundle decodes only greedily."""
+        if self.is_greedy_only:
+            raise WrongTaskError(
+                f"{subject} needs logits, but this bundle's head gives only their argmax, so it can only generate "
+                "greedily. Use a bundle with a whole head, as `convert()` makes."
+            )
 
     def cannot(self, purpose: str) -> WrongTaskError:
         """Return the error for a task that this bundle cannot do."""

@@ -53,10 +53,12 @@ struct Manifest: Decodable, Sendable {
         let context: Int?
         let caches: [String: Int]?
         let phase: String?
+        let fullBlocks: Bool?
 
         enum CodingKeys: String, CodingKey {
             case tokens, calls, context, caches, phase
             case wholePrompt = "whole_prompt"
+            case fullBlocks = "full_blocks"
         }
     }
 
@@ -182,6 +184,15 @@ struct Manifest: Decodable, Sendable {
     func plans(of phase: String) -> [(plan: Plan, context: Int)] {
         let own = plans.filter { $0.value.phase ?? $0.key == phase }.values
         return own.map { ($0, $0.context ?? context) }.sorted { $0.context < $1.context }
+    }
+
+    /// Refuses `subject`, such as an option, if the head gives only its argmax.
+    func requireLogits(for subject: String) throws {
+        let outputs = try (plans["decode"]?.calls ?? []).flatMap { try function($0).outputs }
+        guard outputs.contains(where: { $0.role == .argmaxValue }) else { return }
+        throw CoreMillError.unsupported(
+            "\(subject) needs logits, but this bundle's head gives only their argmax, so it can only generate "
+                + "greedily. Use a bundle with a whole head, as `coremill convert` makes.")
     }
 
     func plan(named name: String) throws -> Plan {

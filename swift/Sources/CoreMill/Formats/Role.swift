@@ -19,6 +19,8 @@ enum Role: Hashable, Sendable {
     case newRows(key: String)
     case newColumns(key: String)
     case logits(first: Int)
+    case argmaxIndex(firsts: [Int])
+    case argmaxValue
     case given(key: String)
     case result(key: String)
     case speaker
@@ -65,6 +67,8 @@ extension Role: Decodable {
         case "new_rows": self = .newRows(key: try field("key"))
         case "new_columns": self = .newColumns(key: try field("key"))
         case "logits": self = .logits(first: try field("first"))
+        case "argmax_index": self = .argmaxIndex(firsts: try field("firsts"))
+        case "argmax_value": self = .argmaxValue
         case "given": self = .given(key: try field("key"))
         case "result": self = .result(key: try field("key"))
         case "speaker":

@@ -9,8 +9,11 @@ struct BundleFolder {
     init(_ url: URL) throws {
         let file = url.appendingPathComponent(Manifest.fileName)
         guard url.isFileURL, let json = try? Data(contentsOf: file) else {
-            throw CoreMillError.invalidInput(
-                "\(url.path) has no \(Manifest.fileName), so it is not a bundle. Make one with `coremill convert`.")
+            let cure =
+                url.appendingPathComponent("meta.yaml").exists
+                ? "For one in ANEMLL's format, `coremill upgrade` adds that file."
+                : "Make one with `coremill convert`."
+            throw CoreMillError.invalidInput("\(url.path) has no \(Manifest.fileName), so it is not a bundle. \(cure)")
         }
         (self.url, manifest) = (url, try Manifest(json: json, origin: file.path))
     }

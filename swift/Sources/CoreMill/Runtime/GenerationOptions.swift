@@ -91,6 +91,17 @@ public struct GenerationOptions: Sendable {
         return merged
     }
 
+    /// The name of the first option that reads the logits, or may choose another token than the best.
+    var needingLogits: String? {
+        let uses: [(name: String, isSet: Bool)] = [
+            ("temperature", temperature > 0 && topK != 1), ("repetitionPenalty", repetitionPenalty != 1),
+            ("presencePenalty", presencePenalty != 0), ("frequencyPenalty", frequencyPenalty != 0),
+            ("logitBias", !logitBias.isEmpty), ("logitProcessors", !logitProcessors.isEmpty),
+            ("logprobs", logprobs != nil),
+        ]
+        return uses.first { $0.isSet }?.name
+    }
+
     func check(vocabulary: Int) throws {
         let ids = 0..<vocabulary
         let rules: [(holds: Bool, String)] = [

@@ -5,6 +5,34 @@ import Foundation
 final class HostState {
     var arrays: [String: Tensor] = [:]
     var states: [[Manifest.State]: MLState] = [:]
+
+    /// Copies of what cannot be rewound: arrays of the host's, and rings that are in Core ML states.
+    struct Snapshot {
+        var arrays: [String: Tensor] = [:]
+        var rings: [[Manifest.State]: [String: Tensor]] = [:]
+    }
+
+    /// Copies the arrays and states that `keys` name.
+    func snapshot(of keys: Set<String>) throws -> Snapshot {
+        var saved = Snapshot(arrays: try arrays.filter { keys.contains($0.key) }.mapValues { try $0.copy(into: nil) })
+        for (declared, state) in states {
+            for name in declared.map(\.name) where keys.contains(name) {
+                let ring = try state.withMultiArray(for: name) { try Tensor($0).copy(into: nil) }
+                saved.rings[declared, default: [:]][name] = ring
+            }
+        }
+        return saved
+    }
+
+    /// Puts back what `keys` name. With no snapshot, an array starts anew, and the mask hides a state's old keys.
+    func restore(_ keys: Set<String>, from saved: Snapshot?) throws {
+        for key in keys { arrays[key] = try saved?.arrays[key]?.copy(into: arrays[key]) }
+        for (declared, rings) in saved?.rings ?? [:] {
+            for (name, ring) in rings where keys.contains(name) {
+                try states[declared]?.withMultiArray(for: name) { try Tensor($0).assign(ring) }
+            }
+        }
+    }
 }
 
 /// A step's `result` outputs, by key. It may cross threads if the plan does not reuse its output arrays.
@@ -78,8 +106,9 @@ final class Plan {
         }
     }
 
-    /// Returns whether there are logits, and checks that their pieces make up the vocabulary.
+    /// Returns whether there are logits or their argmax, and checks that the pieces make up the vocabulary.
     private static func checkLogits(of outputs: [Manifest.Port], vocabulary: Int) throws -> Bool {
+        if outputs.contains(where: { if case .argmaxIndex = $0.role { true } else { false } }) { return true }
         let pieces = outputs.compactMap { port in
             if case .logits(let first) = port.role { (first: first, count: port.shape.last ?? 0) } else { nil }
         }
@@ -122,6 +151,9 @@ final class Plan {
                 }
             }
         }
+        for case (.argmaxIndex(let firsts), let indices) in passed where !logits.isEmpty {
+            try spread(passed[.argmaxValue]?.floats ?? [], at: indices.floats, from: firsts, over: &logits)
+        }
         for case (.newRows(let key), let rows) in passed {
             if let cache = state.arrays[key] { try append(rows, to: cache, named: key, at: step) }
         }
@@ -129,6 +161,19 @@ final class Plan {
             if let cache = state.arrays[key] { try append(columns: columns, to: cache, named: key, at: step) }
         }
         return results
+    }
+
+    /// Gives the best id of each piece its logit, and every other id one below any in fp16. So a greedy choice holds.
+    private func spread(_ values: [Float], at indices: [Float], from firsts: [Int], over logits: inout [Float]) throws {
+        guard values.count == firsts.count, indices.count == firsts.count else { throw misfit("The argmax") }
+        logits.withUnsafeMutableBufferPointer { $0.update(repeating: -1e9) }
+        for (piece, first) in firsts.enumerated() {
+            let end = min(firsts.dropFirst(piece + 1).first ?? .max, logits.count)
+            guard (0..<max(end, 0)).contains(first), let index = Int(exactly: indices[piece]),
+                (0..<end - first).contains(index)
+            else { throw CoreMillError.damagedBundle("The argmax of piece \(piece) of the head is outside it.") }
+            logits[first + index] = values[piece]
+        }
     }
 
     private func misfit(_ name: String) -> CoreMillError {

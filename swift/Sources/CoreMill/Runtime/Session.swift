@@ -13,7 +13,7 @@ final class Session: @unchecked Sendable {
     var conditioning = Conditioning()
     private var state = HostState()
     /// Copies of the state, by length. Masks hide stale keys, but a recurrent state or a wrapped ring needs a copy.
-    private var snapshots: [Int: [String: Tensor]] = [:]
+    private var snapshots: [Int: HostState.Snapshot] = [:]
     private var step: LadderStep?
 
     func context(on runner: isolated Runner) -> Int { runner.ladder.last ?? 0 }
@@ -61,9 +61,7 @@ final class Session: @unchecked Sendable {
             snapshots = snapshots.filter { wanted.contains($0.key) }
             for length in wanted where snapshots[length] == nil {
                 try await prefill(prompt[ids.count..<length], on: runner)
-                snapshots[length] = try state.arrays.filter { copied.contains($0.key) }.mapValues {
-                    try $0.copy(into: nil)
-                }
+                snapshots[length] = try state.snapshot(of: copied)
             }
         }
         try await prefill(prompt[ids.count..<prompt.count - 1], on: runner)
@@ -99,7 +97,8 @@ final class Session: @unchecked Sendable {
     private func block(for waiting: Int, on runner: isolated Runner) throws -> Plan? {
         let blocks = runner.manifest.plans(of: "prefill")
         guard let (plan, context) = blocks.first(where: { ids.count + min(waiting, $0.plan.tokens) <= $0.context }),
-            ids.count + plan.tokens <= context, plan.wholePrompt != true || ids.isEmpty && waiting >= plan.tokens
+            ids.count + plan.tokens <= context, plan.wholePrompt != true || ids.isEmpty && waiting >= plan.tokens,
+            plan.fullBlocks != true || waiting >= plan.tokens
         else { return nil }
         return try step(holding: context, on: runner).prefill
     }
@@ -144,7 +143,7 @@ final class Session: @unchecked Sendable {
         guard length < ids.count else { return }
         snapshots = snapshots.filter { $0.key <= length }
         let latest = snapshots.keys.max() ?? 0
-        for key in keys { state.arrays[key] = try snapshots[latest]?[key]?.copy(into: state.arrays[key]) }
+        try state.restore(keys, from: snapshots[latest])
         ids.removeSubrange((keys.isEmpty ? length : latest)...)
     }
 }

@@ -9,6 +9,7 @@ from coremill.formats.tensors import Array
 from coremill.pipelines.text.run.logprobs import Logprob, logprob_of
 from coremill.pipelines.text.run.reading import ReplyReader, ToolCall
 from coremill.runtime.detokenizer import Detokenizer
+from coremill.runtime.runner import UNKNOWN_LOGIT
 from coremill.runtime.sampling import Sampler
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens
@@ -90,6 +91,7 @@ class TextStream:
     ) -> None:
         runner = session.runner
         self._max_tokens = check_int("max_tokens", max_tokens, 1)
+        self._manifest = runner.manifest
         self._tokenizer = runner.tokenizer
         self._engine = runner.engine.name
         self._prompt_tokens = len(prompt)
@@ -179,15 +181,18 @@ class TextStream:
     @property
     def first_logits(self) -> Array:
         """The logits from which the first token is chosen."""
+        self._manifest.require_logits("Ranking the first token's candidates")
         return self._first_logits
 
     def candidate(self, id: int) -> Candidate:
         """Return a token id as a candidate for the first token, with its logit."""
+        if self._first_logits[id] == UNKNOWN_LOGIT:
+            self._manifest.require_logits(f"The score of token {id}")
         return Candidate(id, self._tokenizer.text_of(id), float(self._first_logits[id]))
 
     def best_candidates(self, count: int) -> list[Candidate]:
         """Return the `count` most likely first tokens, best first."""
-        return [self.candidate(int(id)) for id in self._sampler.best(self._first_logits, count)]
+        return [self.candidate(int(id)) for id in self._sampler.best(self.first_logits, count)]
 
     def __iter__(self) -> Iterator[str]:
         return self

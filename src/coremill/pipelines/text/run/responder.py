@@ -66,6 +66,15 @@ class Responder:
         has_token = self.runner.tokenizer.has_token
         return GrammarConstraint(branches, has_token, settings.end_ids, after if is_thinking else [])
 
+    def _require_logits(self, settings: ReplySettings) -> None:
+        others = {
+            "logprobs": settings.logprobs is not None,
+            "json_schema": settings.json_schema is not None,
+            "tool_choice": settings.must_call,
+        }
+        for name in (*settings.sampling.needing_logits, *filter(others.get, others)):
+            self.runner.manifest.require_logits(f"`{name}`")
+
     def start(
         self,
         prompt: EncodedPrompt,
@@ -77,6 +86,7 @@ class Responder:
         on_end: Callable[[Generation], None] | None = None,
     ) -> TextStream:
         """Prefill the prompt, and return the reply's stream. Bad input is refused before a KV cache is taken."""
+        self._require_logits(settings)
         dialect, rendered = self._dialect(prompt, settings), prompt.rendered or ""
         check_fit(len(prompt.ids), self.context)
         is_thinking = bool(dialect.thinking and dialect.thinking.is_open_after(rendered))

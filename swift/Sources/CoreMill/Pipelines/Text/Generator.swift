@@ -75,6 +75,7 @@ struct Generator: Sendable {
         scored: (([Float]) throws -> Void)? = nil, emit: @Sendable (String) -> Void = { _ in }
     ) async throws -> Generation {
         try options.check(vocabulary: runner.manifest.vocabulary)
+        if let name = options.needingLogits { try runner.manifest.requireLogits(for: "The option \(name)") }
         try session.check(prompt.ids, on: runner)
         var (parser, detokenizer) = reader(for: prompt, options: options)
         var sampler = Sampler(options, prompt: prompt.ids, tokenless: bundle.tokenless)

@@ -22,6 +22,7 @@ extension ModelBundle {
         to folder: URL, maxTokens: Int, on runner: isolated Runner,
         prepare: @Sendable (Recorder, isolated Runner) throws -> EncodedPrompt
     ) async throws -> Generation {
+        try manifest.requireLogits(for: "A recording")
         let (session, recorder) = (Session(), try Recorder(folder: folder, for: manifest))
         let prompt = try prepare(recorder, runner)
         (recorder.index.promptIDs, session.listener) = (prompt.ids, recorder.add)
