@@ -20,13 +20,13 @@ from coremill.conversion.saving import LaidOut
 from coremill.engines.interpreter.engine import single_threaded_blas
 from coremill.engines.select import portable_interpreter
 from coremill.errors import CoremillError, without_warnings
-from coremill.formats.manifest import Manifest
+from coremill.formats.manifest import Manifest, roles
 from coremill.formats.manifest.recipes import ENCODED
 from coremill.formats.manifest.schema import Loss, SelfTest
 from coremill.formats.mil import DataType
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
-from coremill.runtime.self_test import choose_probe, expecting
+from coremill.runtime.self_test import choose_probe, expecting, probe_tokens
 from coremill.runtime.step import Step, Tokens
 from coremill.utils import progress
 from coremill.utils.threads import in_parallel
@@ -45,13 +45,23 @@ def _logits(head: VocabularyHead, hidden: Array) -> Array:
     )
 
 
+def _probe_tokens(network: Network, saved: SavedWeights, runner: Runner, ids: Sequence[int]) -> Tokens:
+    """Return what `probe_tokens` does, but hold only one of the encoder's weights at a time."""
+    if plan := runner.manifest.encoder_plan:
+        graph = component_graph(network, network.components[0], [{}], saved)
+        if any(
+            roles.Given(name) == port.role
+            for name in graph.inputs[0]
+            for port in runner.manifest.inputs(plan)
+        ):
+            return replace(Tokens.of(ids), given={ENCODED: graph.results()[0]})
+    return probe_tokens(runner, ids)  # no encoder, or the zeros go first to a package that makes its features
+
+
 def _self_test(network: Network, saved: SavedWeights, runner: Runner) -> SelfTest:
     """Return a self-test that expects the logits of the saved weights, computed in fp32 with no KV cache."""
     ids, start = probe = choose_probe(runner)
-    tokens = Tokens.of(ids)
-    if runner.manifest.encoder_plan:
-        encoded = component_graph(network, network.components[0], [{}], saved).results()
-        tokens = replace(tokens, given={ENCODED: encoded[0]})
+    tokens = _probe_tokens(network, saved, runner, ids)
     (hidden,) = decoder_graph(network, [Step(tokens, len(ids))], saved).results()
     head = network.find(VocabularyHead)
     assert head
