@@ -21,18 +21,11 @@ def contents(folder):
 
 
 @pytest.mark.slow
-def test_the_same_input_gives_the_same_bytes(tiny_llama, tiny_bundle, tmp_path):
-    arguments = [
-        "convert",
-        tiny_llama[0],
-        "-o",
-        tmp_path / "again",
-        "--context=96",
-        "--batch=8",
-        "--chunks=2",
-    ]
-    subprocess.run([sys.executable, "-m", "coremill", *arguments], check=True, capture_output=True)
-    assert contents(tmp_path / "again") == contents(tiny_bundle)
+def test_the_same_input_gives_the_same_bytes(tiny_llama, tmp_path):
+    command = [sys.executable, "-m", "coremill", "convert", tiny_llama[0], "-o", tmp_path / "again"]
+    subprocess.run([*command, "--chunks=2"], check=True, capture_output=True)
+    coremill.convert(tiny_llama[0], tmp_path / "first", chunks=2)
+    assert contents(tmp_path / "again") == contents(tmp_path / "first")
 
 
 @pytest.mark.parametrize("can_swap", [True, False])
@@ -80,7 +73,7 @@ KILLED_IN = """
 import importlib, os, signal, sys
 import coremill
 setattr(importlib.import_module(sys.argv[3]), sys.argv[4], lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
-convert_plain(sys.argv[1], sys.argv[2], context=33, force=True)
+coremill.convert(sys.argv[1], sys.argv[2], context=33, force=True)
 """
 
 

@@ -29,6 +29,7 @@ SIX, PICKS = torch.arange(6.0).reshape(2, 3), whole([[2, 0], [1, 1]])
 POOL = {"x": IMAGE, "kernel_sizes": [3, 3], "strides": [2, 2], "pad_type": "custom", "pad": [1, 1, 1, 1]}
 SAMPLING = {"x": IMAGE, "coordinates": GRID, "sampling_mode": "bilinear", "padding_value": 0.0}
 SAMPLING["coordinates_mode"] = "normalized_minus_one_to_one"
+WARP = GRID[:, :, 0].mT / 2
 SAME_IN_TORCH = "abs atan ceil cos cosh erf exp exp2 floor relu round sigmoid sign sin sinh square tan tanh"
 PAIRS = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "real_div": torch.div, "less": torch.lt}
 PAIRS |= {"maximum": torch.maximum, "minimum": torch.minimum, "greater_equal": torch.ge}
@@ -210,6 +211,13 @@ CASES = [
         "resample",
         SAMPLING | {"padding_mode": "reflection", "align_corners": True},
         F.grid_sample(IMAGE, GRID, "bilinear", "reflection", True),
+    ),
+    (
+        "affine",
+        {name: value for name, value in SAMPLING.items() if name != "coordinates"}
+        | {"transform_matrix": WARP.reshape(2, 6), "output_height": 3, "output_width": 5}
+        | {"padding_mode": "constant", "align_corners": True},
+        F.grid_sample(IMAGE, F.affine_grid(WARP, (2, 4, 3, 5), True), align_corners=True),
     ),
     (
         "quantize",

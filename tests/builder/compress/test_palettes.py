@@ -98,7 +98,7 @@ def test_functions_share_one_fit_and_the_bytes_repeat(tiny_llama, tmp_path):
 @pytest.mark.slow
 def test_the_defaults_are_grouped_tables_and_a_wider_head(tiny_llama, tmp_path):
     finished = run("convert", tiny_llama[0], "-o", tmp_path / "bundle", "--lut=4", "--context=32")
-    assert "Add --calibrate" in finished.err
+    assert finished.err.startswith("Calibrating, which should take")
     operations = read_program(tmp_path / "bundle" / "chunk_1.mlpackage").functions["decode"].operations
     tables = [op.inputs["lut"][0].type.shape for op in operations if op.type == "constexpr_lut_to_dense"]
     assert (len(tables), tables[0]) == (21, (6, 1, 1, 1, 16, 1))
@@ -116,7 +116,10 @@ def test_calibration_helps_and_takes_the_users_text(tiny_llama, tmp_path):
     (tmp_path / "sample.txt").write_text(text, "utf-16")
     unseen = "a red hen sits by the old door, and five cows walk up to her now"
     losses, held_out = [], []
-    for name, calibrate in (("plain", []), ("fitted", ["--calibrate", tmp_path / "sample.txt"])):
+    for name, calibrate in (
+        ("plain", ["--no-calibrate"]),
+        ("fitted", ["--calibrate", tmp_path / "sample.txt"]),
+    ):
         assert (
             run("convert", tiny_llama[0], "-o", tmp_path / name, "--lut=3", "--context=64", *calibrate).status
             == 0

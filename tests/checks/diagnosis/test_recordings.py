@@ -27,7 +27,7 @@ VARIANTS = {
     "io": ("llama", {**BLOCKS, "cache": "io"}),
     "anemll": ("llama", {**BLOCKS, "layout": "anemll"}),
     "embeds": ("llama", {"context": 32, "layout": "embeds"}),
-    "window": ("mistral", BLOCKS),
+    "window": ("mistral", {**BLOCKS, "cache": "state"}),
     "recurrent": ("qwen3_5", {**BLOCKS, "patches": 16}),
     "surya": ("qwen3_5", {"layout": "surya"}),
 }

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 
 # The ops of layers 0 and 1 with the default cache, in decode and in prefill. More ops are a slower graph.
 OP_COUNTS = {
-    "gemma3": [83, 81, 90, 88],
+    "gemma3": [67, 67, 74, 74],
     "gemma4": [92, 91, 100, 98],
     "lfm2": [40, 76, 49, 83],
     "llama": [66, 64, 73, 71],

@@ -111,7 +111,7 @@ import shutil, sys
 for name in ("torch", "transformers", "coremltools.libmilstoragepython", "coremltools.libmodelpackage"):
     sys.modules[name] = None
 import coremill
-convert_plain(sys.argv[1], sys.argv[2], context=64)
+coremill.convert(sys.argv[1], sys.argv[2], context=64)
 shutil.rmtree(sys.argv[1])
 print(coremill.load(sys.argv[2], "portable").generate("Hi", max_tokens=3, end_ids=[]).tokens)
 assert "coremltools" not in sys.modules

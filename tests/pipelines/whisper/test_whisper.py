@@ -80,7 +80,9 @@ def test_calibration_attends_over_the_encoders_own_output(whisper, tmp_path, mon
         "decoder_graph",
         lambda network, steps: given.append(steps[-1].tokens.given) or graph(network, steps),
     )
-    summary = convert_plain(whisper[0], tmp_path / "b", bits=6.5, calibrate=[sound], fit_range=True)
+    summary = convert_plain(
+        whisper[0], tmp_path / "b", bits=6.5, calibrate=[sound], tune=True, fit_range=True
+    )
     with torch.no_grad():
         expected = whisper[1].get_encoder()(features_of(whisper[1], clip(1.5))).last_hidden_state[0].numpy()
     assert len(given) == 4  # for ranges, gradients, widths and palettes
