@@ -15,9 +15,11 @@ import torch
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 import coremill
+from tests.pipelines.d1a.test_decide import BAD_PROTOCOL, REQUEST
 from tests.support.chats import CITY, TOOLS, convert_tool_model, image_part, user
 from tests.support.checkpoints import random_ids, reference_logits
 from tests.support.commands import assert_refused, run
+from tests.support.converting import convert_plain
 from tests.support.servers import serving
 from tests.support.vision import noise
 
@@ -95,6 +97,72 @@ def test_a_tool_is_called_and_its_result_taken(client):
     history = [user("Hello"), choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
     later = client.chat.completions.create(model="tools", messages=history, tools=TOOLS, max_tokens=2)
     assert later.usage.prompt_tokens_details.cached_tokens > 200
+
+
+def test_allowed_tools_are_the_only_ones_offered(client):
+    def reply(mode, *names, **more):
+        tools = [{"type": "function", "function": {"name": name}} for name in names]
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+        return client.chat.completions.create(**HELLO, tools=TOOLS, tool_choice=choice, **more)
+
+    for name in ("weather", "now"):
+        calls = reply("required", name, parallel_tool_calls=False).choices[0].message.tool_calls
+        assert [call.function.name for call in calls] == [name]
+    alone = client.chat.completions.create(**HELLO, tools=TOOLS[1:], max_tokens=4)
+    assert reply("auto", "now", max_tokens=4).choices == alone.choices
+    for wrong in (("auto", "absent"), ("none", "now"), ("required",)):
+        with pytest.raises(openai.BadRequestError, match="tool_choice"):
+            reply(*wrong)
+
+
+def test_a_refusal_is_read_as_text_and_a_format_with_no_schema_asks_for_an_object(client):
+    def reply(content="No.", **more):
+        messages = [user("Hello"), {"role": "assistant", "content": content}, user("Why?")]
+        return client.chat.completions.create(model="tools", messages=messages, max_tokens=6, **more).choices
+
+    assert reply([{"type": "refusal", "refusal": "No."}]) == reply()
+    named = reply(response_format={"type": "json_schema", "json_schema": {"name": "any"}})
+    assert named == reply(response_format={"type": "json_object"}) and named[0].message.content[0] == "{"
+
+
+def post(client, path, body):
+    response = send(client, path, body).getresponse()
+    return response.status, json.load(response)
+
+
+def test_closed_questions_are_answered_under_any_name(client, pointer_bundle):
+    expected = coremill.load(pointer_bundle).decide(REQUEST)["answers"]
+    for named in (
+        {},
+        {"model": "bundle"},
+        {"model": "kev-latest"},
+    ):  # the last is that of D1A's Python client
+        status, response = post(client, "/v1/systemone", REQUEST | named)
+        assert (status, response["answers"]) == (200, expected)
+        assert response["model"] == named.get("model", "d1a-latest")
+
+
+def test_a_bad_closed_question_gets_422(client):
+    for body, phrase in [
+        *BAD_PROTOCOL,
+        ("{", "not valid JSON"),
+        ("[]", "object"),
+        (json.dumps(REQUEST).replace("mood", "late"), "'late' twice"),
+        (REQUEST | {"state": "Long. " * 99}, "room for"),
+        (REQUEST | {"model": "tools"}, "cannot answer closed questions"),
+    ]:
+        status, response = post(client, "/v1/systemone", body)
+        assert status == 422 and phrase in response["error"]["message"], response
+    status, response = post(client, "/v1/systemone/media", REQUEST)
+    assert status == 422 and "Photo, voice and video" in response["error"]["message"]
+
+
+@pytest.mark.slow
+def test_among_several_models_for_closed_questions_the_name_chooses(pointer_bundle, d1a, tmp_path):
+    short = convert_plain(d1a.folder, tmp_path / "short", context=40).path
+    with serving(pointer_bundle, short) as (url, _), openai.OpenAI(base_url=url, api_key=KEY) as client:
+        for named, status in (({}, 200), ({"model": "short"}, 422), ({"model": "another"}, 404)):
+            assert post(client, "/v1/systemone", REQUEST | named)[0] == status
 
 
 def test_thinking_has_a_field_of_its_own(client):

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import coremill
 from coremill.media.audio import read_samples
-from tests.pipelines.d1a.test_decide import REQUEST
+from tests.pipelines.d1a.test_decide import BAD_PROTOCOL, REQUEST, conditional_request
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
 from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
@@ -66,6 +66,16 @@ def test_decide(swift, pointer_bundle, tmp_path):
     assert_refused(swift("decide", pointer_bundle, "-", stdin=json.dumps(long)), "context is 160")
     wrong = {"state": "", "questions": {"q": {"type": "choice", "criteria": {}}}}
     assert_refused(swift("decide", pointer_bundle, "-", stdin=json.dumps(wrong)), 'Question "q"')
+
+
+def test_decide_with_conditions(swift, pointer_bundle, tmp_path):
+    request = conditional_request(coremill.load(pointer_bundle, "fp16").decide(REQUEST)["answers"])
+    (file := tmp_path / "request.json").write_text(json.dumps(request))
+    answers = assert_same(swift, "decide", pointer_bundle, file, **EXACTLY)["answers"]
+    assert list(answers) == list(request["questions"])
+    assert all(("skipped" in entry) == name.startswith("no") for name, entry in answers.items())
+    for bad, phrase in BAD_PROTOCOL:
+        assert_refused(swift("decide", pointer_bundle, "-", stdin=json.dumps(bad)), phrase)
 
 
 def test_ocr_on_a_grid(swift, qwen_bundle, surya_bundle, tmp_path):

@@ -60,6 +60,8 @@ def warm_up(service: Service) -> None:
             bundle.generate([0, 0], max_tokens=1)
         with suppress(WrongTaskError):
             bundle.embed("")
+        with suppress(WrongTaskError):
+            bundle.decide({"state": "", "questions": {"": {"type": "score", "criteria": [""]}}})
 
 
 def serve(service: Service, access: Access, listener: socket.socket) -> None:

@@ -97,6 +97,66 @@ def test_a_use_case_chooses_the_temperature(bundle, d1a):
     assert routed["model"] == "mine"
 
 
+def conditional_request(answers):
+    """Its `yes` questions must be asked and its `no` questions skipped, given the answers to `QUESTIONS`."""
+    late, team, mood = answers["late"]["noul"] >= 0.5, answers["team"]["choice"], answers["mood"]["score"]
+    others = [key for key in QUESTIONS["team"]["criteria"] if key != team]
+    conditions = {
+        "yes, after a later one": {"yes, exactly": {}},
+        "yes, all hold": {"late": late, "team": [others[0], team], "mood": {"min": 0, "max": None}},
+        "yes, exactly": {"mood": {"max": mood, "min": mood}},
+        "yes, null": None,
+        "no, noul": {"late": not late},
+        "no, one fails": {"late": late, "team": others},
+        "no, too low": {"mood": {"min": mood + 0.0001, "max": 2}},
+        "no, too high": {"mood": {"max": mood - 0.0001}},
+        "no, after a skipped one": {"no, noul": {}},
+    }
+    questions = {name: QUESTIONS["mood"] | {"ask_if": each} for name, each in conditions.items()}
+    # `QUESTIONS` are packed as before, and so get the same answers to the last digit.
+    first = {"yes, after a later one": None}
+    return {"state": DOCUMENT, "questions": first | QUESTIONS | questions, "ja_dates": False}
+
+
+def test_a_question_is_asked_only_if_its_conditions_hold(bundle):
+    """The rules are those of jonpol01/d1a at 0977619, d1a/core/api.py."""
+    plain = bundle.decide(REQUEST)
+    request = conditional_request(plain["answers"])
+    response = bundle.decide(request)
+    assert list(response["answers"]) == list(request["questions"])
+    for name, entry in response["answers"].items():
+        if name.startswith("no"):
+            assert entry == {"type": "score", "skipped": True, "ask_if": request["questions"][name]["ask_if"]}
+        else:
+            alone = plain["answers"].get(name, plain["answers"]["mood"])
+            assert probabilities(entry) == pytest.approx(probabilities(alone), abs=0.00011)
+    document, mood = 2 + len(DOCUMENT), 2 + len("Mood?") + sum(2 + len(level) for level in TEXTS["mood"][1])
+    assert response["usage"]["input_tokens"] == plain["usage"]["input_tokens"] + 2 * document + 4 * mood
+
+
+def asking_if(conditions):
+    return {"state": "", "questions": QUESTIONS | {"q": {"type": "noul", "ask_if": conditions}}}
+
+
+CYCLE = {"a": {"type": "noul", "ask_if": {"b": True}}, "b": {"type": "noul", "ask_if": {"a": False}}}
+BAD_PROTOCOL = [
+    (asking_if({"absent": True}), "not in this request"),
+    (asking_if({"q": True}), "cycle"),
+    ({"state": "", "questions": CYCLE}, "cycle"),
+    (asking_if({"late": ["true"]}), "true or false"),
+    (asking_if({"team": True}), "of its keys"),
+    (asking_if({"team": []}), "of its keys"),
+    (asking_if({"team": ["post", "shop"]}), "of its keys"),
+    (asking_if({"mood": True}), "min and max"),
+    (asking_if({"mood": {"least": 1}}), "ask_if"),
+    (asking_if({"mood": {"min": "1"}}), "ask_if"),
+    (asking_if(["late"]), "ask_if"),
+    (REQUEST | {"ja_dates": True}, "Japanese dates"),
+    (REQUEST | {"ja_dates": 0}, "ja_dates"),
+    (REQUEST | {"media": {"type": "image", "data": ""}}, "photo, voice and video"),
+]
+
+
 def test_confidences_and_scores():
     choice = answer(Choice(criteria=dict.fromkeys("abc")), np.array([0.2, 0.4, 0.4]))
     assert (choice["choice"], choice["confidence"]) == ("b", 0.1)
@@ -179,6 +239,7 @@ def test_a_long_document_is_refused_or_cut_with_a_note(bundle, pointer_bundle):
         (asking({"type": "noul", "instructions": "?" * 200}), "Shorten the question"),
         (asking(QUESTIONS["late"], "\ud83d"), "surrogate"),
         (asking(QUESTIONS["late"], {1, 2}), "only JSON"),
+        *BAD_PROTOCOL,
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(request_value, phrase, bundle):

@@ -26,12 +26,25 @@ _FIELDS = {"json_schema": "response_format", "template_vars": "chat_template_kwa
 
 
 class _NamedSchema(msgspec.Struct):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | None = None
 
 
 class _ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
+
+
+class _Function(msgspec.Struct):
+    name: str
+
+
+class _NamedTool(msgspec.Struct):
+    function: _Function
+
+
+class _AllowedTools(msgspec.Struct):
+    mode: Literal["auto", "required"]
+    tools: list[_NamedTool]
 
 
 class ChatRequest(TextRequest, kw_only=True):
@@ -53,12 +66,16 @@ class ChatRequest(TextRequest, kw_only=True):
     web_search_options: Any = None
 
 
-def _refuse_paths(messages: list[dict[str, Any]]) -> None:
-    """Refuse parts of the type "image", which in Python may name a file on the server."""
+def _read_parts(messages: list[dict[str, Any]]) -> None:
+    """Turn an assistant's refusals into text. Refuse parts of the type "image", which may name a server's file."""
     for number, message in enumerate(messages):
         content = message.get("content")
         for index, part in enumerate(content if isinstance(content, list) else ()):
-            if isinstance(part, dict) and part.get("type") not in ("text", "image_url"):
+            if not isinstance(part, dict):
+                continue
+            if part.get("type") == "refusal" and message.get("role") == "assistant":
+                part.update(type="text", text=part.pop("refusal", None))
+            if part.get("type") not in ("text", "image_url"):
                 field = f"messages[{number}].content[{index}].type"
                 raise ApiError(400, f'`{field}` must be "text" or "image_url".', field)
 
@@ -70,7 +87,25 @@ def _schema(asked: _ResponseFormat | None) -> dict[str, Any] | None:
         return {"type": "object"}
     if asked.json_schema is None:
         raise ApiError(400, "`response_format` lacks its json_schema.", "response_format.json_schema")
-    return asked.json_schema.schema
+    return {"type": "object"} if asked.json_schema.schema is None else asked.json_schema.schema
+
+
+def _tools(body: ChatRequest) -> dict[str, Any]:
+    """Return the options `tools` and `tool_choice`. With `allowed_tools`, the model is shown only those."""
+    choice = body.tool_choice
+    if not (isinstance(choice, dict) and choice.get("type") == "allowed_tools"):
+        return {"tools": body.tools, "tool_choice": choice}
+    field = "tool_choice.allowed_tools"
+    try:
+        allowed = msgspec.convert(choice.get("allowed_tools"), _AllowedTools)
+        offered = [tool.function.name for tool in msgspec.convert(body.tools or [], list[_NamedTool])]
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"`{field}` needs a mode, and functions of `tools`: {error}.", field) from None
+    names = {tool.function.name for tool in allowed.tools}
+    if unknown := names - {*offered}:
+        raise ApiError(400, f"`{field}` names {min(unknown)[:200]!r}, which is not in `tools`.", field)
+    kept = [tool for tool, name in zip(body.tools or [], offered, strict=True) if name in names]
+    return {"tools": kept or None, "tool_choice": allowed.mode}
 
 
 def _options(body: ChatRequest) -> dict[str, Any]:
@@ -81,8 +116,7 @@ def _options(body: ChatRequest) -> dict[str, Any]:
         "max_tokens": body.max_completion_tokens or body.max_tokens,
         "logprobs": (body.top_logprobs or 0) if body.logprobs else None,
         "json_schema": _schema(body.response_format),
-        "tools": body.tools,
-        "tool_choice": body.tool_choice,
+        **_tools(body),
         "template_vars": thinking | (body.chat_template_kwargs or {}),
     }
 
@@ -144,7 +178,7 @@ def _chunks(body: ChatRequest, bundle: Bundle, client: Client) -> Iterator[dict[
 
 def _answer(body: ChatRequest, bundle: Bundle, client: Client) -> Result:
     body.refuse("functions", "audio", "web_search_options")
-    _refuse_paths(body.messages)
+    _read_parts(body.messages)
     longest = min(body.max_completion_tokens or body.max_tokens or bundle.context, bundle.context)
     check_answer_size((body.n or 1) * longest, _options(body)["logprobs"], "top_logprobs")
     if body.stream:

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -11,9 +12,11 @@ from coremill import Bundle
 from coremill.errors import CoremillError
 from coremill.formats.tensors import Array
 from coremill.pipelines.d1a.recipe import DecideRecipe
+from coremill.pipelines.d1a.run.conditions import in_rounds, is_due, skipped
 from coremill.pipelines.d1a.run.encoding import Packed, RequestPacker
-from coremill.pipelines.d1a.run.request import Choice, Question, YesNo, read_request
+from coremill.pipelines.d1a.run.request import Choice, Question, Request, YesNo, read_request
 from coremill.runtime.runner import Runner
+from coremill.utils import progress
 
 
 def _rounded(value: SupportsFloat) -> float:
@@ -73,7 +76,7 @@ class Decider(Bundle):
         recipe, context = self.recipe, self._runner.manifest.context
         temperature = recipe.use_case_temperatures.get(use_case or "", recipe.temperature)
         results = []
-        for row in packed.passes(context, recipe.max_questions):
+        for row in progress.track("Deciding", list(packed.passes(context, recipe.max_questions))):
             logits = self._runner.run("decide", row.step(context, recipe)).result("logits")
             for branch, scores in zip(row.branches, logits.astype(np.float64), strict=False):
                 real = scores[: len(branch.option_ends)]
@@ -81,6 +84,26 @@ class Decider(Bundle):
                     weights = np.exp((real - real.max()) / temperature)
                 results.append(weights / weights.sum())
         return results
+
+    def _answers(self, asked: Request, packed: Packed) -> tuple[dict[str, Any], int]:
+        """Ask each question whose conditions hold. Returns all the entries, and the tokens that were read."""
+        questions = asked.questions
+        branches = dict(zip(questions, packed.branches, strict=True))
+        answers: dict[str, Any] = {}
+        tokens = 0
+        for names in in_rounds(questions):
+            if not (due := [name for name in names if is_due(questions[name], answers)]):
+                continue
+            part = replace(packed, branches=[branches[name] for name in due])
+            tokens += len(part.ids)
+            for name, probabilities in zip(due, self.probabilities(part, asked.use_case), strict=True):
+                if not np.isfinite(probabilities).all():
+                    raise CoremillError(
+                        f"{self._runner.folder} gave scores that are not finite. Run `verify()` to find the op, "
+                        'or convert again with `precision="fp32"`.'
+                    )
+                answers[name] = answer(questions[name], probabilities)
+        return {name: answers.get(name) or skipped(each) for name, each in questions.items()}, tokens
 
     def decide(self, request: dict[str, Any], *, truncate: bool = False) -> dict[str, Any]:
         """Answer a request's questions, in as many passes as they need. docs/decide.md has both shapes.
@@ -91,21 +114,12 @@ class Decider(Bundle):
         started = time.perf_counter()
         asked = read_request(request)
         packed = self.packer.encode(asked, truncate)
-        results = self.probabilities(packed, asked.use_case)
-        if not all(np.isfinite(probabilities).all() for probabilities in results):
-            raise CoremillError(
-                f"{self._runner.folder} gave scores that are not finite. Run `verify()` to find the op, "
-                'or convert again with `precision="fp32"`.'
-            )
-        answers = {
-            name: answer(question, probabilities)
-            for (name, question), probabilities in zip(asked.questions.items(), results, strict=True)
-        }
+        answers, read = self._answers(asked, packed)
         written = len(self._tokenizer.encode(json.dumps(answers)))
         response = {
             "model": self.recipe.default_model if asked.model is None else asked.model,
             "answers": answers,
-            "usage": {"input_tokens": len(packed.ids), "output_tokens": written},
+            "usage": {"input_tokens": read, "output_tokens": written},
             "latency_ms": round(1000 * (time.perf_counter() - started), 1),
         }
         if packed.dropped:

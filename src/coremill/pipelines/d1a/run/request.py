@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from coremill.errors import ContextFullError, CoremillError
+from coremill.errors import ContextFullError, CoremillError, UnsupportedError
 from coremill.utils.files import parse_json
 
 MOST_OPTIONS = 255
@@ -35,8 +35,24 @@ def _option(name: str, description: Any) -> str:
     return name if description in (None, "") else f"{name}: {render(description)}"
 
 
+class ScoreRange(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Inclusive bounds on a score."""
+
+    min: float | None = None
+    max: float | None = None
+
+
+Condition = bool | list[str] | ScoreRange  # on a noul, a choice or a score
+
+
 class _Question(msgspec.Struct, tag_field="type", forbid_unknown_fields=True, kw_only=True):
     instructions: Any = None
+    ask_if: dict[str, Condition] | None = None
+
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        """What the answers to other questions must be for this one to be asked, by their names."""
+        return self.ask_if or {}
 
 
 class YesNo(_Question, tag="noul"):
@@ -81,6 +97,8 @@ class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
     questions: Annotated[dict[str, Any], msgspec.Meta(min_length=1)]
     model: str | msgspec.UnsetType = msgspec.UNSET
     use_case: str | None = None
+    ja_dates: bool | None = None
+    media: Any = None
 
 
 @dataclass(frozen=True)
@@ -118,11 +136,21 @@ def _as_json(value: Any) -> Any:
 
 def read_request(value: Any) -> Request:
     """Check a request's shape, and return it as a `Request`."""
-    form = "A request is an object with state and questions, and may have model and use_case."
+    form = "A request is an object with state and questions, and may have model, use_case and ja_dates."
     envelope: _Envelope = _checked(_as_json(value), _Envelope, "The request", form)
+    if envelope.ja_dates:
+        raise UnsupportedError(
+            "The request sets ja_dates, and coremill does not rewrite Japanese dates. Write them as "
+            "August 8, 2026 in the state, and leave ja_dates out."
+        )
+    if envelope.media is not None:
+        raise UnsupportedError(
+            "The request has media, and photo, voice and video are not supported. Give text."
+        )
     form = (
         "A question has a type, instructions and criteria: for noul, descriptions of true and false; "
-        f"for choice, an object of 1 to {MOST_OPTIONS} options; for score, a list of as many levels."
+        f"for choice, an object of 1 to {MOST_OPTIONS} options; for score, a list of as many levels. "
+        "It may have ask_if: an object from another question's name to a condition."
     )
     questions = {
         name: _checked(question, Question, f"Question {name!r}", form)

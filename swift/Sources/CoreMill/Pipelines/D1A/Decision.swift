@@ -15,7 +15,7 @@ public struct Decision: Sendable {
         public var choice: String { options[best] }
     }
 
-    /// The answers, by the questions' names.
+    /// The answers, by the questions' names. A question that its `ask_if` skipped has none.
     public let answers: [String: Answer]
     /// How many tokens were cut from the end of the document. Only its first 32,768 or so are counted.
     public let droppedTokens: Int
@@ -39,8 +39,50 @@ extension ModelBundle {
         let packed = try PackedQuestions(request, recipe, tokenizer, length: length, truncating: truncating)
         let temperature = recipe.useCaseTemperatures[request.useCase ?? ""] ?? recipe.temperature
 
+        let conditions = try Conditions(request.questions)
+        var (answers, entries, read) = ([String: Decision.Answer](), [Int: JSONValue](), 0)
+        for round in conditions.rounds {
+            let due = round.filter { conditions.isDue($0, given: entries) }
+            guard !due.isEmpty else { continue }
+            let branches = due.map { packed.branches[$0] }
+            read += packed.count(with: branches)
+            for (index, found) in zip(due, try await probabilities(of: branches, in: packed, recipe, at: temperature)) {
+                let question = request.questions[index]
+                let answer = Decision.Answer(options: question.options.map(\.key), probabilities: found)
+                (answers[question.name], entries[index]) = (answer, answer.json(for: question))
+            }
+        }
+        let written = JSONValue.object(
+            request.questions.enumerated().map { ($1.name, entries[$0] ?? conditions.skipped($0)) })
+        // The count is that of the JSON in ASCII.
+        let ascii = written.description.utf16.map {
+            $0 < 127 ? String(UnicodeScalar(UInt8($0))) : String(format: "\\u%04x", $0)
+        }
+        var response: [(key: String, value: JSONValue)] = [
+            ("model", .string(request.model ?? recipe.defaultModel)), ("answers", written),
+            (
+                "usage",
+                [
+                    "input_tokens": .integer(read),
+                    "output_tokens": .integer(try tokenizer.encode(ascii.joined()).count),
+                ]
+            ),
+            ("latency_ms", .number(((.now - started) / .microseconds(100)).rounded() / 10)),
+        ]
+        if packed.dropped > 0 {
+            let atLeast = packed.droppedMore ? "at least " : ""
+            let note = "The document was cut to fit: \(atLeast)its last \(packed.dropped) tokens were not read."
+            response += [("state_truncated", true), ("note", .string(note))]
+        }
+        return Decision(answers: answers, droppedTokens: packed.dropped, json: .object(response))
+    }
+
+    /// Runs questions, and returns each one's probabilities over its own options.
+    private func probabilities(
+        of branches: [PackedQuestions.Branch], in packed: PackedQuestions, _ recipe: D1ARecipe, at temperature: Double
+    ) async throws -> [[Double]] {
         var found: [[Double]] = []
-        for row in packed.rows {
+        for row in packed.rows(of: branches) {
             let (ids, conditioning) = try packed.inputs(for: row)
             let logits = try await runner.perform {
                 try $0.run("decide", ids: ids, conditioning).floats("logits", count: row.count * recipe.maxOptions)
@@ -52,34 +94,7 @@ extension ModelBundle {
             }
         }
         guard found.joined().allSatisfy(\.isFinite) else { throw CoreMillError.overflow(in: "model") }
-
-        let answers = zip(request.questions, found).map { question, probabilities in
-            (question, Decision.Answer(options: question.options.map(\.key), probabilities: probabilities))
-        }
-        let written = JSONValue.object(answers.map { ($0.name, $1.json(for: $0)) })
-        // The count is that of the JSON in ASCII.
-        let ascii = written.description.utf16.map {
-            $0 < 127 ? String(UnicodeScalar(UInt8($0))) : String(format: "\\u%04x", $0)
-        }
-        var response: [(key: String, value: JSONValue)] = [
-            ("model", .string(request.model ?? recipe.defaultModel)), ("answers", written),
-            (
-                "usage",
-                [
-                    "input_tokens": .integer(packed.count),
-                    "output_tokens": .integer(try tokenizer.encode(ascii.joined()).count),
-                ]
-            ),
-            ("latency_ms", .number(((.now - started) / .microseconds(100)).rounded() / 10)),
-        ]
-        if packed.dropped > 0 {
-            let atLeast = packed.droppedMore ? "at least " : ""
-            let note = "The document was cut to fit: \(atLeast)its last \(packed.dropped) tokens were not read."
-            response += [("state_truncated", true), ("note", .string(note))]
-        }
-        return Decision(
-            answers: Dictionary(answers.map { ($0.name, $1) }) { $1 }, droppedTokens: packed.dropped,
-            json: .object(response))
+        return found
     }
 }
 

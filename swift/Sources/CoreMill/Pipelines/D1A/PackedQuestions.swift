@@ -6,8 +6,8 @@ struct PackedQuestions: Sendable {
         var optionEnds: [Int] = []
     }
 
-    /// The questions in order, in as few rows as hold them.
-    private(set) var rows: [[Branch]] = []
+    /// The questions, in the request's order.
+    let branches: [Branch]
     /// How many tokens were cut from the end of the document.
     let dropped: Int
     /// Whether the document was too long to count, so that more than `dropped` may have gone.
@@ -15,8 +15,6 @@ struct PackedQuestions: Sendable {
     private let state: [Int]
     private let recipe: D1ARecipe
     private let length: Int
-
-    var count: Int { rows.joined().reduce(state.count) { $0 + $1.ids.count } }
 
     init(
         _ request: DecideRequest, _ recipe: D1ARecipe, _ tokenizer: any TextTokenizer, length: Int, truncating: Bool
@@ -31,7 +29,7 @@ struct PackedQuestions: Sendable {
         let counted = max(1 << 15, 2 * length)
         func encode(_ text: String) throws -> [Int] { try recipe.encode(text, with: tokenizer, upTo: counted) }
 
-        let branches = try request.questions.map { question in
+        branches = try request.questions.map { question in
             guard question.options.count <= recipe.maxOptions else {
                 throw CoreMillError.invalidInput(
                     "Question \"\(question.name)\" has \(question.options.count) options, and this bundle takes "
@@ -57,15 +55,22 @@ struct PackedQuestions: Sendable {
         (state, dropped) = (opening + document.prefix(room), max(0, document.count - room))
         droppedMore = document.count == counted
         (self.recipe, self.length) = (recipe, length)
-        for branch in branches {
-            if let row = rows.last, row.count < recipe.maxQuestions,
-                row.reduce(state.count + branch.ids.count, { $0 + $1.ids.count }) <= length
-            {
+    }
+
+    /// Returns the tokens of the document and these questions.
+    func count(with asked: [Branch]) -> Int { asked.reduce(state.count) { $0 + $1.ids.count } }
+
+    /// Puts questions, in order, in as few rows as hold them.
+    func rows(of asked: [Branch]) -> [[Branch]] {
+        var rows: [[Branch]] = []
+        for branch in asked {
+            if let row = rows.last, row.count < recipe.maxQuestions, count(with: row + [branch]) <= length {
                 rows[rows.count - 1].append(branch)
             } else {
                 rows.append([branch])
             }
         }
+        return rows
     }
 
     func inputs(for row: [Branch]) throws -> ([Int], Conditioning) {

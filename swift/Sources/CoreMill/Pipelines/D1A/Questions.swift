@@ -11,6 +11,8 @@ struct DecideRequest {
         let instructions: String
         /// What a response calls each option, and what the model reads for it.
         let options: [(key: String, text: String)]
+        /// Its `ask_if`, unchecked: a condition for each of some other questions, by name.
+        let askIf: [(key: String, value: JSONValue)]
     }
 
     let document: String
@@ -23,12 +25,23 @@ struct DecideRequest {
             throw CoreMillError.invalidInput("The request is over the limit of 16,000,000 characters.")
         }
         let (model, useCase) = (json["model"], json["use_case"] ?? .null)
-        guard json.hasOnly(["state", "questions", "model", "use_case"]), let state = json["state"],
+        let datesInJapanese = json["ja_dates"] ?? .null
+        guard json.hasOnly(["state", "questions", "model", "use_case", "ja_dates", "media"]), let state = json["state"],
             let questions = json["questions"]?.members, !questions.isEmpty, model == nil || model?.stringValue != nil,
-            useCase == .null || useCase.stringValue != nil
+            useCase == .null || useCase.stringValue != nil, [.null, true, false].contains(datesInJapanese)
         else {
             throw CoreMillError.invalidInput(
-                "The request is not valid. It is an object with state and questions, and may have model and use_case.")
+                "The request is not valid. It is an object with state and questions, and may have model, use_case "
+                    + "and ja_dates.")
+        }
+        guard datesInJapanese != true else {
+            throw CoreMillError.unsupported(
+                "The request sets ja_dates, and CoreMill does not rewrite Japanese dates. Write them as "
+                    + "August 8, 2026 in the state, and leave ja_dates out.")
+        }
+        guard json["media"] ?? .null == .null else {
+            throw CoreMillError.unsupported(
+                "The request has media, and photo, voice and video are not supported. Give text.")
         }
         (document, self.questions) = (state.rendered(), try questions.map(Question.init))
         (self.model, self.useCase) = (model?.stringValue, useCase.stringValue?.trimmed)
@@ -50,18 +63,23 @@ extension DecideRequest.Question {
         case (.score, .array(let levels)): options = levels.enumerated().map { (String($0), $1.rendered()) }
         default: break
         }
-        guard let kind, json.hasOnly(["type", "instructions", "criteria"]), (1...255).contains(options.count) else {
+        let askIf = json["ask_if"] ?? .null
+        guard let kind, json.hasOnly(["type", "instructions", "criteria", "ask_if"]), (1...255).contains(options.count),
+            askIf == .null || askIf.members != nil
+        else {
             throw CoreMillError.invalidInput(
                 "Question \"\(name)\" is not valid. A question has a type, instructions and criteria: for noul, "
                     + "descriptions of true and false; for choice, an object of 1 to 255 options; for score, a list "
-                    + "of as many levels.")
+                    + "of as many levels. It may have ask_if: an object from another question's name to a condition.")
         }
-        self.init(name: name, kind: kind, instructions: json["instructions"]?.rendered() ?? "", options: options)
+        self.init(
+            name: name, kind: kind, instructions: json["instructions"]?.rendered() ?? "", options: options,
+            askIf: askIf.members ?? [])
     }
 }
 
 extension JSONValue {
-    fileprivate func hasOnly(_ keys: Set<String>) -> Bool { members?.allSatisfy { keys.contains($0.key) } ?? false }
+    func hasOnly(_ keys: Set<String>) -> Bool { members?.allSatisfy { keys.contains($0.key) } ?? false }
 
     /// Refuses repeated keys and deep nesting, and returns the length of the JSON text before escaping.
     fileprivate func checkedLength(depth: Int = 0) throws -> Int {
