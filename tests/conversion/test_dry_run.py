@@ -1,5 +1,3 @@
-from urllib.parse import urlsplit
-
 import pytest
 
 import coremill
@@ -7,7 +5,7 @@ from coremill.formats.tensors.safetensors_file import OpenFile
 from tests.support.checkpoints import edit_json
 from tests.support.commands import run
 from tests.support.converting import convert_plain
-from tests.utils.test_hub import Hub, hub  # noqa: F401
+from tests.utils.test_hub import RangedHub, hub  # noqa: F401
 
 
 def test_a_dry_run_foresees_the_bundle_and_reads_no_weight(llama_folder, tmp_path, monkeypatch):
@@ -23,14 +21,6 @@ def test_a_dry_run_foresees_the_bundle_and_reads_no_weight(llama_folder, tmp_pat
     assert max(offsets) == 8  # where the header starts
     assert "layers 0-1" in run("convert", llama_folder, "-o", tmp_path / "dry", "--chunks=2", "--dry-run").out
     assert not (tmp_path / "dry").exists()
-
-
-class RangedHub(Hub):
-    def do_GET(self):
-        if not (wanted := self.headers.get("Range")):
-            return super().do_GET()
-        first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-        self.answer(206, self.server.files[urlsplit(self.path).path.split("/", 5)[5]][first : last + 1])
 
 
 @pytest.mark.slow

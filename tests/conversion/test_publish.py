@@ -30,6 +30,7 @@ def python(hub, tmp_path):
             "HF_TOKEN": token,
             "HF_HOME": str(tmp_path / "home"),
             "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         }
         kept = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         return subprocess.run(
@@ -72,6 +73,63 @@ def test_what_is_published_names_no_local_path_and_loads_by_revision_and_subfold
     assert run("doctor", snapshot, "--json").json[
         "passed"
     ]  # the hashes are those of the files as they were sent
+
+
+@pytest.mark.slow
+def test_publishing_again_deletes_what_only_the_earlier_bundle_had_and_loading_takes_one_bundle(
+    hub, python, bundle, tiny_bundle
+):
+    publish = "-m", "coremill", "publish", "--no-measure"
+    for place in ((), ("--subfolder", "two")):
+        assert python(*publish, tiny_bundle, "owner/name", *place).returncode == 0
+    before = [*hub.commits.values()][-1]
+    before["demo.ipynb"] = b"Mine"
+    done = json.loads(python(*publish, bundle, "owner/name", "--json").stdout)
+    after = [*hub.commits.values()][-1]
+    assert len(hub.commits) == 3 and "chunk_2.mlpackage/Manifest.json" in done["deleted"]
+    assert after.keys() == {
+        *done["files"],
+        "demo.ipynb",
+        *(name for name in before if name.startswith("two/")),
+    }
+    assert set(done["deleted"]) == before.keys() - after.keys()
+
+    hub.fetched.clear()
+    assert python("-c", "import coremill; coremill.load('owner/name')").returncode == 0
+    assert set(hub.fetched) == done["files"].keys() - {"README.md"}
+
+
+@pytest.mark.slow
+def test_an_anemll_repository_is_listed_once_and_only_one_form_is_fetched(hub, python, published):
+    files = {path.relative_to(published).as_posix(): path for path in published.rglob("*") if path.is_file()}
+    zips = {f"{package.name}.zip": b"Unwanted" for package in published.glob("*.mlpackage")}
+    hub.commits["1" * 40] = {name: path.read_bytes() for name, path in files.items()} | zips
+    script = "import coremill; print(coremill.load('owner/name').logits([5]).argmax())"
+    loaded = python("-c", script)
+    assert (loaded.stdout, loaded.stderr) == (f"{coremill.load(published).logits([5]).argmax()}\n", "")
+    assert len(hub.listings) <= 3 and not zips.keys() & set(hub.fetched)
+    offline = python("-c", f"import os; os.environ['HF_HUB_OFFLINE'] = '1'; {script}")
+    assert (offline.stdout, offline.stderr) == (loaded.stdout, "")
+
+
+@pytest.mark.parametrize(
+    ("link", "expected"),
+    [
+        ("https://maker.test/terms", "https://maker.test/terms"),
+        ("LICENSE", "LICENSE"),
+        ("legal/terms.pdf", "https://huggingface.co/maker/model/blob/main/legal/terms.pdf"),
+    ],
+)
+def test_the_card_says_what_another_licence_is(llama_folder, tmp_path, link, expected):
+    (llama_folder / "LICENSE").write_text("Terms")
+    (llama_folder / "README.md").write_text(
+        f"---\nlicense: other\nlicense_name: own-1.0\nlicense_link: {link}\n---\n"
+    )
+    path = convert_plain(llama_folder, tmp_path / "bundle", context=32).path
+    said = coremill.publish(path, "owner/name", source="maker/model", measure=False, dry_run=True)
+    data = ModelCard(said.card).data
+    assert (data.license, data.license_name, data.license_link) == ("other", "own-1.0", expected)
+    assert data.base_model_relation == "quantized"
 
 
 def test_the_card_has_the_source_the_recipe_and_the_measured_loss(bundle, llama_folder, tmp_path):

@@ -1,11 +1,9 @@
 """Bundles that have a `meta.yaml` and no manifest of ours."""
 
-import fnmatch
 import shutil
 import zipfile
 
 import coremltools as ct
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -275,27 +273,6 @@ def test_a_zip_that_leaves_its_folder_or_explodes_is_refused(
         archive.writestr(entry, bytes(size))
     assert_refused(generate(published), f"{HEAD}.zip", phrase)
     assert not (tmp_path / "cache").exists() and not list(tmp_path.rglob("escaped"))
-
-
-def test_a_hub_id_brings_one_form_of_each_model(published, tiny_llama, tmp_path, monkeypatch):
-    shutil.make_archive(published / HEAD, "zip", published / HEAD)
-    snapshot = tmp_path / "snapshots" / "c0ffee"
-
-    def snapshot_download(hub_id, allow_patterns, **options):
-        assert hub_id == "owner/bundle"
-        for file in filter(lambda path: path.is_file(), published.rglob("*")):
-            if any(
-                fnmatch.fnmatch(name := str(file.relative_to(published)), pattern)
-                for pattern in allow_patterns
-            ):
-                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, snapshot / name)
-        return snapshot
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert_runs("owner/bundle", tiny_llama[1])
-    assert generate("owner/bundle").out == generate(published).out
-    assert not list(snapshot.glob("*.zip"))
 
 
 def damaged(data, pieces):

@@ -64,10 +64,14 @@ class Hub(BaseHTTPRequestHandler):
             )
         elif "/commit/" in self.path:
             files, sha = dict([{}, *hub.commits.values()][-1]), hashlib.sha1(body).hexdigest()
-            for value in (json.loads(line)["value"] for line in body.splitlines()[1:]):
-                files[value["path"]] = (
-                    hub.large[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
-                )
+            for change in map(json.loads, body.splitlines()[1:]):
+                value = change["value"]
+                if change["key"] == "deletedFile":
+                    del files[value["path"]]
+                elif "oid" in value:
+                    files[value["path"]] = hub.large[value["oid"]]
+                else:
+                    files[value["path"]] = base64.b64decode(value["content"])
             hub.commits[sha] = files
             self.answer({"commitOid": sha, "commitUrl": f"{hub.url}/owner/name/commit/{sha}"})
         else:
@@ -78,6 +82,8 @@ class Hub(BaseHTTPRequestHandler):
         kind, revision, name = re.search(r"(?:/(resolve|revision|tree)/(\w+)/?(.*))?$", path).groups()
         sha = next(reversed(commits), "") if revision in (None, "main") else revision
         files = commits.get(sha, {})
+        if path.startswith("/api/models/"):
+            self.server.listings.append(path)
         if kind == "resolve":
             self.server.fetched.append(name)
             self.answer(files[name], **{"ETag": hashlib.sha1(files[name]).hexdigest(), "X-Repo-Commit": sha})
@@ -102,6 +108,7 @@ def imitation_hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.commits, server.large, server.fetched, server.private = {}, {}, [], False
+        server.listings = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()

@@ -28,6 +28,8 @@ class Files(BaseHTTPRequestHandler):
         hub.requests.append(
             SimpleNamespace(name=name, is_hub=is_hub, range=wanted, key=self.headers["Authorization"])
         )
+        if hub.limits.get(name):
+            return self.answer(429, b"Slow down", **hub.limits[name].pop(0))
         if name not in hub.files:
             return self.answer(404, b"Not found")
         if is_hub and name.endswith("weight.bin"):
@@ -45,7 +47,7 @@ def hub(tiny_bundle):
         if path.is_file()
     }
     servers = [ThreadingHTTPServer(("127.0.0.1", 0), Files) for _ in range(2)]
-    hub = SimpleNamespace(files=files, requests=[], cut={}, takes_ranges=True)
+    hub = SimpleNamespace(files=files, requests=[], cut={}, limits={}, takes_ranges=True)
     hub.port, hub.other_port = (server.server_port for server in servers)
     hub.weights = min(name for name in files if name.endswith("weight.bin"))
     for server in servers:
@@ -97,6 +99,15 @@ def test_a_file_with_another_hash_is_refused_and_not_kept(generate, hub, expecte
     assert_refused(generate(), hub.weights, "hash")
     hub.files[hub.weights] = sound
     assert generate().out == expected
+
+
+def test_a_request_is_repeated_a_few_times_when_the_hub_asks_to_wait(generate, hub, expected):
+    for limits in ([{"Retry-After": 0}] * 4, [{"RateLimit": '"resolvers";r=0;t=86400'}]):
+        hub.limits["coremill.json"] = limits
+        assert_refused(generate(), "429", "later")
+        assert not limits
+    hub.limits = {"coremill.json": [{"Retry-After": 1}], hub.weights: [{}, {"Retry-After": 0}]}
+    assert generate().out == expected and not any(hub.limits.values())
 
 
 def test_a_wrong_id_is_named(generate):

@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from urllib.parse import quote
 
 import yaml
 
@@ -86,20 +87,37 @@ def _usage(manifest: Manifest, repo: str, subfolder: str | None) -> str:
     return f"```python\n{python}\n```\n\n```swift\n{swift}\n```"
 
 
+def _licence_link(link: str, manifest: Manifest) -> str | None:
+    """Return a link that holds in the bundle's repository. The source's may be to a file of its own."""
+    source = manifest.source
+    if not link or link.startswith(("https://", "http://")) or link in manifest.files:
+        return link
+    if is_hub_id(source.model):
+        return f"https://huggingface.co/{source.model}/blob/{quote(source.revision or 'main')}/{quote(link)}"
+    return None
+
+
 def model_card(
     manifest: Manifest,
+    terms: Mapping[str, str],
     repo: str,
     subfolder: str | None,
     size: int,
     measured: Evaluation | None,
     text_name: str,
 ) -> str:
-    """Return the README that `publish` uploads, in Markdown with the hub's front matter."""
+    """Return the README that `publish` uploads, in Markdown with the hub's front matter.
+
+    `terms` has the source's `license_name` and `license_link`, if it states them.
+    """
     source = manifest.source
     licences = _one_line(manifest.source.license or "").split(", ")
     front = {
         "license": licences[0] if len(licences) == 1 else licences,
+        "license_name": _one_line(terms.get("license_name", "")),
+        "license_link": _licence_link(_one_line(terms.get("license_link", "")), manifest),
         "base_model": is_hub_id(source.model) and source.model,
+        "base_model_relation": is_hub_id(source.model) and ("finetune" if source.adapter else "quantized"),
         "library_name": "coremill",
         "tags": ["coreml"],
     }
@@ -107,7 +125,7 @@ def model_card(
     name = link if is_hub_id(source.model) else _as_text(source.model)
     facts = {
         "Source": name + (f" at {_as_text(source.revision[:12])}" if source.revision else ""),
-        "Licence": f"{_as_text(source.license)}, as the source's"
+        "Licence": f"{_as_text(terms.get('license_name') or source.license)}, as the source's"
         if source.license
         else "The source's, which names none",
         "Size": f"{size / 1e6:.1f} MB",

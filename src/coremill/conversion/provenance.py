@@ -50,6 +50,15 @@ def declared_license(folder: Path) -> str | None:
     return LOCAL_PATH.sub("", names) or None
 
 
+def licence_terms(card: str) -> dict[str, str]:
+    """Return a card's `license_name` and `license_link`, which say what the licence `other` is."""
+    try:
+        keys = without_local_paths(_licence_keys(card))
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    return {key: keys[key] for key in ("license_name", "license_link") if isinstance(keys.get(key), str)}
+
+
 def copy_legal_files(source: Path, folder: Path, prefix: str = "") -> None:
     """Copy the licence files, and the model card, which is often the only statement of the licence.
 

@@ -16,6 +16,7 @@ from coremill.conversion.provenance import (
     LEGAL_FILE,
     LOCAL_PATH,
     licence_only,
+    licence_terms,
     read_card,
     without_local_paths,
 )
@@ -29,6 +30,7 @@ from coremill.formats.manifest.storage import (
     describe_file,
     described,
     encode_manifest,
+    listed_files,
     read_manifest,
 )
 from coremill.formats.opening import open_bundle
@@ -51,12 +53,14 @@ class Publication:
         url: The address of the commit. None for a dry run.
         card: The model card, in Markdown.
         files: The size in bytes of each file, by its path in the repository.
+        deleted: The paths of an earlier bundle's files that this one lacks. A dry run does not look for them.
     """
 
     repo: str
     url: str | None
     card: str
     files: dict[str, int]
+    deleted: list[str]
 
 
 def _contents(folder: Path, manifest: Manifest) -> dict[str, Path | bytes]:
@@ -145,6 +149,8 @@ def publish(
 ) -> Publication:
     """Upload a bundle and its model card in one commit. The bundle's own folder is not changed.
 
+    If the place holds an earlier bundle, the same commit deletes those of its files that this one lacks.
+
     Args:
         path: The bundle.
         repo: The hub id to upload to. The repository is made if it is new.
@@ -176,10 +182,17 @@ def publish(
     evaluated = shared if manifest.source.model == LOCAL else manifest
     measured = _measured(path, evaluated, text) if measure else None
     text_name = "Python's reference" if text is None else "a text"
-    card = model_card(shared, repo, subfolder, size, measured, text_name)
+    terms = licence_terms(read_card(folder / CARD_NAME))
+    card = model_card(shared, terms, repo, subfolder, size, measured, text_name)
     placed = {prefix + name: content for name, content in (contents | {_CARD: card.encode()}).items()}
-    url = None if dry_run else upload(repo, placed, private)
+
+    def earlier_files(old_manifest: Path) -> list[str]:
+        return [prefix + name for name in listed_files(old_manifest)]
+
+    url, deleted = (
+        (None, []) if dry_run else upload(repo, placed, private, prefix + MANIFEST_NAME, earlier_files)
+    )
     sizes = {
         name: each.stat().st_size if isinstance(each, Path) else len(each) for name, each in placed.items()
     }
-    return Publication(repo, url, card, sizes)
+    return Publication(repo, url, card, sizes, deleted)

@@ -1,5 +1,6 @@
 """Open what a path names: a bundle, or one model alone."""
 
+import glob
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from coremill.formats.coreml.blobs import Absent
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import damaged_files, require_whole_weights, weight_files
-from coremill.formats.manifest.storage import MANIFEST_NAME, read_manifest
+from coremill.formats.manifest.storage import MANIFEST_NAME, listed_files, read_manifest
 from coremill.formats.mil import Program
 from coremill.utils.archives import unpacked_bundle
 from coremill.utils.files import PathLike, user_path
@@ -26,7 +27,8 @@ _MODEL_FILES = ("Manifest.json", "model.mil")
 def _open_own(location: Location) -> tuple[Path, Manifest]:
     folder = location.folder
     cached = set(folder.rglob("*")) if location.hub_id else None
-    location.fetch(["*"])
+    if location.hub_id:  # the repository may hold other bundles. The oldest manifests list no files
+        location.fetch([*map(glob.escape, listed_files(folder / MANIFEST_NAME))] or ["*"])
     manifest = read_manifest(folder)
     fetched = [name for name in weight_files(manifest) if cached is not None and folder / name not in cached]
     if fetched and (damage := damaged_files(folder, manifest, fetched)):

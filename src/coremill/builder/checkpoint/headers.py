@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from coremill.utils.files import inside
-from coremill.utils.hub import Location, asking_hub
+from coremill.utils.hub import Location, ask_hub
 
 
 def _write_header_only(path: Path, tensors: dict[str, Any]) -> None:
@@ -30,13 +30,9 @@ class _HeadersOnly(Location):
     real: Location
 
     def fetch(self, patterns: Sequence[str]) -> None:
-        import huggingface_hub
-
         if all((self.folder / pattern).exists() for pattern in patterns if "*" not in pattern):
             return
-        with asking_hub(self.name, self.revision):
-            listed = huggingface_hub.list_repo_files(str(self.hub_id), revision=self.revision)
-        for name in (path.removeprefix(self.prefix) for path in listed if path.startswith(self.prefix)):
+        for name in self.files_on_hub:
             if any(fnmatchcase(name, pattern) for pattern in patterns):
                 self._stand_in(name, inside(self.folder, name, self.name))
 
@@ -47,10 +43,8 @@ class _HeadersOnly(Location):
         if path.exists():
             return
         if name.endswith(".safetensors"):
-            with asking_hub(self.name, self.revision):
-                found = huggingface_hub.parse_safetensors_file_metadata(
-                    str(self.hub_id), self.prefix + name, revision=self.revision
-                )
+            read = huggingface_hub.parse_safetensors_file_metadata
+            found = ask_hub(read, str(self.hub_id), self.revision, filename=self.prefix + name)
             _write_header_only(path, found.tensors)
         else:  # no other format has a header that can be had alone
             self.real.fetch([name])

@@ -35,6 +35,8 @@ def command(bundle: str, repo: str, text_file: Path | None, as_json: bool, **opt
         say_json(asdict(done))
     elif done.url:
         say(f"Uploaded {len(done.files)} files, {format_bytes(sum(done.files.values()))}: {done.url}")
+        if done.deleted:
+            note(f"Deleted {len(done.deleted)} files that only the earlier bundle had.")
     else:
         say(done.card)
         note(f"Would upload to {repo}:")

@@ -21,11 +21,18 @@ _TEXT_FILES = ("*config.json", "*tokenizer.json", "*special_tokens_map.json", "*
 
 
 def _find_model(location: Location, stems: Stems) -> str:
-    for name in (stem + form for stem in stems for form in _FORMS):
+    """Return the name of one form of a model, which may yet have to be fetched. A repository may hold every form."""
+
+    def is_here(name: str) -> bool:
         path = inside(location.folder, name, location.folder / META_NAME)
-        location.fetch([glob.escape(name), f"{glob.escape(name)}/*"])  # a repository may hold every form
-        if path.is_file() or (path.is_dir() and any(path.iterdir())):
-            return name
+        return path.is_file() or (path.is_dir() and any(path.iterdir()))
+
+    def is_on_hub(name: str) -> bool:
+        return any(f"{path}/".startswith(f"{name}/") for path in location.files_on_hub)
+
+    names = [stem + form for stem in stems for form in _FORMS]
+    if name := next(filter(is_here, names), None) or next(filter(is_on_hub, names), None):
+        return name
     raise CoremillError(
         f"{location.name} has no {' or '.join(stems)} as .mlmodelc, .mlpackage or a .zip of either. "
         "Download the whole bundle, or correct the name."
@@ -44,10 +51,11 @@ def _text_settings(folder: Path, meta: Meta, vocabulary: int) -> TextSettings:
 
 def open_anemll(location: Location, meta: Meta) -> tuple[Path, Manifest]:
     """Return an ANEMLL bundle's folder and manifest. Zipped models are unpacked to a folder in the user's cache."""
-    location.fetch(_TEXT_FILES)
     folder = location.folder
     models = [_find_model(location, stems) for stems in meta.models]
     rotating = [_find_model(location, stems) for stems in meta.rotating]
+    wanted = (glob.escape(name) + inner for name in (*models, *rotating) for inner in ("", "/*"))
+    location.fetch([*_TEXT_FILES, *wanted])
     if archives := [name for name in (*models, *rotating) if name.endswith(".zip")]:
         folder = with_models_unpacked(folder, archives)
     unpacked = ([name.removesuffix(".zip") for name in names] for names in (models, rotating))

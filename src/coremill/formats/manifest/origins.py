@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def without_paths(source: Source) -> Source:
     """Return `source` with `LOCAL` for each checkpoint that did not come from the hub."""
 
     def public(name: str) -> str:
-        return name if not name or is_hub_id(name.partition(":")[0]) else LOCAL
+        return name if not name or is_hub_id(re.split("[@:]", name)[0]) else LOCAL
 
     components = {key: replace(each, model=public(each.model)) for key, each in source.components.items()}
     adapter = source.adapter and public(source.adapter)

@@ -40,6 +40,15 @@ def write_manifest(manifest: Manifest, folder: Path) -> Manifest:
     return whole
 
 
+def listed_files(path: Path) -> list[str]:
+    """Return the files that the manifest at `path` lists, which need not be there. A damaged one lists none."""
+    try:
+        files = read_json_object(path).get("files")
+    except CoremillError:
+        return []
+    return list(files) if isinstance(files, dict) else []
+
+
 def described(folder: Path, manifest: Manifest) -> Manifest:
     """Return the manifest with all that the pipelines work out from the files in `folder`."""
     for describe in all_hooks("describe"):

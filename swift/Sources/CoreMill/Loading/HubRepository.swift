@@ -40,7 +40,8 @@ public struct HubRepository: Sendable {
     /// Brings the copy up to date, and gives its folder.
     ///
     /// Every file is checked against the manifest's hash. After an error or a cancellation, the next call goes on
-    /// from the bytes that arrived. An earlier copy stays whole until all of the new one is here.
+    /// from the bytes that arrived. An earlier copy stays whole until all of the new one is here. When the hub
+    /// asks to wait, a request is tried again up to three times.
     /// - Parameter progress: Gets the share of the bytes that are here, on any thread.
     @discardableResult
     public func download(to storage: URL = .coreMillStorage, progress: @escaping @Sendable (Double) -> Void = { _ in })
@@ -52,6 +53,9 @@ public struct HubRepository: Sendable {
         }
         return try await Self.turns.run { try await fetchAll(into: storage, progress: progress) }
     }
+
+    /// How often a request is repeated when the hub asks to wait, and the most seconds that are waited each time.
+    private static let (retries, longestWait) = (3, 300)
 
     /// Two downloads of one repository would write the same partial files, and a removal would delete them.
     static let turns = TaskQueue()
@@ -130,6 +134,16 @@ public struct HubRepository: Sendable {
         guard let url = URL(string: base + escaped.joined(separator: "/")) else {
             throw CoreMillError.invalidInput("\(endpoint) is not the address of a hub.")
         }
-        try await Transfer(url, token: token, to: file, limit: limit, progress: progress).run()
+        for attempt in 0... {
+            do {
+                return try await Transfer(url, token: token, to: file, limit: limit, progress: progress).run()
+            } catch let refusal as Transfer.RateLimit {
+                let seconds = max(0, refusal.seconds ?? 1 << attempt)
+                guard attempt < Self.retries, seconds <= Self.longestWait else {
+                    throw CoreMillError.download("The hub answered 429 for \(id): too many requests. Try again later.")
+                }
+                try await Task.sleep(for: .seconds(seconds))
+            }
+        }
     }
 }

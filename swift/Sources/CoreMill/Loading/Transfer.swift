@@ -6,6 +6,16 @@ import Foundation
 
 /// One GET that adds to a file, from where an earlier one stopped.
 final class Transfer: NSObject, URLSessionDataDelegate, @unchecked Sendable {
+    /// The hub's answer that there were too many requests, and the seconds to wait if it says.
+    struct RateLimit: Error {
+        let seconds: Int?
+
+        init(_ response: HTTPURLResponse) {
+            let reset = response.value(forHTTPHeaderField: "RateLimit")?.pieces(around: #"\bt=(\d+)"#)[0].groups.last
+            seconds = (response.value(forHTTPHeaderField: "Retry-After") ?? reset).flatMap { Int($0) }
+        }
+    }
+
     private let url: URL
     private let token: String?
     private let destination: URL
@@ -47,6 +57,7 @@ final class Transfer: NSObject, URLSessionDataDelegate, @unchecked Sendable {
             task.cancel()
         }
         try Task.checkCancellation()
+        if let limit = error as? RateLimit { throw limit }
         if let error {
             throw error as? CoreMillError
                 ?? .download("Cannot fetch \(url.absoluteString): \(error.localizedDescription) Try again.")
@@ -58,6 +69,10 @@ final class Transfer: NSObject, URLSessionDataDelegate, @unchecked Sendable {
         newRequest: URLRequest, completionHandler: @escaping @Sendable (URLRequest?) -> Void
     ) {
         completionHandler(newRequest.url.map(request(for:)))
+    }
+
+    private func rateLimit(of task: URLSessionTask) -> RateLimit? {
+        (task.response as? HTTPURLResponse).flatMap { $0.statusCode == 429 ? RateLimit($0) : nil }
     }
 
     /// A server that ignores the range sends the whole file.
@@ -79,7 +94,7 @@ final class Transfer: NSObject, URLSessionDataDelegate, @unchecked Sendable {
     }
 
     func urlSession(_ session: URLSession, dataTask: URLSessionDataTask, didReceive data: Data) {
-        guard failure == nil else { return }
+        guard failure == nil, rateLimit(of: dataTask) == nil else { return }
         do {
             try translating(to: CoreMillError.storage, "Cannot write \(destination.path)") {
                 let file = try open(for: dataTask.response)
@@ -97,6 +112,7 @@ final class Transfer: NSObject, URLSessionDataDelegate, @unchecked Sendable {
     }
 
     func urlSession(_ session: URLSession, task: URLSessionTask, didCompleteWithError error: (any Error)?) {
+        if let limit = rateLimit(of: task) { failure = limit }
         if error == nil && failure == nil {
             do { _ = try open(for: task.response) } catch { failure = error }  // for a reply with no body
         }
