@@ -3,6 +3,7 @@
 import importlib
 import logging
 import platform
+import subprocess
 from typing import Any
 
 from coremill.errors import CoremillError
@@ -20,6 +21,17 @@ def macos_version() -> int:
     """Return the major macOS version, from the kernel's. macOS tells a Python built for an older one it is 10.16."""
     darwin = int(platform.release().partition(".")[0])
     return darwin + 1 if darwin >= _DARWIN_OF_MACOS_26 else darwin - _DARWIN_OF_MACOS_15 + 15
+
+
+def performance_cores() -> int | None:
+    """Return how many of a Mac's cores are its fast ones, or None where that is not known."""
+    if not is_mac():
+        return None
+    try:
+        command = ["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"]
+        return int(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    except (OSError, subprocess.CalledProcessError, ValueError):  # an Intel Mac may lack the key
+        return None
 
 
 def import_coremltools() -> Any:

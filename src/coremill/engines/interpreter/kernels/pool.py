@@ -13,10 +13,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from coremill.engines.apple import performance_cores
 from coremill.engines.interpreter.kernels.jit import WORD, Cell, Code, Routine, Value
+from coremill.errors import CoremillError
 from coremill.utils.threads import core_count, once
 
-_MAX_THREADS = 8  # memory, not arithmetic, is the limit beyond this
+_USUAL_THREADS = 8  # memory, not arithmetic, is the limit beyond this
+_MAX_THREADS = 128  # each sleeper is woken with a byte of the board's junk
 _IDLE_SPINS = 2000  # between yields, each of which may miss the start of a job
 _YIELDS_BEFORE_SLEEP = 2000
 _SPINS_BEFORE_YIELD = 200_000
@@ -144,11 +147,21 @@ def _player() -> Routine:
     return Routine(_play, "iai")
 
 
+def thread_count() -> int:
+    """Return the pool's size. A job waits for its slowest piece, so efficiency cores are left out by default."""
+    stated = os.environ.get("COREMILL_THREADS", "").strip()
+    if not stated:
+        return min(performance_cores() or core_count(), _USUAL_THREADS)
+    if not (stated.isdecimal() and 1 <= int(stated) <= _MAX_THREADS):
+        raise CoremillError(f"COREMILL_THREADS is {stated!r}. Set it from 1 to {_MAX_THREADS}, or unset it.")
+    return int(stated)
+
+
 class Pool:
     """The worker threads. `run(job, x, out, count)` shares `routine(descriptor, x, out, count, first, last)` out."""
 
     def __init__(self) -> None:
-        self.size = min(core_count(), _MAX_THREADS)
+        self.size = thread_count()
         self._board = np.zeros(_Board.SIZE // 8, np.int64)
         self._board[[_Board.PIPE_OUT // 8, _Board.PIPE_IN // 8]] = os.pipe()
         self._post = Routine(_post, "aaai")
