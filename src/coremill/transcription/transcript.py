@@ -1,5 +1,6 @@
 """The options and the results of a transcription."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -53,10 +54,10 @@ class Segment:
         tokens: The token ids that the model wrote for it.
         stop_reason: "eos", unless its text was cut short.
         words: Each word's timestamps, if `word_times` was asked for.
-        temperature: That at which its window was decoded. Only Whisper gives this and the next three.
+        temperature: That at which its window was decoded.
         mean_logprob: The mean log-probability of its window's tokens.
         compression_ratio: The zlib ratio of its window's text, which is high if the model loops.
-        no_speech_probability: The model's estimate that nobody speaks in its window.
+        no_speech_probability: The model's estimate that nobody speaks in its window. Qwen3-ASR gives 0 or 1.
     """
 
     start: float  # seconds
@@ -110,6 +111,12 @@ def language_code(names: Mapping[str, str], language: str) -> str:
             return code
     listed = ", ".join(sorted(names.values()))
     raise OptionError(f"This model has no language {language!r}. Choose from: {listed}.", "language")
+
+
+def compression_ratio(text: str) -> float:
+    """Return how much zlib shrinks a text."""
+    data = text.encode()
+    return len(data) / len(zlib.compress(data))
 
 
 def joined(texts: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ import openai
 import pytest
 import soundfile
 import torch
+from openai.types.audio import TranscriptionVerbose
 from safetensors.torch import load_file, save_file
 
 import coremill
@@ -14,7 +15,6 @@ from coremill.engines.interpreter.engine import Interpreter
 from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.qwen3_asr.build import mega_asr
 from coremill.utils.files import size_on_disk
-from tests.conversion.test_dry_run import RangedHub
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import reference_logits
 from tests.support.commands import assert_refused, run
@@ -23,7 +23,7 @@ from tests.support.mega_asr import ROUTER_FILE, noisy, recordings, save_router
 from tests.support.parity import assert_close, worst_error
 from tests.support.servers import serving
 from tests.support.speech import AUDIO_ID, RATE, clip, reference_features
-from tests.utils.test_hub import hub  # noqa: F401
+from tests.utils.test_hub import RangedHub, hub  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut short")
 
@@ -85,7 +85,7 @@ def test_only_the_chosen_model_is_loaded_and_writes(mega_bundle, route, monkeypa
     assert chosen.route_probability == pytest.approx({"base": 0.2, "adapted": 0.8}[route], abs=0.01)
     assert {path.parent.name for path in loaded} == {mega_bundle.name, route}
     told = bundle.transcribe(sound, max_tokens=6, route=other)
-    assert (told.route, told.route_probability) == (other, None) and told.tokens != chosen.tokens
+    assert (told.route, told.route_probability) == (other, None) and told.segments != chosen.segments
 
 
 @pytest.mark.slow
@@ -109,7 +109,8 @@ def test_the_server_routes_too(mega_bundle, tmp_path):
     soundfile.write(path := tmp_path / "a.wav", noisy(1), RATE, "FLOAT")
     with serving(mega_bundle) as (url, _), openai.OpenAI(base_url=url, api_key="unused") as client:
         asked = {"model": mega_bundle.name, "file": path, "response_format": "verbose_json"}
-        assert client.audio.transcriptions.create(**asked).route == "adapted"
+        verbose = TranscriptionVerbose.model_validate(client.audio.transcriptions.create(**asked).to_dict())
+        assert verbose.route == "adapted" and verbose.segments[0].avg_logprob < 0
         assert client.audio.transcriptions.create(**asked, extra_body={"route": "base"}).route == "base"
 
 
@@ -164,9 +165,10 @@ def test_a_hub_id_gives_the_same_bundle(hub, mega_release, mega_bundle, tmp_path
     files = (path for path in mega_release[0].rglob("*") if path.is_file())
     hub.files = {path.relative_to(mega_release[0]).as_posix(): path.read_bytes() for path in files}
     hub.RequestHandlerClass = RangedHub
-    dry = hub.convert("mega", *FLAGS, "--dry-run", "--json")
-    assert "Qwen3-ASR-1.7B/model.safetensors" not in hub.downloaded
-    assert hub.convert("mega", *FLAGS, "--json").json["sizes"] == dry.json["sizes"]
+    flags = (*FLAGS, "--bits=16", "--embedding-bits=16")  # as `mega_bundle` has
+    dry = hub.convert("mega", *flags, "--dry-run", "--json")
+    assert not [name for name in hub.downloaded if name.startswith("Qwen3-ASR-1.7B/model-")]
+    assert hub.convert("mega", *flags, "--json").json["sizes"] == dry.json["sizes"]
     source = read_manifest(tmp_path / "bundle" / "adapted").source
     assert (source.model, source.adapter) == ("owner/mega:Qwen3-ASR-1.7B", "owner/mega:mega-asr-merged")
     ours, local = (read_manifest(each).files for each in (tmp_path / "bundle", mega_bundle))
@@ -183,7 +185,8 @@ def test_a_release_that_is_not_whole_is_refused_and_leaves_nothing(source, tmp_p
     save_file(tensors | {"transformer.layers.1.norm1.bias": torch.zeros(16)}, source / ROUTER_FILE)
     assert_refused(convert(), "does not explain: transformer.layers.1.norm1.bias")
     save_file(tensors, source / ROUTER_FILE)
-    (source / "Qwen3-ASR-1.7B" / "model.safetensors").unlink()
+    for file in source.glob("Qwen3-ASR-1.7B/model*"):
+        file.unlink()
     assert_refused(convert(), "Qwen3-ASR-1.7B has no weights")
     shutil.rmtree(source / "mega-asr-merged")
     assert_refused(convert(), "mega-asr-merged")

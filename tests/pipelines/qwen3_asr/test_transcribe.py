@@ -1,5 +1,6 @@
 """`coremill transcribe`: the prompt, the reply, long recordings and bad files."""
 
+import zlib
 from itertools import pairwise
 
 import numpy as np
@@ -45,9 +46,12 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     before, after = transcriber.prompt_around(PROMPT, ours, "the user", language and "Danish")
     assert [*before, *[AUDIO_ID] * 26, *after] == ids
     with torch.no_grad():
-        written = model.generate(
-            torch.tensor([ids]), **reference_features(clip(2)), max_new_tokens=10, suppress_tokens=unused
-        )[0, len(ids) :].tolist()
+        asked = {"max_new_tokens": 10, "suppress_tokens": unused, "return_dict_in_generate": True}
+        reply = model.generate(
+            torch.tensor([ids]), **reference_features(clip(2)), **asked, output_logits=True
+        )
+    written = reply.sequences[0, len(ids) :].tolist()
+    logprobs = torch.cat(reply.logits).log_softmax(1)[range(len(written)), written]
     options = [
         "--context-text",
         "the user",
@@ -60,6 +64,10 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     assert (segment["tokens"], segment["start"], segment["end"]) == (written, 0, 2)
     assert result["text"] == reference.decode(written, skip_special_tokens=True).strip()
     assert result["language"] == ("Danish" if language else None)
+    text = result["text"].encode()
+    assert segment["compression_ratio"] == len(text) / len(zlib.compress(text))
+    assert segment["mean_logprob"] == pytest.approx(float(logprobs.mean()), abs=0.002)
+    assert (segment["temperature"], segment["no_speech_probability"]) == (0, 0)
     assert run("transcribe", tmp_path / "bundle", tmp_path / "a.wav", *options).out == result["text"] + "\n"
 
 
@@ -150,3 +158,10 @@ def test_a_piece_whose_text_has_no_room_is_heard_again_in_halves(asr_bundle, mon
 def test_what_only_whisper_does_is_refused(asr_bundle, tmp_path, flag):
     soundfile.write(tmp_path / "a.wav", clip(1), 16000)
     assert_refused(run("transcribe", asr_bundle, tmp_path / "a.wav", flag), flag, "Whisper")
+
+
+def test_loud_samples_are_divided_by_their_peak(asr_bundle):
+    """As `float_range_normalize` does, in QwenLM/Qwen3-ASR at 7c6daf7. Quiet ones are left alone."""
+    bundle, full = coremill.load(asr_bundle), clip(1) / np.abs(clip(1)).max()
+    whole, loud, quiet = (bundle.transcribe(full * gain, max_tokens=3).segments for gain in (1, 32768, 0.01))
+    assert loud == whole != quiet

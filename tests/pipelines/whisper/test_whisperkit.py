@@ -14,6 +14,7 @@ from coremill.pipelines.whisper.run.word_times import alignment_keys
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from tests.support.apple import assert_apple_agrees_with_bundle
+from tests.support.chats import script
 from tests.support.checkpoints import edit_json, random_ids
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
@@ -116,6 +117,17 @@ def test_only_palettes_need_a_later_system(whisper, tmp_path, option, version):
     assert WhisperKitHost(path).decoder.get_spec().specificationVersion == version
     assert_apple_agrees_with_bundle(path, tmp_path / "apple")
     assert coremill.verify(path).passed
+
+
+@pytest.mark.slow
+def test_the_caches_have_only_the_slots_that_whisperkit_uses_and_a_reply_may_fill_them(tmp_path, monkeypatch):
+    save_whisper(tmp_path / "source", max_target_positions=448)
+    assert convert_plain(tmp_path / "source", tmp_path / "native", dry_run=True).context == 448
+    path = convert_plain(tmp_path / "source", tmp_path / "b", layout="whisperkit").path
+    assert declared(WhisperKitHost(path).decoder)["key_cache"][0][-1] == 224
+    script(monkeypatch, [*range(65, 85)] * 10 + [END])
+    transcript = coremill.load(path).transcribe(clip(1), timestamps=False, fallback=False)
+    assert (len(transcript.tokens), transcript.stop_reason) == (200, "eos")
 
 
 def test_what_it_leaves_out_or_refuses(whisper, tiny_llama, tmp_path):

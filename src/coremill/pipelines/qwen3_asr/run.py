@@ -33,6 +33,7 @@ from coremill.transcription.transcript import (
     Segment,
     TranscribeOptions,
     Transcript,
+    compression_ratio,
     language_code,
 )
 
@@ -140,11 +141,22 @@ class Qwen3AsrSegmenter:
         options = self._options
         prompt = self.prompt(samples)
         sampler = Sampler(runner.tokenizer.has_token, Sampling(options.temperature, seed=0))
-        reply = TextStream(Session(runner), prompt, sampler, options.max_tokens, self._end_ids).result()
+        stream = TextStream(Session(runner), prompt, sampler, options.max_tokens, self._end_ids, logprobs=0)
+        reply = stream.result()
         ids = [id for id in reply.tokens if id not in self._end_ids]
         language, text = read_reply(self._recipe.prompt, runner.tokenizer, ids)
-        times = start / RATE, (start + len(samples)) / RATE
-        return Segment(*times, text, self._language or language, reply.tokens, reply.stop_reason)
+        return Segment(
+            start / RATE,
+            (start + len(samples)) / RATE,
+            text,
+            self._language or language,
+            reply.tokens,
+            reply.stop_reason,
+            temperature=options.temperature,
+            mean_logprob=float(np.mean([each.logprob for each in reply.logprobs or ()])),
+            compression_ratio=compression_ratio(text),
+            no_speech_probability=float(not text),  # it has no token for that, and writes no text instead
+        )
 
     def _whole_segments(self, samples: Array, start: int) -> Iterator[Segment]:
         """Transcribe a piece, in halves if its text has no room in the context, as that of fast speech may not."""

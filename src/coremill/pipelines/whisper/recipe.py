@@ -140,6 +140,7 @@ class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
         return [id for id in ids if id is not None]
 
 
+WHISPERKIT_SLOTS = 224  # that host resets and uses this many, whatever the model declares
 FALLBACK = Fallback(
     temperatures=(0.2, 0.4, 0.6, 0.8, 1.0),
     compression_ratio=2.4,

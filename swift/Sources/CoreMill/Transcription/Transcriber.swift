@@ -1,3 +1,4 @@
+import Compression
 import Foundation
 
 /// One pipeline's way from sound to text.
@@ -78,5 +79,17 @@ extension Transcript.Options {
         if let found = names.first(where: { [$0.key, $0.value.lowercased()].contains(asked) }) { return found.key }
         let listed = names.values.sorted().joined(separator: ", ")
         throw CoreMillError.invalidInput("This model has no language \"\(language ?? "")\". Choose from: \(listed).")
+    }
+}
+
+extension String {
+    /// How much zlib shrinks the text. Apple's encoder leaves out the six bytes of header and checksum.
+    var compressionRatio: Double {
+        let bytes = Array(utf8)
+        guard !bytes.isEmpty else { return 0 }
+        let room = 2 * bytes.count + 64
+        var packed = [UInt8](repeating: 0, count: room)
+        return Double(bytes.count)
+            / Double(compression_encode_buffer(&packed, room, bytes, bytes.count, nil, COMPRESSION_ZLIB) + 6)
     }
 }

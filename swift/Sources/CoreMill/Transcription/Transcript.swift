@@ -50,7 +50,7 @@ public struct Transcript: Sendable {
         public let meanLogprob: Double
         /// How much zlib shrinks the text, which is a lot if it loops.
         public let compressionRatio: Double
-        /// The probability that nobody speaks.
+        /// The probability that nobody speaks. Qwen3-ASR gives 0 or 1.
         public let noSpeechProbability: Double
     }
 

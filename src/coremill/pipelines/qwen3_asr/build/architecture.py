@@ -21,7 +21,7 @@ from coremill.builder.readers import (
     read_layer_norm,
     read_linear,
 )
-from coremill.errors import CoremillError
+from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
@@ -137,6 +137,11 @@ def read(checkpoint: Checkpoint) -> Network:
     config = checkpoint.config
     if config.has("thinker_config"):  # the original release
         config = config.section("thinker_config")
+    if "forced_aligner" in config.text("model_type", "") or checkpoint.weights.has("score.weight"):
+        raise UnsupportedError(
+            f"{checkpoint.location.name} is Qwen3's forced aligner, which times the words of a given text. "
+            "coremill does not convert it. For word times, use Whisper."
+        )
     config.section("text_config")  # without it there are no sizes
     text = config.text_section().with_defaults(tie_word_embeddings=True)
     network = qwen.read_text_model(text, checkpoint.weights)

@@ -31,6 +31,7 @@ from coremill.pipelines.whisper.recipe import (
     LANGUAGES,
     MEDIAN_VECTORS,
     OTHER_NAMES,
+    WHISPERKIT_SLOTS,
     Language,
     WhisperRecipe,
     WhisperTokens,
@@ -231,9 +232,12 @@ def read(checkpoint: Checkpoint) -> Network:
     weights, settings = checkpoint.weights, _read_settings(checkpoint)
     decoder = _read_decoder(config, weights, settings)
     recipe = _read_recipe(config, settings, decoder.embedding.rows.shape[0])
+    context = config.size("max_target_positions")
+    if checkpoint.options.layout == "whisperkit":
+        context = min(context, WHISPERKIT_SLOTS)
     return Network(
         decoder,
         language_model(config, weights, decoder).heads,
         (_read_encoder(config, weights / "encoder", recipe),),
-        ConvertOptions(context=config.size("max_target_positions")),
+        ConvertOptions(context=context),
     )

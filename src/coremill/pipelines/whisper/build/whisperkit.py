@@ -23,11 +23,11 @@ from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
 from coremill.media.log_mel import mel_filters
 from coremill.pipelines.whisper.build.layers import WhisperEncoder
+from coremill.pipelines.whisper.recipe import WHISPERKIT_SLOTS
 
 _FEATURES_PORT, _ENCODED_PORT = "melspectrogram_features", "encoder_output_embeds"
 _FEATURES = roles.Link("features")
 _CACHES = ("key_cache", "value_cache")
-_SLOTS_IN_USE = 224  # the host resets this many, whatever the model declares
 _CONFIGS = ("config.json", "generation_config.json")
 
 
@@ -157,7 +157,7 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
         raise UnsupportedError(
             f'The whisperkit layout is for Whisper, and {bundle.source.model} is not one. Use `layout="native"`.'
         )
-    least = min(_SLOTS_IN_USE, bundle.network.preferences.context)
+    least = min(WHISPERKIT_SLOTS, bundle.network.preferences.context)
     if bundle.context < least:
         raise OptionError(f"`context` is {bundle.context}, and WhisperKit needs at least {least}.", "context")
     has_palettes = Scheme(options).uses_palettes or options.embedding_bits in WIDTHS

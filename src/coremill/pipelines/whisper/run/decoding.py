@@ -1,6 +1,5 @@
 """Decode one window of sound: the prompt, the timestamp rules, and temperature fallback."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,9 +14,10 @@ from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling, check_finite
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens, require_finite_embeddings
-from coremill.transcription.transcript import TranscribeOptions
+from coremill.transcription.transcript import TranscribeOptions, compression_ratio
 
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
+_REPLY_TOKENS = 224  # Whisper's limit for a window. A shorter context keeps half for the prompt
 
 
 def padded_inputs(recipe: WhisperRecipe, samples: Array) -> dict[str, Array]:
@@ -108,7 +108,8 @@ class WindowDecoder:
         self._runner = runner
         self._recipe = recipe
         self._options = options
-        self._max_tokens = options.max_tokens or runner.manifest.context // 2
+        context = runner.manifest.context
+        self._max_tokens = options.max_tokens or (_REPLY_TOKENS if context >= _REPLY_TOKENS else context // 2)
         self._any = np.ones(runner.manifest.vocabulary, bool)  # some tokenizers lack the times
         self._random = np.random.default_rng(0)  # a file gives the same text each time
 
@@ -148,8 +149,8 @@ class WindowDecoder:
                 reason = "eos" if id == recipe.tokens.end else "max_tokens"
                 break
         ids = rules.ids[:-1] if reason == "eos" else rules.ids
-        text, mean = self.text_of(ids).strip().encode(), rules.total_logprob / (len(ids) + 1)
-        return WindowReply(ids, reason, temperature, mean, len(text) / len(zlib.compress(text)), no_speech)
+        text, mean = self.text_of(ids).strip(), rules.total_logprob / (len(ids) + 1)
+        return WindowReply(ids, reason, temperature, mean, compression_ratio(text), no_speech)
 
     def decode(self, encoded: Encoded, earlier: Sequence[int], language: str) -> WindowReply | None:
         """Decode a window, or return None if nobody speaks.

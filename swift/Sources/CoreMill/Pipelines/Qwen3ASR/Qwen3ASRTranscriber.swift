@@ -25,6 +25,7 @@ struct Qwen3ASRTranscriber: Transcriber {
             words.afterAudio + (language.map { words.languageLabel + $0 + words.marker } ?? ""))
         var options = GenerationOptions(maxTokens: asked.maxTokens, temperature: asked.temperature, seed: 0)
         options.endIDs = Set((manifest.text.endIDs ?? []) + words.endTokens.compactMap(tokenizer.id))
+        options.logprobs = 0
         self.options = options
 
         let (fixed, frames) = (before.count + after.count, recipe.features.frameCount(ofSamples: Transcript.sampleRate))
@@ -77,10 +78,16 @@ struct Qwen3ASRTranscriber: Transcriber {
             return try await transcribe(piece[first.endIndex...], in: session, on: runner, found: found)
         }
         let (named, text) = read(reply.tokens.filter { options.endIDs?.contains($0) == false })
+        let total: Double = reply.logprobs.reduce(0) { $0 + $1.logprob }
+        // The model has no token for no speech, and writes no text instead.
+        let confidence = Transcript.Confidence(
+            temperature: options.temperature, meanLogprob: total / Double(max(1, reply.logprobs.count)),
+            compressionRatio: text.compressionRatio, noSpeechProbability: text.isEmpty ? 1 : 0)
         found(
             Transcript.Segment(
                 start: seconds(piece.startIndex), end: seconds(piece.endIndex), text: text,
-                language: language ?? named, tokens: reply.tokens, stopReason: reply.stopReason))
+                language: language ?? named, tokens: reply.tokens, stopReason: reply.stopReason, confidence: confidence)
+        )
     }
 
     /// Parses a reply into the language, if it names one, and the transcript without the loops of a stuck model.

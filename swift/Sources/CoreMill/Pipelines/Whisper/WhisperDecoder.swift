@@ -1,4 +1,3 @@
-import Compression
 import Foundation
 
 /// Decodes one window, with Whisper's timestamp rules and its fallback to higher temperatures.
@@ -67,7 +66,9 @@ struct WhisperDecoder {
         ]
         var (sampler, ids, total) = (Sampler(sampling, prompt: [], tokenless: []), [Int](), 0.0)
         sampler.random = random
-        let (end, limit) = (recipe.tokens.end, options.maxTokens ?? runner.manifest.context / 2)
+        // Whisper writes up to 224 tokens for a window. A shorter context keeps half for the prompt.
+        let context = runner.manifest.context
+        let (end, limit) = (recipe.tokens.end, options.maxTokens ?? (context >= 224 ? 224 : context / 2))
         let reason = try await session.generate(maxTokens: limit, on: runner) { scores in
             let id = try sampler.choose(from: &scores)
             total += Double(scores[id]) - scores[...].logSumExp  // among those that were allowed
@@ -77,17 +78,8 @@ struct WhisperDecoder {
         random = sampler.random
         let confidence = Transcript.Confidence(
             temperature: temperature, meanLogprob: total / Double(ids.count + 1),
-            compressionRatio: compressionRatio(of: Array(text(of: ids).utf8)), noSpeechProbability: noSpeech)
+            compressionRatio: text(of: ids).compressionRatio, noSpeechProbability: noSpeech)
         return Reply(ids: ids, stopReason: reason, confidence: confidence)
-    }
-
-    /// Returns how much zlib shrinks a text. Apple's encoder leaves out the six bytes of header and checksum.
-    private func compressionRatio(of bytes: [UInt8]) -> Double {
-        guard !bytes.isEmpty else { return 0 }
-        let room = 2 * bytes.count + 64
-        var packed = [UInt8](repeating: 0, count: room)
-        return Double(bytes.count)
-            / Double(compression_encode_buffer(&packed, room, bytes, bytes.count, nil, COMPRESSION_ZLIB) + 6)
     }
 }
 
