@@ -288,6 +288,15 @@ def surya_bundle(tiny_qwen, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def taught_bundle(tmp_path_factory):
+    """A default bundle of a tiny Surya that knows its replies by heart. Its source is the folder beside it."""
+    from tests.support.surya import save_surya, taught_surya
+
+    folder = tmp_path_factory.mktemp("taught-surya")
+    return coremill.convert(save_surya(folder / "source", taught_surya()), folder / "bundle").path
+
+
 class Outcomes:
     """Lets a CoremillError pass, and counts, so that a fuzz test cannot pass by refusing everything."""
 

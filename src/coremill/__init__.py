@@ -40,7 +40,9 @@ _HOMES = {
     "pipelines.text.run.generation": "Candidate Delta Generation TextStream",
     "pipelines.text.run.logprobs": "Logprob",
     "pipelines.vision.run": "VisionModel",
+    "pipelines.vision.run.blocks": "PageBlock TableCell TableGrid",
     "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
+    "pipelines.vision.run.page_reader": "OcrPage",
     "runtime.self_test": "SelfTestResult",
     "transcription": "Transcriber",
     "transcription.transcript": "Segment Transcript Word",
@@ -96,9 +98,13 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from coremill.pipelines.text.run.generation import TextStream as TextStream
     from coremill.pipelines.text.run.logprobs import Logprob as Logprob
     from coremill.pipelines.vision.run import VisionModel as VisionModel
+    from coremill.pipelines.vision.run.blocks import PageBlock as PageBlock
+    from coremill.pipelines.vision.run.blocks import TableCell as TableCell
+    from coremill.pipelines.vision.run.blocks import TableGrid as TableGrid
     from coremill.pipelines.vision.run.ocr import OcrPages as OcrPages
     from coremill.pipelines.vision.run.ocr import OcrResult as OcrResult
     from coremill.pipelines.vision.run.ocr import PageStream as PageStream
+    from coremill.pipelines.vision.run.page_reader import OcrPage as OcrPage
     from coremill.runtime.self_test import SelfTestResult as SelfTestResult
     from coremill.transcription import Transcriber as Transcriber
     from coremill.transcription.transcript import Segment as Segment

@@ -12,12 +12,16 @@ Not known, and so made up: the other added tokens, the ids of `<|im_start|>` and
 """
 
 import json
+from functools import cache
 
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from coremill.pipelines.vision.patch_grid import first_size
+from coremill.pipelines.vision.recipe import SURYA_OCR
 from tests.support.checkpoints import randomize
 from tests.support.vision import qwen_processor
 
@@ -76,10 +80,10 @@ CONFIG = {
         "intermediate_size": 96,
         "layer_types": ["linear_attention", "full_attention"],
         "linear_conv_kernel_dim": 4,
-        "linear_key_head_dim": 16,
+        "linear_key_head_dim": 64,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 2,
-        "linear_value_head_dim": 16,
+        "linear_value_head_dim": 64,
         "mtp_num_hidden_layers": 1,
         "mtp_use_dedicated_embeddings": False,
         "num_attention_heads": 2,
@@ -116,6 +120,7 @@ CONFIG = {
 }
 
 
+@cache
 def surya_tokenizer():
     """The special tokens, the numbers to 1000, pieces of markup, and each other scalar below U+10000 in order."""
     known = SPECIAL | {13 + number: str(number) for number in range(1001)} | PIECES
@@ -170,3 +175,73 @@ def save_surya(folder, model):
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     surya_processor().save_pretrained(folder)
     return folder
+
+
+PAGE = (
+    '<div data-bbox="60 40 940 200" data-label="Section-Header"><h2>Stock</h2></div>'
+    '<div data-bbox="60 240 940 480" data-label="Table"><table><tr><th>Tea</th></tr><tr><td>4</td></tr></table></div>'
+    '<div data-bbox="60 700 940 900" data-label="Text"><p>Made up</p></div>'
+)
+LAYOUT = (
+    '[{"label": "Section-Header", "bbox": "60 40 940 200", "count": 20}, '
+    '{"label": "Image", "bbox": "60 240 940 480", "count": 0}]'
+)
+TABLE = '[{"label": "Row", "bbox": "0 0 1000 500"}, {"label": "Col", "bbox": "250 0 750 1000"}]'
+BLOCK = "<h2>Alone</h2>"
+_TAUGHT_IDS = 2064  # up to the end of ASCII
+
+
+def ruled_page(paper="white"):
+    """Lines of ink on its top half."""
+    picture = Image.new("RGB", (250, 260), paper)
+    for top in range(10, 130, 9):
+        picture.paste("grey", (15, top, 235, top + 3))
+    return picture
+
+
+def prompt_inputs(picture, instruction, reply=""):
+    """transformers' inputs for a picture that is resized as Surya's client does it. The ids go on with `reply`."""
+    size = first_size(picture.size[::-1], SURYA_OCR.resize)[::-1]
+    inputs = surya_processor()(picture.resize(size, Image.Resampling.LANCZOS), return_tensors="pt")
+    image = "<|vision_start|>" + "<|image_pad|>" * (len(inputs["pixel_values"]) // 4) + "<|vision_end|>"
+    text = f"<|im_start|>user\n{image}{instruction}<|im_end|>\n<|im_start|>assistant\n{reply}"
+    ids = torch.tensor([surya_tokenizer().encode(text).ids])
+    return {"input_ids": ids, "mm_token_type_ids": (ids == 11).int(), **inputs}
+
+
+def taught_surya():
+    """A model that has learnt a reply for each task by heart. Asked for a page on black paper, it loops."""
+    white, black = ruled_page(), ruled_page("black")
+    lessons = [(white, "page", PAGE), (white, "layout", LAYOUT), (white, "table", TABLE)]
+    lessons += [
+        (black, "page", "<p>" + "." * 24),
+        (black, "layout", LAYOUT),
+        (black.crop((11, 6, 239, 56)), "block", BLOCK),
+    ]
+    batches = [
+        (
+            prompt_inputs(picture, SURYA_OCR.tasks[task].instruction, reply + SPECIAL[2]),
+            len(surya_tokenizer().encode(reply)) + 1,
+        )
+        for picture, task, reply in lessons
+    ]
+    model = tiny_surya()
+    table = model.get_input_embeddings().weight.requires_grad_(False)
+    with torch.no_grad():
+        table[_TAUGHT_IDS:] /= 64  # so that the rest of the vocabulary can stay out of the loss
+        model.model.language_model.norm.weight += 2
+    optimizer = torch.optim.Adam(model.parameters(), 0.006, (0.8, 0.95))
+    for _ in range(400):
+        optimizer.zero_grad()
+        worst = 0.0
+        for inputs, count in batches:
+            hidden = model.model(**inputs, use_cache=False).last_hidden_state[0, -count - 1 : -1]
+            losses = torch.nn.functional.cross_entropy(
+                hidden @ table[:_TAUGHT_IDS].T, inputs["input_ids"][0, -count:], reduction="none"
+            )
+            losses.mean().backward()
+            worst = max(worst, losses.max().item())
+        if worst < 0.05:
+            return model
+        optimizer.step()
+    raise AssertionError(f"A token still has a loss of {worst}.")

@@ -5,10 +5,12 @@ import sys
 import zipfile
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import transformers
 
 import coremill
+from coremill.pipelines.vision.recipe import SURYA_OCR
 from tests.pipelines.text.test_parity import MODELS
 from tests.support import vocabularies
 from tests.support.checkpoints import SPECIAL_TOKENS, random_ids, save_tiny, save_tokenizer
@@ -171,4 +173,5 @@ def write_all(root):
     expected = {"replies": {name: replies(root / name) for name in convert_all(root)}}
     expected |= {"samples": list(samples(root)), "toolPrompt": tool_prompt(root), "texts": list(texts(root))}
     expected |= {name: list(getattr(input_fixtures, name)()) for name in ("danish", "strips", "backdrops")}
+    (root / "surya_ocr.json").write_bytes(msgspec.json.encode(SURYA_OCR))
     (root / "expected.json").write_text(json.dumps(expected))

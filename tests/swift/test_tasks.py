@@ -19,6 +19,7 @@ from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
 from tests.support.mega_asr import recordings
 from tests.support.sound import recording
 from tests.support.speech import RATE, clip
+from tests.support.surya import ruled_page
 from tests.support.vision import noise, save_tiny_idefics
 from tests.swift.comparing import EXACTLY, assert_same, ppm, stored, wav
 from tests.swift.draws import swifts_draws
@@ -84,6 +85,15 @@ def test_ocr_on_a_grid(swift, qwen_bundle, surya_bundle, tmp_path):
     assert_same(swift, "ocr", qwen_bundle, *files, "--prompt", "Read <|im_end|>", "--max-tokens", 8)
     assert_same(swift, "ocr", surya_bundle, files[0], "--task", "block", "--max-tokens", 4)
     assert_refused(swift("ocr", qwen_bundle, files[0], "--task", "poem"), "layout")
+
+
+def test_suryas_blocks_and_tables(swift, taught_bundle, tmp_path):
+    white, black = (ppm(tmp_path / f"{paper}.ppm", ruled_page(paper)) for paper in ("white", "black"))
+    whole, in_blocks = assert_same(swift, "ocr", taught_bundle, white, black)
+    assert len(whole["blocks"]) == 2 and in_blocks["fell_back"]
+    assert assert_same(swift, "ocr", taught_bundle, white, "--task", "table")[0]["table"]["cells"]
+    assert swift("ocr", taught_bundle, white, "--markdown").out == whole["markdown"] + "\n"
+    assert swift("ocr", taught_bundle, white).out == whole["text"] + "\n"
 
 
 def test_a_receipt_is_read_in_pythons_strips(swift, qwen_bundle, tmp_path):

@@ -87,11 +87,13 @@ class Option(Generic[Value]):
         return value
 
 
-class Lengths(Option[int]):
+class Lengths(Option[Value]):
     """One length, or a ladder of several, as a sequence or with commas. It reads as the longest."""
 
-    def __get__(self, options: ConvertOptions | None, owner: type) -> int:
-        return options.ladder[-1] if options and self.name in options.given else self.default
+    def __get__(self, options: ConvertOptions | None, owner: type) -> Value:
+        lengths = super().__get__(options, owner)
+        longest: Value = lengths[-1] if isinstance(lengths, tuple) else lengths
+        return longest
 
     def checked(self, value: Any) -> Any:
         """Check one length or several, and return it or a sorted tuple of them."""
@@ -146,7 +148,7 @@ class ConvertOptions:
         1024,
         "Tokens that the KV cache holds, or that are read of a text to embed. 512,2048 is a ladder.",
         metavar="TOKENS",
-        shown_default="512,1024,2048,4096 for a text model, up to its limit",
+        shown_default="512,1024,2048,4096 for a text model, up to its limit; Surya: up to 16320",
     )
     batch: Option[int] = Option(int, 64, "Tokens in a prefill block.", per_layout=True)
     chunks: Option[int | None] = Option(
@@ -251,11 +253,11 @@ class ConvertOptions:
     fit_range: Option[bool | None] = Option(
         bool, None, "Rescale activations to fit fp16.", shown_default="by family"
     )
-    patches: Option[int | None] = Option(
+    patches: Option[int | None] = Lengths(
         int,
         None,
-        "The largest image for a tower that reads it whole.",
-        shown_default="up to 4096",
+        "The largest image for a tower that reads it whole. 1024,4096 is a ladder.",
+        shown_default="a ladder up to 4096; Surya: 15552",
         per_layout=True,
     )
     prompt_length: Option[int | None] = Option(

@@ -116,12 +116,12 @@ def _chosen_widths(bundle: BundleBuilder, compressor: Compressor) -> Iterator[st
 
 
 def remarks(bundle: BundleBuilder, compressor: Compressor) -> list[str]:
-    """Return the summary's sentences on what compression and range fitting did."""
+    """Return the summary's sentences: the layout's own, and what compression and range fitting did."""
     by_remark = defaultdict(list)
     for choice in compressor.choices:
         if choice.remark:
             by_remark[choice.remark].append(choice.tensor.name)
-    lines = [*_chosen_widths(bundle, compressor), *compressor.remarks]
+    lines = [*bundle.remarks, *_chosen_widths(bundle, compressor), *compressor.remarks]
     for remark, names in by_remark.items():
         others = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
         lines.append(f"{', '.join(names[:_EXAMPLES])}{others}: {remark}.")

@@ -120,7 +120,9 @@ class Job:
         vocabulary = decoder.embedding.rows.shape[0] if decoder else 0
         license = declared_license(self._folder)
         used = {key: getattr(options, key) for key in taken if key not in _NOT_RECORDED}
-        used["context"] = ",".join(map(str, options.ladder)) if len(options.ladder) > 1 else options.context
+        for key in ("context", "patches"):
+            if isinstance(ladder := options.given.get(key), tuple):
+                used[key] = ",".join(map(str, ladder))
         if not options.fit_range:
             used["fit_range"] = given.fit_range  # unless it was asked for, off is this family's default
         others = {

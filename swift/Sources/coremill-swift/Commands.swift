@@ -13,7 +13,7 @@ enum Commands {
           embed TEXT...        --file FILE, --prompt, --prompt-name, --dimensions, --[no-]normalize, --truncate
           transcribe SOUND...  --language, --context-text, --[no-]translate, --word-times, --no-timestamps,
                                --no-fallback, --carry-text, --route, --temperature, --max-tokens
-          ocr PICTURE...       --task, --prompt, --max-tokens
+          ocr PICTURE...       --task, --prompt, --max-tokens, --markdown
           speak TEXT -o WAV    --voice, --speaker SOUND_OR_JSON, --no-split-sentences, --max-tokens, --temperature,
                                --top-k, --top-p, --seed
           decide REQUEST       A JSON or JSON Lines file, or - for standard input. --truncate

@@ -25,6 +25,41 @@ extension Generation {
     }
 }
 
+extension OCRPage {
+    var json: JSONValue {
+        generation.json.after([
+            "image_bbox": bounds.json, "markdown": .string(markdown), "blocks": .array(blocks.map(\.json)),
+            "table": table?.json ?? .null, "fell_back": .bool(fellBack), "error": .bool(hasError),
+        ])
+    }
+}
+
+extension OCRPage.Box {
+    var json: JSONValue { .array([left, top, right, bottom].map(JSONValue.number)) }
+}
+
+extension OCRPage.Block {
+    var json: JSONValue {
+        let corners = [[box.left, box.top], [box.right, box.top], [box.right, box.bottom], [box.left, box.bottom]]
+        return [
+            "label": .string(label), "raw_label": .string(rawLabel), "bbox": box.json,
+            "polygon": .array(corners.map { .array($0.map(JSONValue.number)) }),
+            "reading_order": .integer(readingOrder), "confidence": .number(confidence), "html": .string(html),
+            "markdown": .string(markdown), "skipped": .bool(isSkipped), "error": .bool(hasError),
+            "count": .integer(count),
+        ]
+    }
+}
+
+extension OCRPage.TableGrid {
+    var json: JSONValue {
+        let listed = cells.map {
+            ["row_id": .integer($0.row), "col_id": .integer($0.column), "bbox": $0.box.json] as JSONValue
+        }
+        return ["rows": .array(rows.map(\.json)), "cols": .array(columns.map(\.json)), "cells": .array(listed)]
+    }
+}
+
 extension Transcript {
     var json: JSONValue {
         [

@@ -65,13 +65,23 @@ extension Commands {
         let asked = try arguments.all("--task", OCRInstruction.task) + arguments.all("--prompt", OCRInstruction.prompt)
         guard asked.count < 2 else { throw UsageError("Give --task or --prompt, not both.") }
         let (pictures, limit) = try (files.map(Inputs.picture), arguments.value("--max-tokens", as: Int.self))
+        let (instruction, asMarkdown) = try (asked.first ?? .standard, arguments.has("--markdown"))
+        if asMarkdown, case .task(let name) = instruction, ["layout", "table"].contains(name) {
+            throw UsageError("--task \(name) finds boxes and no text. Give --json in place of --markdown.")
+        }
         let bundle = try await arguments.bundle()
         var results: [JSONValue] = []
         for (file, picture) in zip(files, pictures) {
-            let stream = bundle.streamOCR(picture, instruction: asked.first ?? .standard, maxTokens: limit)
-            let reply = try await asJSON ? stream.result() : show(stream)
-            warnIfCut(file, reply.stopReason)
-            results.append(reply.json.after(["image": .string(file), "page": 1]))
+            guard asJSON || asMarkdown else {
+                let stream = bundle.streamOCR(picture, instruction: instruction, maxTokens: limit)
+                warnIfCut(file, try await show(stream).stopReason)
+                continue
+            }
+            let page = try await bundle.ocr(picture, instruction: instruction, maxTokens: limit)
+            warnIfCut(file, page.stopReason)
+            if page.hasError { warn("Nothing was found in \(file), as the model's reply is not a JSON list.") }
+            if !asJSON { Console.sayText((results.isEmpty ? "" : "\n") + page.markdown + "\n") }
+            results.append(page.json.after(["image": .string(file), "page": 1]))
         }
         if asJSON { Console.say("\(JSONValue.array(results))\n") }
     }

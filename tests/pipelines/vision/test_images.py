@@ -9,12 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import coremill
+from coremill.builder.layers import encoder_block
 from coremill.bundle import open_runner
 from coremill.formats.coreml.reader import read_program
 from coremill.formats.manifest.storage import read_manifest
 from coremill.media.images import Page
 from coremill.pipelines.vision.patch_grid import fitted_size, natural_size
 from coremill.pipelines.vision.run.views import GridView, image_vectors, view_of, with_image
+from coremill.runtime.runner import Hooks
 from coremill.runtime.session import Session
 from coremill.runtime.step import Tokens
 from coremill.runtime.tokenizer import Tokenizer
@@ -56,6 +58,28 @@ def test_attention_over_thousands_of_patches_keeps_its_small_weights(tiny_qwen, 
     runner = open_runner(tmp_path / "bundle", "ane-sim")
     ours = image_vectors(runner, view_of(Page("noise", picture), runner.manifest.recipe))
     assert_close(ours, expected.pooler_output[0].numpy(), limit=0.003)
+
+
+@pytest.mark.slow
+def test_each_step_of_the_ladder_attends_in_blocks_and_matches_transformers(tiny_qwen, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        encoder_block, "_SCORES_OF_A_HEAD", 1000
+    )  # 100 queries go in ten blocks, and 52 in three
+    convert = ("convert", tiny_qwen[0], "-o", tmp_path / "bundle", "--context", 192, "--bits", 16)
+    assert "kB at 100 patches" in run(*convert, "--patches", "24,52,100").out
+    assert_apple_agrees_with_bundle(tmp_path / "bundle", tmp_path)
+    functions = read_program(tmp_path / "bundle" / "vision.mlpackage").functions
+    assert {op.outputs[0].type.shape[2:] for op in functions["main"].operations if op.type == "exp"} == {
+        (10, 100)
+    }
+    ran = []
+    runner = open_runner(tmp_path / "bundle").with_hooks(Hooks(on_step=lambda plan, *_: ran.append(plan)))
+    for size in [(96, 64), (128, 64), (128, 96), (160, 160)]:
+        with torch.no_grad():
+            expected = tiny_qwen[1].get_image_features(**qwen_processor()(noise(*size), return_tensors="pt"))
+        ours = image_vectors(runner, view_of(Page("noise", noise(*size)), runner.manifest.recipe))
+        assert_close(ours, expected.pooler_output[0].numpy(), limit=0.003)
+    assert ran == ["vision_24", "vision_52", "vision_52", "vision"]
 
 
 @pytest.mark.slow
@@ -130,7 +154,7 @@ def test_the_tower_is_read_as_mlx_saves_it_and_may_be_absent(tiny_qwen, qwen_bun
 def test_defaults_and_refusals_of_the_patch_count(tiny_qwen, tiny_llama, tmp_path):
     convert_plain(tiny_qwen[0], tmp_path / "bundle")
     manifest = read_manifest(tmp_path / "bundle")
-    assert (manifest.context, manifest.recipe.patches) == (4096, 4096)
+    assert (manifest.context, manifest.recipe.patches, manifest.recipe.windows) == (4096, 4096, (1024,))
     convert = ("convert", tiny_qwen[0], "-o", tmp_path / "other")
     assert_refused(run(*convert, "--patches", 30), "multiple of 4")
     assert_refused(run(*convert, "--patches", 512, "--context", 100), "raise --context")

@@ -1,6 +1,5 @@
 """`coremill ocr` and `Bundle.ocr`."""
 
-import json
 import shutil
 
 import numpy as np
@@ -15,7 +14,6 @@ from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.vision.run.strips import Strip, cut_strips, place_boxes, without_overlap
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
-from tests.support.converting import convert_plain
 from tests.support.vision import IMAGE, noise, qwen_processor
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -49,15 +47,6 @@ def test_each_task_gives_transformers_reply(tiny_qwen, qwen_bundle, task):
     own = "Transcribe all the text in this image, in reading order. Reply with the text alone."
     expected = greedy(tiny_qwen, picture, INSTRUCTIONS.get(task, own), 8)
     assert (reading.pages[0].prompt_tokens, reading.tokens) == expected
-
-
-@pytest.mark.slow
-def test_only_surya_gets_suryas_prompt_by_default(tiny_qwen, tmp_path):
-    source = shutil.copytree(tiny_qwen[0], tmp_path / "source")
-    vocabulary = json.loads((source / "tokenizer.json").read_text())["model"]["vocab"]
-    edit_json(source / "tokenizer.json", model={"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"})
-    convert_plain(source, tmp_path / "bundle", context=192, patches=96)
-    assert read_manifest(tmp_path / "bundle").recipe.ocr.default.instruction == INSTRUCTIONS["page"]
 
 
 def receipt(lines):

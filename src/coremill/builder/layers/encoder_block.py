@@ -1,5 +1,6 @@
 """Bidirectional transformer blocks, for encoders."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from coremill.formats.tensors import LazyTensor
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, each (1, 1, T, width)
 
 _SCORES_AT_ONCE = 1 << 22  # a page has thousands of patches, and all heads' scores would take a gigabyte
+_SCORES_OF_A_HEAD = 1 << 25  # past this, queries go in blocks. Smaller ones would take thousands more ops
 WEIGHT_SUM = 64.0
 _MASKED = 1e4  # N10: finite in fp16, even with a score added
 
@@ -32,6 +34,17 @@ def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
         scores = scores + mask
     weights = (scores - scores.largest(3)).apply("exp")
     return weights.combine("real_div", weights.sum(3) * (1 / WEIGHT_SUM))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Attend in even blocks of queries, so that the scores' memory does not grow with the square of the length."""
+    count, mixed = q.shape[2], []
+    step = math.ceil(count / math.ceil(count * k.shape[2] / _SCORES_OF_A_HEAD))
+    for first in range(0, count, step):
+        rows = (2, first, min(first + step, count))
+        own_mask = mask.slice(*rows) if mask and mask.shape[2] > 1 else mask
+        mixed.append(attention_weights(q.slice(*rows), k, own_mask).matmul(v))
+    return concat(mixed, 2) * (1 / WEIGHT_SUM)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class EncoderAttention:
             heads = (1, first, min(first + step, self.heads))
             own_mask = mask.slice(*heads) if mask and mask.shape[1] > 1 else mask
             queries, keys, values = (part.slice(*heads) for part in (q, k, v))
-            mixed.append(attention_weights(queries, keys, own_mask).matmul(values) * (1 / WEIGHT_SUM))
+            mixed.append(_attend(queries, keys, values, own_mask))
         return concat(mixed, 1)
 
 

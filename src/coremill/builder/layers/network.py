@@ -85,6 +85,7 @@ class Network:
     preferences: ConvertOptions = field(default_factory=ConvertOptions)  # defaults that suit this family
     companions: tuple[str, ...] = ()  # the checkpoint's own text files that the bundle carries
     files: Mapping[str, bytes] = field(default_factory=dict)  # other files for the bundle, by name
+    ladder: tuple[int, ...] = ()  # the default lengths of its context, if the usual ones are too short
 
     def find(self, kind: type[Kind]) -> Kind | None:
         """Return the first head or component of that class, or None."""

@@ -64,6 +64,7 @@ class BundleBuilder:
     settings: Settings = field(default_factory=Settings)
     recipe: Recipe | None = None
     files: dict[str, bytes] = field(default_factory=dict)  # anything else that the contract asks for
+    remarks: list[str] = field(default_factory=list)  # for the summary
     _rotaries: dict[Rotary, tuple[str, str]] = field(default_factory=dict)
 
     @property

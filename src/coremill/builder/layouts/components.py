@@ -31,15 +31,21 @@ def add_windowed(bundle: BundleBuilder, component: Windowed) -> None:
         bundle.plans[window_plan(name, size)] = Plan(size, (call,))
 
 
+def component_function(bundle: BundleBuilder, component: Component, name: str = "main") -> Ports:
+    """Build a component as one function."""
+    ports = bundle.function(name, tokens=1)
+    with ports.graph.scope(component.name):
+        outputs = component(lambda key, shape: ports.input(key, roles.Given(key), shape))
+    for key, value in outputs.items():
+        ports.output(key, roles.Result(key), to_rows(value))
+    return ports
+
+
 def add_component(bundle: BundleBuilder, component: Component) -> None:
     """Add a component's package, plan, recipe and tables."""
     if isinstance(component, Windowed):
         return add_windowed(bundle, component)
-    ports, name = bundle.function("main", tokens=1), component.name
-    with ports.graph.scope(name):
-        outputs = component(lambda key, shape: ports.input(key, roles.Given(key), shape))
-    for key, value in outputs.items():
-        ports.output(key, roles.Result(key), to_rows(value))
+    ports, name = component_function(bundle, component), component.name
     bundle.plans[name] = Plan(1, tuple(bundle.add_package(f"{name}.mlpackage", ports)))
     bundle.recipe = component.recipe
     for table in component.tables:

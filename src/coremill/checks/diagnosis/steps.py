@@ -73,7 +73,10 @@ class StepReader:
     def encoder_calls(self) -> list[HostCall]:
         """Return the calls to encoders that come before the decoder's first."""
         plans = self._manifest.plans
-        known = {call for name in (VISION, AUDIO) if name in plans for call in plans[name].calls}
+        encoders = (
+            name for name in plans if name == AUDIO or name.startswith(VISION)
+        )  # a tower has a ladder
+        known = {call for name in encoders for call in plans[name].calls}
         numbers = takewhile(lambda number: self._resolved(number) in known, range(len(self._calls)))
         return [self._loaded(number, self._resolved(number), self._calls[number]) for number in numbers]
 

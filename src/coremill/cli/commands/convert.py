@@ -44,7 +44,7 @@ def _flag_for(option: "Option[Any]") -> Decorator:
         help += " Repeatable."
     elif option.kind is str and option.choices:
         settings["type"] = click.Choice(option.choices)
-    elif option.name == "context":
+    elif option.name in ("context", "patches"):
         settings["type"] = lambda text: text if "," in str(text) else click.INT(text)
     elif option.kind in (int, float) and option.name != "max_size":  # which may have a unit
         settings["type"] = option.kind

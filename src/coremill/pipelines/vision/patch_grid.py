@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from coremill.formats.tensors import Array
-from coremill.pipelines.vision.recipe import GridRecipe
+from coremill.pipelines.vision.recipe import FirstResize, GridRecipe
 
 Size = tuple[int, int]  # height, width
 
@@ -14,6 +14,18 @@ def patch_order(rows: int, columns: int, merge: int) -> Array:
     """Return raster indices, ordered so that the patches which merge into one embedding are neighbours."""
     squares = np.arange(rows * columns).reshape(rows // merge, merge, columns // merge, merge)
     return squares.transpose(0, 2, 1, 3).reshape(-1)
+
+
+def first_size(size: Size, rule: FirstResize) -> Size:
+    """Return the size to which Surya's client resizes a picture before it sends it."""
+    area = size[0] * size[1]
+    scale = math.sqrt(min(max(area, rule.min_pixels), rule.max_pixels) / area)
+    rows, columns = (max(1, round(side * scale / rule.unit)) for side in size)
+    # Where rounding up passed the limit, take a unit from the side that keeps the shape better.
+    while rows * columns > max(1, rule.max_pixels // rule.unit**2):
+        smaller = [(r, c) for r, c in ((rows - 1, columns), (rows, columns - 1)) if r and c]
+        rows, columns = min(smaller, key=lambda grid: abs(grid[1] / grid[0] - size[1] / size[0]))
+    return rows * rule.unit, columns * rule.unit
 
 
 def _scaled_to_at_most(size: Size, pixels: int, unit: int) -> Size:

@@ -4,10 +4,11 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from coremill.formats.manifest.recipes import Count, Recipe, Side, old_recipe
+from coremill.formats.manifest.recipes import VISION, Count, Positive, Recipe, Side, old_recipe, window_plan
 
 POSITION_TABLE = "patch_positions"
 Colour = tuple[float, float, float]
+Area = Annotated[int, msgspec.Meta(ge=1, le=1 << 28)]
 
 _BOX = "x0 y0 x1 y1, normalized 0-1000"
 QWEN_TURN = "<|im_start|>user\n{content}<|im_end|>\n<|im_start|>assistant\n"
@@ -33,11 +34,35 @@ class OcrPrompt(msgspec.Struct, frozen=True):
     max_tokens: Count | None = None
 
 
-class OcrPrompts(msgspec.Struct, frozen=True):
+class FirstResize(msgspec.Struct, frozen=True):
+    """A resize that comes before the preprocessor's: with Lanczos, to multiples of `unit`, within an area."""
+
+    unit: Side
+    min_pixels: Area
+    max_pixels: Area
+
+
+class BlockRules(msgspec.Struct, frozen=True):
+    """How Surya's replies become blocks. After a loop, the model is asked again at each of `temperatures`."""
+
+    labels: dict[str, str]  # by the model's own word
+    text_labels: tuple[str, ...]  # such a block is dropped where the picture is blank
+    skipped_labels: tuple[str, ...]  # such a block gets no text
+    temperatures: Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)]
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+class OcrPrompts(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the model is asked about a picture: by default, and for each named task."""
 
     default: OcrPrompt
     tasks: dict[str, OcrPrompt]
+    resize: FirstResize | None = None
+    blocks: BlockRules | None = None
+
+    def __post_init__(self) -> None:
+        if self.blocks and self.tasks.keys() != {"page", "block", "layout", "table"}:
+            raise ValueError("blocks needs the tasks page, block, layout and table, and no other")
 
 
 class _VisionRecipe(Recipe, frozen=True):
@@ -65,6 +90,12 @@ class GridRecipe(_VisionRecipe, frozen=True, tag="grid"):
     patches: Count
     turn: str  # around the user's {content}, for a model with no chat template
     fixed_size: tuple[Side, Side] | None = None  # height, width
+    windows: tuple[Count, ...] = ()  # smaller counts of patches that have a plan of their own
+
+    def window_for(self, patches: int) -> tuple[str, int]:
+        """Return the smallest plan that holds so many patches, and how many it takes."""
+        size = min((size for size in self.windows if size >= patches), default=None)
+        return (window_plan(VISION, size), size) if size else (VISION, self.patches)
 
 
 class TileMarkup(msgspec.Struct, frozen=True):
@@ -103,7 +134,33 @@ SURYA_TASKS = {
         3072,
     ),
 }
-SURYA_OCR = OcrPrompts(SURYA_TASKS["page"], SURYA_TASKS)
+_RENAMED = {"Equation-Block": "Equation", "Code-Block": "Code", "Image": "Picture", "Complex-Block": "Figure"}
+_LABELS = (
+    "Text Section-Header Page-Header Page-Footer Caption Footnote Bibliography List-Group Table Table-Of-Contents "
+    "Form Chemical-Block Figure Diagram Blank-Page"
+)
+# The constants of Surya's own client, surya-ocr 0.22.1.
+SURYA_OCR = OcrPrompts(
+    SURYA_TASKS["page"],
+    SURYA_TASKS,
+    FirstResize(unit=28, min_pixels=1792 * 28, max_pixels=3072 * 2048),
+    BlockRules(
+        labels={label: label.replace("-", "") for label in _LABELS.split()} | _RENAMED,
+        text_labels=(
+            "Text",
+            "SectionHeader",
+            "PageHeader",
+            "PageFooter",
+            "Caption",
+            "Footnote",
+            "Bibliography",
+            "Code",
+        ),
+        skipped_labels=("Picture", "Figure", "Diagram", "BlankPage"),
+        temperatures=(0.2, 0.4, 0.6),
+        top_p=0.95,
+    ),
+)
 
 IDEFICS3_MARKUP = TileMarkup(
     tile="<fake_token_around_image><row_{row}_col_{column}>{image}",
@@ -120,7 +177,8 @@ def migrate(values: dict[str, Any]) -> dict[str, Any]:
     recipe = old_recipe(values, "vision")
     if recipe is None:
         return values
-    implied: dict[str, Any] = {"ocr": SURYA_OCR, "turn": QWEN_TURN, "head_dim": recipe.get("head_width")}
+    prompts = OcrPrompts(SURYA_TASKS["page"], SURYA_TASKS)
+    implied: dict[str, Any] = {"ocr": prompts, "turn": QWEN_TURN, "head_dim": recipe.get("head_width")}
     if recipe.get("kind") == "tiles":
         implied = {"ocr": OcrPrompts(OcrPrompt("OCR this image."), SURYA_TASKS), "markup": IDEFICS3_MARKUP}
     return values | {"pipeline": "vision", "recipe": msgspec.to_builtins(implied) | recipe}

@@ -146,11 +146,12 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     add_components(bundle, options)
 
 
-def _default_lengths(options: ConvertOptions, limit: int) -> list[int]:
+def _default_lengths(options: ConvertOptions, own: Sequence[int], limit: int) -> list[int]:
     if options.separate:  # each length would store the weights again
-        return [min(max(options.context, options.batch), limit)]
-    longest = min(_LADDER[-1], limit)
-    return [*(length for length in _LADDER if options.batch <= length < longest), longest]
+        return [min(max(options.context, options.batch, *own), limit)]
+    ladder = own or _LADDER
+    longest = min(ladder[-1], limit)
+    return [*(length for length in ladder if options.batch <= length < longest), longest]
 
 
 def choose_defaults(options: ConvertOptions, network: Network, limit: int) -> ConvertOptions:
@@ -166,7 +167,7 @@ def choose_defaults(options: ConvertOptions, network: Network, limit: int) -> Co
         defaults["embedding_bits"] = 8
     if network.decoder:
         if "context" not in options.given:
-            defaults["context"] = _default_lengths(options, limit)
+            defaults["context"] = _default_lengths(options, network.ladder, limit)
         context = options.over(ConvertOptions(**defaults)).context
         has_windows = any(window < context for window in sliding_caches(network.decoder).values())
         if has_windows and options.given.get("cache") != "state":

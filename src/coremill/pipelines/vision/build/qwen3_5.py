@@ -20,6 +20,7 @@ from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.tokenizer import TOKENIZER_NAME, load_tokenizer
 from coremill.pipelines.text.build.qwen3_5 import read_text_model
 from coremill.pipelines.vision.build.towers import (
+    USUAL_PATCHES,
     GridEncoder,
     Tower,
     head_count,
@@ -39,7 +40,9 @@ from coremill.pipelines.vision.recipe import (
 _READ_TEXT = OcrPrompt("Transcribe all the text in this image, in reading order. Reply with the text alone.")
 
 _EPSILON = 1e-6
-_PATCHES = 4096  # a megapixel. The cost of attention grows with the square of this
+# With a prefill block, the longest fills the axis that every Neural Engine takes (G6).
+_SURYA_LADDER = (512, 2048, 8192, 16320)
+_SURYA_PATCHES = 15552  # A4 at 200 dpi. They leave that context the 12,288 tokens that a page may take
 _TOWER_DEFAULTS = {
     "depth": 27,
     "hidden_size": 1152,
@@ -76,7 +79,7 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
             )
     if not preprocessor.flag("do_resize", True):
         raise UnsupportedError(f"{preprocessor.describe('do_resize')} is false. coremill needs it true.")
-    limits = preprocessor.section("size", {})
+    limits, is_surya = preprocessor.section("size", {}), _is_surya(checkpoint)
     return GridRecipe(
         image_id=config.integer("image_token_id", 248056),
         start_id=config.integer("vision_start_token_id", 248053),
@@ -89,8 +92,8 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
         max_pixels=preprocessor.size("max_pixels", limits.size("longest_edge", 28 * 28 * 1280)),
         head_dim=tower.size("hidden_size") // head_count(tower, "num_heads", multiple=4),
         rope_theta=tower.section("rope_parameters", {}).number("rope_theta", 10000.0),
-        patches=_PATCHES,
-        ocr=SURYA_OCR if _is_surya(checkpoint) else OcrPrompts(_READ_TEXT, SURYA_TASKS),
+        patches=_SURYA_PATCHES if is_surya else USUAL_PATCHES,
+        ocr=SURYA_OCR if is_surya else OcrPrompts(_READ_TEXT, SURYA_TASKS),
         turn=QWEN_TURN,
     )
 
@@ -134,6 +137,8 @@ def read(checkpoint: Checkpoint) -> Network:
     for prefix in ("visual", "vision_tower"):  # transformers' name, and MLX's
         if any(name.startswith(f"{prefix}.") for name in checkpoint.weights.tensors):
             encoder = _read_encoder(checkpoint, checkpoint.weights / prefix, text.size("hidden_size"))
+            if encoder.recipe.ocr == SURYA_OCR:
+                return replace(network, components=(encoder,), ladder=_SURYA_LADDER)
             preferences = ConvertOptions(context=4096).over(network.preferences)
             return replace(network, components=(encoder,), preferences=preferences)
     return network  # mlx-lm keeps this config and drops the tower

@@ -13,17 +13,36 @@ from coremill.builder.layers.decoder import Layer
 from coremill.builder.layers.encoder_block import EncoderBlock, Rotation, run_blocks
 from coremill.builder.layers.linear import Linear, to_channels, to_rows
 from coremill.builder.layers.network import DeclareInput
-from coremill.builder.layouts.bundle import BundleBuilder
-from coremill.builder.layouts.components import add_component
+from coremill.builder.layouts.bundle import POSITION_TABLES, BundleBuilder
+from coremill.builder.layouts.components import component_function
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import read_conv
 from coremill.errors import CoremillError, warn
+from coremill.formats.manifest import Plan
 from coremill.formats.manifest.recipes import VISION
+from coremill.formats.mil import Function, Variable
 from coremill.formats.tensors import LazyTensor
 from coremill.pipelines.vision.recipe import POSITION_TABLE, Colour, GridRecipe, Pixels, TileRecipe
+from coremill.utils.units import format_bytes
 
 CHANNELS = 3
-_MOST_PATCHES = 16384  # G6: the longest axis that every Neural Engine takes
+USUAL_PATCHES = 4096  # a megapixel. The cost of attention grows with the square of this
+_LADDER = (1024, USUAL_PATCHES, 8192)
+_MOST_PATCHES = 1 << 15  # attention sums a weight of up to 1 for each, in fp16
+
+
+def _working_bytes(function: Function) -> int:
+    """Return the most bytes that a function's inputs and results take at once, if each is freed after its last use."""
+    live: set[Variable] = set(function.outputs)
+    held = peak = sum(each.type.byte_count for each in live)
+    for operation in reversed(function.operations):
+        used = {each for each in operation.arguments() if isinstance(each, Variable)} - live
+        made = live.intersection(operation.outputs)
+        held += sum(each.type.byte_count for each in used)
+        peak = max(peak, held)
+        held -= sum(each.type.byte_count for each in made)
+        live = (live | used) - made
+    return peak
 
 
 @dataclass(frozen=True)
@@ -62,23 +81,49 @@ class GridEncoder:
         """Return a copy with some of its recipe's fields changed."""
         return replace(self, recipe=msgspec.structs.replace(self.recipe, **changes))
 
-    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
-        """Add the tower at the size of `patches`. By default, a picture leaves a quarter of the context for text."""
-        patches = options.patches
+    def _sizes(self, context: int, asked: int | tuple[int, ...] | None) -> list[int]:
+        """Return the counts of patches to build, smallest first."""
         square = self.recipe.merge**2
-        if patches is None:
+        if asked is None:
+            # A picture takes a quarter of a long context, and up to three quarters of a short one.
+            tokens = max(context // 4, min(context * 3 // 4, USUAL_PATCHES // square))
             useful = min(self.recipe.patches, self.recipe.max_pixels // self.recipe.patch**2)
-            patches = square * max(1, min(useful // square, bundle.context * 3 // 4))
-        elif patches % square or patches > _MOST_PATCHES:
+            most = square * max(1, min(useful // square, tokens))
+            return [*(size for size in _LADDER if size * 3 <= most * 2 and size % square == 0), most]
+        sizes = list(asked) if isinstance(asked, tuple) else [asked]
+        for size in sizes:
+            if size % square or size > _MOST_PATCHES:
+                raise CoremillError(
+                    f"`patches` is {size}. Give a multiple of {square}, up to {_MOST_PATCHES}."
+                )
+        if sizes[-1] // square >= context:
             raise CoremillError(
-                f"`patches` is {patches}. Give a multiple of {square}, up to {_MOST_PATCHES}."
-            )
-        elif patches // square >= bundle.context:
-            raise CoremillError(
-                f"{patches} patches make {patches // square} tokens, which fill a context of {bundle.context}. "
+                f"{sizes[-1]} patches make {sizes[-1] // square} tokens, which fill a context of {context}. "
                 "Lower `patches`, or raise `context`."
             )
-        add_component(bundle, self.with_recipe(patches=patches))
+        return sizes
+
+    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
+        """Add the tower's package, with a function and a plan for each count of `patches`."""
+        *smaller, most = self._sizes(bundle.context, options.given.get("patches"))
+        sizes = {"main": most} | {f"window_{size}": size for size in smaller}
+        functions = (
+            component_function(bundle, self.with_recipe(patches=n), name) for name, n in sizes.items()
+        )
+        calls = bundle.add_package(f"{VISION}.mlpackage", *functions)
+        bundle.recipe = recipe = self.with_recipe(patches=most, windows=tuple(smaller)).recipe
+        for size, call in zip(sizes.values(), calls, strict=True):
+            bundle.plans[recipe.window_for(size)[0]] = Plan(1, (call,))
+        for table in self.tables:
+            bundle.add_table(table, POSITION_TABLES)
+        built = bundle.programs[calls[0].package].functions
+        needs = (
+            f"{format_bytes(_working_bytes(built[name]))} at {sizes[name]:,}"
+            for name in sorted(sizes, key=sizes.__getitem__)
+        )
+        bundle.remarks.append(
+            f"While it reads a picture, the tower's tensors add {', '.join(needs)} patches."
+        )
 
     def __call__(self, given: DeclareInput) -> dict[str, Tensor]:
         patches = self.recipe.patches

@@ -19,7 +19,7 @@ class VisionModel(TextModel):
         task: str | None = None,
         max_tokens: int | None = None,
     ) -> OcrResult:
-        """Read the text of a picture.
+        """Read the text of a picture. Surya also gives its blocks, or a table's cells.
 
         Args:
             image: A Pillow image, or a file or its bytes. Every page of a file is read.

@@ -1,13 +1,14 @@
 """Cut a long picture, such as a receipt, into strips that a model can read, and join their texts."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
 from coremill.pipelines.vision.recipe import GridRecipe, VisionRecipe
+from coremill.pipelines.vision.run.blocks import PageBlock, overlap
 
 _LEAST_RATIO = 3  # of a picture's sides
 _BLANK_CONTRAST = 24  # grey levels between neighbouring pixels
@@ -68,6 +69,13 @@ def place_boxes(text: str, strip: Strip, size: tuple[int, int]) -> str:
         return found[1] + " ".join(map(str, corners))
 
     return _BOX.sub(placed, text)
+
+
+def place_blocks(blocks: Sequence[PageBlock], strip: Strip, earlier: Sequence[PageBlock]) -> list[PageBlock]:
+    """Move a strip's blocks onto the whole picture, after the `earlier` ones, less those that both strips show."""
+    moved = (block.moved(*strip.box[:2]) for block in blocks)
+    new = (b for b in moved if not any(b.html == old.html and overlap(b.bbox, old.bbox) for old in earlier))
+    return [replace(block, reading_order=order) for order, block in enumerate(new, len(earlier))]
 
 
 def without_overlap(earlier: str, text: str) -> str:

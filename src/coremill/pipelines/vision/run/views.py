@@ -12,8 +12,15 @@ from coremill.formats.manifest.recipes import VISION, filled
 from coremill.formats.manifest.roles import MASK_VALUE
 from coremill.formats.tensors import Array
 from coremill.media.images import Page
-from coremill.pipelines.vision.patch_grid import Size, fitted_size, natural_size, patch_order, position_inputs
-from coremill.pipelines.vision.recipe import POSITION_TABLE, GridRecipe, TileRecipe, VisionRecipe
+from coremill.pipelines.vision.patch_grid import (
+    Size,
+    first_size,
+    fitted_size,
+    natural_size,
+    patch_order,
+    position_inputs,
+)
+from coremill.pipelines.vision.recipe import POSITION_TABLE, FirstResize, GridRecipe, TileRecipe, VisionRecipe
 from coremill.runtime.marks import Verbatim
 from coremill.runtime.runner import Runner
 from coremill.runtime.step import Step, Tokens, fill_placeholders, require_finite_embeddings
@@ -59,9 +66,12 @@ class GridView:
     is_natural: bool  # whether the model's own preprocessor would choose this size
 
     @staticmethod
-    def of(page: Page, recipe: GridRecipe) -> "GridView":
+    def of(page: Page, recipe: GridRecipe, first: FirstResize | None = None) -> "GridView":
         """Resize a page for the bundle, and warn if that is not the model's own size for it."""
-        size = page.picture.height, page.picture.width
+        picture = page.picture
+        if first and not recipe.fixed_size:
+            picture = picture.resize(first_size(picture.size[::-1], first)[::-1], Image.Resampling.LANCZOS)
+        size = picture.height, picture.width
         (height, width), natural = fitted_size(size, recipe), natural_size(size, recipe)
         if (height, width) != natural:
             needed = natural[0] * natural[1] // recipe.patch**2
@@ -71,8 +81,10 @@ class GridView:
                 else f"needs {needed} patches and this bundle takes {recipe.patches}, so it is scaled down "
                 "to {}. Convert with a larger `patches` to keep more detail."
             )
-            warn(f"{page.name} ({size[1]}x{size[0]}) {cause.format(f'{width}x{height}')}")
-        return GridView(recipe, _resized(page.picture, (height, width), recipe), (height, width) == natural)
+            warn(
+                f"{page.name} ({page.picture.width}x{page.picture.height}) {cause.format(f'{width}x{height}')}"
+            )
+        return GridView(recipe, _resized(picture, (height, width), recipe), (height, width) == natural)
 
     @property
     def _grid(self) -> Size:
@@ -84,6 +96,11 @@ class GridView:
         """How many input embeddings the picture gives."""
         return math.prod(self._grid)
 
+    @property
+    def plan(self) -> str:
+        """The smallest of the encoder's plans that holds the picture."""
+        return self.recipe.window_for(self.vector_count * self.recipe.merge**2)[0]
+
     def inputs(self, tables: Tables) -> Iterator[dict[str, Array]]:
         """Yield the inputs of the encoder's one call, padded to its number of patches."""
         recipe = self.recipe
@@ -91,7 +108,10 @@ class GridView:
         if recipe.fixed_size:  # the package holds the rest
             yield {"pixels": pixels}
             return
-        size, padding = (self.picture.height, self.picture.width), recipe.patches - len(pixels)
+        size, padding = (
+            (self.picture.height, self.picture.width),
+            recipe.window_for(len(pixels))[1] - len(pixels),
+        )
         real = {"pixels": pixels, **position_inputs(size, tables[POSITION_TABLE].floats(), recipe)}
         mask = np.pad(np.zeros(len(pixels), np.float32), (0, padding), constant_values=MASK_VALUE)
         yield {"mask": mask, **{name: np.pad(rows, ((0, padding), (0, 0))) for name, rows in real.items()}}
@@ -151,6 +171,7 @@ class TileView:
     picture: Image.Image
     rows: int
     columns: int
+    plan = VISION
 
     @staticmethod
     def of(page: Page, recipe: TileRecipe) -> "TileView":
@@ -208,17 +229,18 @@ class TileView:
 View = GridView | TileView
 
 
-def view_of(page: Page, recipe: VisionRecipe) -> View:
-    """Resize a page in the way that a recipe calls for."""
-    return GridView.of(page, recipe) if isinstance(recipe, GridRecipe) else TileView.of(page, recipe)
+def view_of(page: Page, recipe: VisionRecipe, first: FirstResize | None = None) -> View:
+    """Resize a page in the way that a recipe calls for. A grid can have another resize `first`."""
+    return GridView.of(page, recipe, first) if isinstance(recipe, GridRecipe) else TileView.of(page, recipe)
 
 
 def image_vectors(runner: Runner, view: View) -> Array:
     """Encode a picture into input embeddings, as float32 [vectors, the decoder's width]."""
+    runner.manifest.plan(view.plan)  # raises if the bundle lacks it
     activity, pieces = "Encoding the image", list[Array]()
     for given in view.inputs(runner.tables):
         progress.report(activity, sum(map(len, pieces)), view.vector_count)
-        vectors = runner.run(VISION, Step.of_inputs(given)).result("vectors")
+        vectors = runner.run(view.plan, Step.of_inputs(given)).result("vectors")
         pieces.append(vectors.reshape(-1, vectors.shape[-1]))
     progress.report(activity, view.vector_count, view.vector_count)
     return np.concatenate(pieces, dtype=np.float32)[: view.vector_count]

@@ -1,5 +1,30 @@
 import Foundation
 
+/// The resize that Surya's client makes before the preprocessor's: with Lanczos, to multiples of `unit`, within an area.
+struct FirstResize: Decodable, Sendable {
+    @Count var unit: Int
+    @Whole var minPixels: Int
+    @Whole var maxPixels: Int
+
+    func size(for size: Size) -> Size {
+        let (height, width) = (Double(size.height), Double(size.width))
+        let scale = (min(max(height * width, Double(minPixels)), Double(maxPixels)) / (height * width)).squareRoot()
+        func units(_ side: Double) -> Int { max(1, Int((side * scale / Double(unit)).rounded(.toNearestOrEven))) }
+        func distortion(_ grid: Size) -> Double { abs(Double(grid.width) / Double(grid.height) - width / height) }
+        var grid: Size = (units(height), units(width))
+        // Where rounding up passed the limit, take a unit from the side that keeps the shape better.
+        while grid.height * grid.width > max(1, maxPixels / unit / unit) {
+            let (lower, narrower): (Size, Size) = ((grid.height - 1, grid.width), (grid.height, grid.width - 1))
+            grid = grid.height == 1 || grid.width > 1 && distortion(narrower) < distortion(lower) ? narrower : lower
+        }
+        return (grid.height * unit, grid.width * unit)
+    }
+
+    func applied(to picture: RGBImage) throws -> RGBImage {
+        try picture.resized(to: size(for: (picture.height, picture.width)), by: .lanczos)
+    }
+}
+
 /// Shows the vision tower the whole picture in one call, in any shape that the package has room for.
 struct GridView: PictureView {
     struct Recipe: Decodable, Sendable {
@@ -14,6 +39,8 @@ struct GridView: PictureView {
         /// Around the user's `{content}`, for a model with no chat template.
         let turn: String
         let fixedSize: [Count]?
+        /// Smaller counts of patches that have a plan of their own.
+        let windows: [Count]?
     }
 
     let picture: RGBImage
@@ -23,6 +50,12 @@ struct GridView: PictureView {
 
     var grid: Size? { (size.height / vision.unit, size.width / vision.unit) }
     var vectorCount: Int { size.height / vision.unit * (size.width / vision.unit) }
+    var plan: String { window.map { "vision_\($0)" } ?? "vision" }
+
+    /// The smallest of the recipe's windows that holds the picture.
+    private var window: Int? {
+        recipe.windows?.map(\.wrappedValue).filter { $0 >= vectorCount * vision.merge * vision.merge }.min()
+    }
 
     init(_ picture: RGBImage, _ vision: VisionRecipe, _ recipe: Recipe) throws {
         let (unit, area) = (vision.unit, Double(picture.height * picture.width))
@@ -68,8 +101,9 @@ struct GridView: PictureView {
             "pixels": pixels, "positions": patches.flatMap { position(of: $0, in: table) },
             "cos": angles.map { Float(cos($0)) }, "sin": angles.map { Float(sin($0)) },
         ]
-        var given = real.mapValues { $0.window(from: 0, count: $0.count / patches.count * recipe.patches) }
-        given["mask"] = (0..<recipe.patches).map { $0 < patches.count ? 0 : Feeder.hidden }
+        let padded = min(window ?? .max, recipe.patches)
+        var given = real.mapValues { $0.window(from: 0, count: $0.count / patches.count * padded) }
+        given["mask"] = (0..<padded).map { $0 < patches.count ? 0 : Feeder.hidden }
         try run(given, vectorCount)
     }
 

@@ -7,9 +7,13 @@ public enum OCRInstruction: Sendable {
     /// A prompt of your own.
     case prompt(String)
 
-    /// Whether the answer is about the page as a whole, which then cannot be read in strips.
-    fileprivate var describesPage: Bool {
-        if case .task(let name) = self { ["layout", "table"].contains(name) } else { false }
+    /// The task that this stands for with Surya.
+    fileprivate var taskName: String? {
+        switch self {
+        case .standard: "page"
+        case .task(let name): name
+        case .prompt: nil
+        }
     }
 }
 
@@ -19,65 +23,84 @@ extension ModelBundle {
     ///   - picture: It is scaled to a size that the bundle takes. A long one, such as a receipt, is read in strips.
     ///   - instruction: What to ask about it.
     ///   - maxTokens: Nil is the instruction's own limit, or else the context.
-    /// - Returns: The reply.
+    /// - Returns: The reply. With Surya, it also has the page's blocks or the table's cells.
     /// - Throws: ``CoreMillError``, or `CancellationError`.
     public func ocr(_ picture: RGBImage, instruction: OCRInstruction = .standard, maxTokens: Int? = nil) async throws
-        -> Generation
+        -> OCRPage
     {
-        try await streamOCR(picture, instruction: instruction, maxTokens: maxTokens).wholeResult()
+        let page = try await read(picture, instruction, maxTokens: maxTokens) { _ in }
+        if page.stopReason == .cancelled { throw CancellationError() }
+        return page
     }
 
-    /// Streams the text in a picture. Of a long picture, each strip's text comes as one piece.
+    /// Streams the text in a picture. A strip of a long picture comes as one piece, and so does a task of Surya's.
     public func streamOCR(_ picture: RGBImage, instruction: OCRInstruction = .standard, maxTokens: Int? = nil)
         -> TextStream
     {
-        TextStream { [self] emit in
-            let recipe = try manifest.recipe(VisionRecipe.self, to: "read pictures")
-            let asked = try recipe.ocr.choose(instruction)
-            let options = GenerationOptions(maxTokens: maxTokens ?? asked.maxTokens)
-            let strips = instruction.describesPage ? [] : Strip.cut(picture, readableLength: recipe.readableLength)
-            guard strips.count > 1 else {
-                return try await reply(
-                    to: encode(picture, asking: asked.instruction, recipe), options: options, emit: emit)
-            }
-            return try await read(strips, of: picture, emit: emit) {
-                try await reply(to: encode($0, asking: asked.instruction, recipe), options: options)
-            }
-        }
+        TextStream { [self] emit in try await read(picture, instruction, maxTokens: maxTokens, emit: emit).generation }
     }
 
-    /// Reads each strip with `readOne`, and joins the replies.
     private func read(
-        _ strips: [Strip], of picture: RGBImage, emit: (String) -> Void, readOne: (RGBImage) async throws -> Generation
-    ) async throws -> Generation {
-        var whole = Generation()
-        whole.stopReason = .endOfSequence
-        for strip in strips where whole.stopReason != .cancelled {
+        _ picture: RGBImage, _ instruction: OCRInstruction, maxTokens: Int?, emit: @Sendable (String) -> Void
+    ) async throws -> OCRPage {
+        let recipe = try manifest.recipe(VisionRecipe.self, to: "read pictures")
+        let asked = try recipe.ocr.choose(instruction)
+        func readOne(_ picture: RGBImage, emit: @Sendable (String) -> Void) async throws -> OCRPage {
+            guard let rules = recipe.ocr.blocks, let task = instruction.taskName else {
+                let options = GenerationOptions(maxTokens: maxTokens ?? asked.maxTokens)
+                let prompt = try encode(picture, asking: asked.instruction, recipe)
+                let reply = try await reply(to: prompt, options: options, emit: emit)
+                return OCRPage([reply], of: picture, markdown: reply.text)
+            }
+            let reader = PageReader(tasks: recipe.ocr.tasks, rules: rules, maxTokens: maxTokens) {
+                try await self.reply(to: self.encode($0, asking: $1, recipe), options: $2)
+            }
+            let page = try await reader.read(picture, task: task)
+            if !page.text.isEmpty { emit(page.text) }
+            return page
+        }
+
+        let describesPage = ["layout", "table"].contains(instruction.taskName)
+        let strips = describesPage ? [] : Strip.cut(picture, readableLength: recipe.readableLength)
+        guard strips.count > 1 else { return try await readOne(picture, emit: emit) }
+        return try await read(strips, of: picture, emit: emit) { try await readOne($0) { _ in } }
+    }
+
+    /// Reads each strip with `readOne`, and joins the results.
+    private func read(
+        _ strips: [Strip], of picture: RGBImage, emit: (String) -> Void, readOne: (RGBImage) async throws -> OCRPage
+    ) async throws -> OCRPage {
+        var (parts, blocks, whole) = ([OCRPage](), [OCRPage.Block](), "")
+        for strip in strips where parts.last?.stopReason != .cancelled {
             let part = try picture.cropped(columns: strip.columns, rows: strip.rows)
             let level = luma(of: part.rgb, at: 0)
             let isBlank = stride(from: 0, to: part.rgb.count, by: 3).allSatisfy { luma(of: part.rgb, at: $0) == level }
             // A model would make something up for a blank strip. Of a blank page, the last is read.
-            if isBlank && (whole.promptTokens > 0 || strip != strips.last) { continue }
+            if isBlank && (!parts.isEmpty || strip != strips.last) { continue }
             let reply = try await readOne(part)
+            parts.append(reply)
+            blocks += strip.placing(reply.blocks, after: blocks)
             var text = strip.placingBoxes(in: reply.text.trimmed, on: picture)
-            if strip.overlaps { text = Strip.withoutOverlap(text, after: whole.text) }
+            if strip.overlaps { text = Strip.withoutOverlap(text, after: whole) }
             if !text.isEmpty {
-                let piece = (whole.text.isEmpty ? "" : "\n") + text
-                whole.text += piece
+                let piece = (whole.isEmpty ? "" : "\n") + text
+                whole += piece
                 emit(piece)
             }
-            if whole.stopReason == .endOfSequence || reply.stopReason == .cancelled {
-                whole.stopReason = reply.stopReason
-            }
-            whole.tokens += reply.tokens
-            whole.promptTokens += reply.promptTokens
-            whole.promptDuration += reply.promptDuration
-            whole.decodeDuration += reply.decodeDuration
         }
-        return whole
+        let isPlain = parts.allSatisfy { $0.markdown == $0.text }
+        let markdown = isPlain ? [whole] : blocks.isEmpty ? parts.map(\.markdown) : blocks.map(\.markdown)
+        var page = OCRPage(parts.map(\.generation), of: picture, markdown: markdown.asParagraphs)
+        (page.generation.text, page.blocks) = (whole, blocks)
+        (page.fellBack, page.hasError) = (parts.contains(where: \.fellBack), parts.contains(where: \.hasError))
+        return page
     }
 
     private func encode(_ picture: RGBImage, asking text: String, _ recipe: VisionRecipe) throws -> EncodedPrompt {
+        var picture = picture
+        if case .grid(let grid) = recipe.cut, grid.fixedSize == nil, let resize = recipe.ocr.resize {
+            picture = try resize.applied(to: picture)
+        }
         guard case .grid(let grid) = recipe.cut, manifest.text.chatTemplate == nil else {
             var prompt = try generator.encode(.messages([.user(text, pictures: [picture])]), options: .init())
             prompt.reply = .text

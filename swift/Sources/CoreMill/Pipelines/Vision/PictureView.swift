@@ -4,6 +4,8 @@ protocol PictureView: Sendable {
     var vectorCount: Int { get }
     /// The rows and columns of its vectors, for multimodal RoPE. Nil if they are positioned as text is.
     var grid: Size? { get }
+    /// The tower's plan for it.
+    var plan: String { get }
 
     /// Returns the ids that replace the one placeholder that a chat template writes.
     func markup(with tokenizer: any TextTokenizer) throws -> [Int]
@@ -41,7 +43,7 @@ extension EncodedPrompt {
             var vectors = (session.pictures + seen).first { $0.picture == view.picture }?.vectors ?? []
             if vectors.isEmpty {
                 try view.forEachCall(tables: runner.tables) { given, count in
-                    vectors += try runner.run("vision", given: given, listener: session.listener)
+                    vectors += try runner.run(view.plan, given: given, listener: session.listener)
                         .floats("vectors", rows: count)
                 }
             }

@@ -71,6 +71,18 @@ struct Strip: Equatable {
         }
     }
 
+    /// Moves this strip's blocks onto the whole picture, after the `earlier` ones, less those that both strips show.
+    func placing(_ blocks: [OCRPage.Block], after earlier: [OCRPage.Block]) -> [OCRPage.Block] {
+        let (x, y) = (Double(columns.lowerBound), Double(rows.lowerBound))
+        return blocks.reduce(into: []) { placed, block in
+            var (moved, box) = (block, block.box)
+            box = .init(left: box.left + x, top: box.top + y, right: box.right + x, bottom: box.bottom + y)
+            if earlier.contains(where: { $0.html == block.html && $0.box.intersection(box) != nil }) { return }
+            (moved.box, moved.readingOrder) = (box, earlier.count + placed.count)
+            placed.append(moved)
+        }
+    }
+
     /// Returns `text` without the words at its start that `earlier` ends with.
     static func withoutOverlap(_ text: String, after earlier: String) -> String {
         let before = earlier.split(whereSeparator: \.isWhitespace)

@@ -15,6 +15,7 @@ struct TileView: PictureView {
 
     let picture: RGBImage
     let grid: Size? = nil
+    let plan = "vision"
     /// The sizes that the picture goes through, as each resizing rounds its pixels.
     private var sizes: [Size] = []
     private var tiles: Size = (0, 0)

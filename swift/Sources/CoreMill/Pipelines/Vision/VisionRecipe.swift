@@ -14,6 +14,8 @@ struct VisionRecipe: Recipe {
     struct Instructions: Decodable {
         let `default`: Instruction
         let tasks: [String: Instruction]
+        let resize: FirstResize?
+        let blocks: BlockRules?
     }
 
     /// How a picture is cut up, with the fields of that kind.
