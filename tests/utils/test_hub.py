@@ -10,7 +10,9 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from coremill.formats.manifest.storage import read_manifest
 from tests.support.commands import Finished, assert_refused
@@ -204,6 +206,17 @@ def test_an_unmerged_d1a_brings_its_adapter_and_not_its_media(hub, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     assert hub.run("verify", "bundle").status == 0
     assert hub.files.keys() - hub.downloaded == {"media/model.safetensors", "media_pad_row.safetensors"}
+
+
+@pytest.mark.slow
+def test_the_version_of_an_adapter_is_kept_for_verify(hub, tmp_path):
+    stem = "base_model.model.model.layers.0.mlp.up_proj.lora_"
+    factors = {f"{stem}A.weight": np.full((2, 48), 0.1, "f"), f"{stem}B.weight": np.full((80, 2), 0.1, "f")}
+    config = b'{"peft_type": "LORA", "r": 2, "lora_alpha": 2}'
+    hub.others = {"lora": {"adapter_config.json": config, "adapter_model.safetensors": save(factors)}}
+    assert hub.convert("tiny", "--adapter=owner/lora@v1", "--context=32").status == 0
+    assert read_manifest(tmp_path / "bundle").source.adapter == f"owner/lora@{COMMITS['v1']}"
+    assert hub.run("verify", "bundle").status == 0
 
 
 @pytest.mark.slow

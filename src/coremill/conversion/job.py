@@ -116,7 +116,7 @@ class Job:
         self._given = given
         self._scheme = Scheme(options)
 
-        merged = adapter.location.name if adapter else None
+        merged = adapter.location.address if adapter else None
         vocabulary = decoder.embedding.rows.shape[0] if decoder else 0
         license = declared_license(self._folder)
         used = {key: getattr(options, key) for key in taken if key not in _NOT_RECORDED}
