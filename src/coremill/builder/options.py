@@ -17,6 +17,7 @@ from coremill.utils.keywords import check_bool, check_type, option_error
 
 WIDTHS = (1, 2, 3, 4, 6, 8)  # the palette widths that Core ML has
 PLAIN = 16  # as a width: leave the weight alone
+ALL_ROWS = 1 << 20  # as a group: one palette for the whole weight
 COMPONENT_SOURCES = ("codec", "vocoder", "speaker_encoder")  # the options that name another checkpoint
 SOUND_OPTIONS = ("sound", "voices", *COMPONENT_SOURCES)
 _MOST = 1 << 18  # of any count
@@ -207,7 +208,13 @@ class ConvertOptions:
         bounds=(0, 10**6),
         metavar="SIZE",
     )
-    group: Option[int] = Option(int, 8, "Output rows that share one palette.")
+    group: Option[int] = Option(int, 8, "Output rows that share one palette.", bounds=(1, ALL_ROWS))
+    head_group: Option[int | None] = Option(
+        int, None, "For anemll: the head's own `group`.", bounds=(1, ALL_ROWS), per_layout=True
+    )
+    embedding_group: Option[int | None] = Option(
+        int, None, "For anemll: the embeddings' own `group`.", bounds=(1, ALL_ROWS), per_layout=True
+    )
     head_lut: Option[int | None] = Option(
         int,
         None,

@@ -1,5 +1,6 @@
 """Do the steps of ANEMLL's conversion script, and open models by the flags of its chat script."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 import msgspec
 
+from coremill.builder.layouts.chunks import even_ranges, layer_sizes
 from coremill.builder.options import ConvertOptions
 from coremill.builder.reading import locate_checkpoint
 from coremill.conversion.job import Job
 from coremill.engines.compiling import compile_packages
-from coremill.errors import CoremillError
+from coremill.errors import CoremillError, without_warnings
 from coremill.formats.anemll.folder import open_anemll
-from coremill.formats.anemll.meta import META_NAME, Meta, chunks_named, read_meta
+from coremill.formats.anemll.meta import META_NAME, Meta, chunks_named, read_meta, rotating_named
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.origins import remember_source
 from coremill.formats.manifest.storage import MANIFEST_NAME
@@ -24,9 +26,17 @@ from coremill.utils.hub import Location
 
 COMPILE, DESCRIBE, CHAT = 6, 7, 8
 _EMBEDDINGS, _HEAD, _CHUNKS = {1}, {2}, {3, 4, 5}  # a chunk's two functions are written together
+_MARGIN = 1.1  # on a chunk's size
 
 
-def _described(meta: Path | None, folder: Path, embed: str | None, ffn: str | None, head: str | None) -> Meta:
+def _described(
+    meta: Path | None,
+    folder: Path,
+    embed: str | None,
+    ffn: str | None,
+    head: str | None,
+    rotating: str | None,
+) -> Meta:
     def within(name: str) -> str:
         path = Path(name)
         is_inside = path.is_absolute() and path.is_relative_to(folder)
@@ -40,10 +50,17 @@ def _described(meta: Path | None, folder: Path, embed: str | None, ffn: str | No
         )
     else:
         described = read_meta(meta or folder / META_NAME)
+    if not described.head and described.chunks and (embed or ffn or head or rotating is not None):
+        raise CoremillError(
+            f"{folder} holds a monolithic model, which has no parts to name. Give only --meta."
+        )
+    chunks = chunks_named(within(ffn)) if ffn else described.chunks
+    if rotating is not None or (ffn and described.rotating):
+        described = replace(described, rotating=rotating_named(chunks, rotating and within(rotating)))
     return replace(
         described,
         embeddings=(within(embed),) if embed else described.embeddings,
-        chunks=chunks_named(within(ffn)) if ffn else described.chunks,
+        chunks=chunks,
         head=(within(head),) if head else described.head,
     )
 
@@ -54,11 +71,15 @@ def open_models(
     embed: str | None,
     ffn: str | None,
     head: str | None,
+    rotating: str | None,
     tokenizer: Path | None,
 ) -> tuple[Path, Manifest]:
-    """Open the models that `chat.py`'s flags name, and return their folder and a manifest for them."""
+    """Open the models that `chat.py`'s flags name, and return their folder and a manifest for them.
+
+    `rotating` names a file with the rotating functions. If it is empty, they have the usual names.
+    """
     folder = (folder or (meta.parent if meta else Path())).absolute()
-    folder, manifest = open_anemll(Location(folder), _described(meta, folder, embed, ffn, head))
+    folder, manifest = open_anemll(Location(folder), _described(meta, folder, embed, ffn, head, rotating))
     if tokenizer is None:
         return folder, manifest
     if not (file := tokenizer.absolute() / TOKENIZER_NAME).is_file():
@@ -69,13 +90,17 @@ def open_models(
     return folder, msgspec.structs.replace(manifest, text=text)
 
 
-def check_sizes(manifest: Manifest, context: int | None, batch: int | None, pieces: int | None) -> None:
+def check_sizes(
+    manifest: Manifest, context: int | None, batch: int | None, pieces: int | None, window: int | None
+) -> None:
     """Refuse a size flag that disagrees with the packages. `chat.py` needs these flags, and coremill does not."""
     prefill, head = manifest.plans.get("prefill"), manifest.function(manifest.plans["decode"].calls[-1])
+    count = math.prod(head.outputs[0].shape) if manifest.is_greedy_only else len(head.outputs)
     for flag, given, declared in (
         ("--context-length", context, manifest.context),
         ("--batch-size", batch, prefill.tokens if prefill else batch),
-        ("--split-lm-head", pieces, len(head.outputs)),
+        ("--split-lm-head", pieces, count),
+        ("--sliding-window", window, min(manifest.rings.values(), default=window)),
     ):
         if given not in (None, declared):
             raise CoremillError(f"{flag} is {given}, but the packages are made for {declared}. Leave it out.")
@@ -93,15 +118,42 @@ def _check_output(output: Path) -> None:
             )
 
 
+def _fewest_chunks(job: Job, megabytes: int) -> int:
+    """Return the fewest even chunks that each fit a size, with the script's margin."""
+    sizes = [size * _MARGIN / 1e6 for size in layer_sizes(job.outline().bundle)]
+    for count in range(1, len(sizes) + 1):
+        if all(sum(sizes[run.start : run.stop]) <= megabytes for run in even_ranges(len(sizes), count)):
+            return count
+    raise CoremillError(
+        f"One layer takes {max(sizes):.1f} MB, so no chunk fits {megabytes}. Raise --max-chunk-mb."
+    )
+
+
 def run_steps(
-    model: str, output: Path, steps: Collection[int], options: Mapping[str, Any], calibrate: bool
+    model: str,
+    output: Path,
+    steps: Collection[int],
+    options: Mapping[str, Any],
+    chunk_megabytes: int,
+    only_chunk: int | None,
 ) -> list[str]:
-    """Run some of steps 1 to 7 with `convert`'s `options`. Returns the names of the models and meta.yaml written."""
-    given = ConvertOptions(layout="anemll", calibrate=calibrate, **options)
+    """Run some of steps 1 to 7 with `convert`'s `options`. Returns the names of the models and meta.yaml written.
+
+    If the options have no `chunks`, each has up to `chunk_megabytes`. `only_chunk` counts from 1.
+    """
+    given = ConvertOptions(layout="anemll", **options)
     _check_output(output)
-    job = Job(*locate_checkpoint(model, None), given)
+    source = locate_checkpoint(model, None)
+    if given.chunks is None:
+        with without_warnings():
+            count = _fewest_chunks(Job(*source, given), chunk_megabytes)
+        given = ConvertOptions(chunks=count).over(given)
+    job = Job(*source, given)
     names = [package.path for package in job.outline().manifest.packages]
-    makers = [_EMBEDDINGS, *[_CHUNKS] * (len(names) - 2), _HEAD]
+    numbers = range(1, len(names) - 1)
+    if only_chunk not in (None, *numbers):
+        raise CoremillError(f"--chunk-no is {only_chunk}, but there are {len(numbers)} chunks.")
+    makers = [_EMBEDDINGS, *(_CHUNKS if only_chunk in (None, number) else set() for number in numbers), _HEAD]
     kept = [name for name, maker in zip(names, makers, strict=True) if maker.isdisjoint(steps)]
     missing = [name for name in kept if not (output / name).exists()]
     if max(steps) >= COMPILE and missing:

@@ -91,6 +91,9 @@ def idle_options(
         yield "calibrate", "the bundle fits `max_size` with no compression"
     if "group" in options.given and not has_palettes:
         yield "group", "it is for palettes, which `lut` or `bits` asks for"
+    for name, part in (("head_group", Part.HEAD), ("embedding_group", Part.EMBEDDING)):
+        if name in options.given and not scheme.palette_width(part):
+            yield name, "that part has no palettes"
 
 
 def bits_per_weight(compressor: Compressor, plain_bits: int) -> dict[str, float]:

@@ -74,6 +74,7 @@ def test_leftover_layers_and_vocabulary_match_transformers(model_type, settings,
     out, ids = tmp_path / "out", [*random_ids(CONTEXT - 1), 276]
     convert_plain(tmp_path / "model", out, layout="anemll", context=CONTEXT, batch=BATCH, chunks=3)
     assert parameters_of(out)["model_prefix"] == prefix
+    assert parameters_of(out).get("sliding_window") == settings.get("sliding_window")
     expected = reference_logits(model, ids)
     for length in (1, BATCH - 1, BATCH, BATCH + 1, CONTEXT):
         assert_close(drive(out, ids, length, "portable"), expected[length - 1 :])
@@ -106,8 +107,11 @@ def test_files_and_metadata(tiny_llama, tmp_path):
         "model_prefix": "my",
         "embeddings": "my_embeddings.mlmodelc",
         "lm_head": "my_lm_head_lut8.mlmodelc",
-        "ffn": "my_FFN_PF_lut6.mlmodelc",
+        "ffn": "my_FFN_PF_lut6_chunk_01of02.mlmodelc",
         "split_lm_head": 8,
+        "prefill_dynamic_slice": True,
+        "vocab_size": 277,
+        "lm_head_chunk_sizes": [35, 35, 35, 35, 35, 34, 34, 34],
     }
     chunk = ct.utils.load_spec(str(out / "my_FFN_PF_lut6_chunk_02of02.mlpackage")).description
     metadata = {key.removeprefix("com.anemll."): value for key, value in chunk.metadata.userDefined.items()}

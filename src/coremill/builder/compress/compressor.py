@@ -71,7 +71,7 @@ class Compressor:
 
     def palette_for(self, tensor: LazyTensor, part: Part) -> tuple[int, int] | None:
         """Return the bit width and group size of a weight's palettes, or None if it gets none."""
-        bits, group = self.scheme.palette_width(part), self.scheme.group_for(tensor.shape[0])
+        bits, group = self.scheme.palette_width(part), self.scheme.group_for(tensor.shape[0], part)
         if bits is None or group is None or tensor.origin is None:
             return None
         return self.widths.get(tensor.name, bits), group
@@ -135,9 +135,8 @@ class Compressor:
         label, rows = f"weight_{len(self.choices)}", tensor.shape[0]
         if form := self.palette_for(tensor, part):
             bits, group = form
-            remark = (
-                None if group == self.scheme.options.group else f"groups of {group}, as it has {rows} rows"
-            )
+            is_as_wanted = group == self.scheme.wanted_group(part)
+            remark = None if is_as_wanted else f"groups of {group}, as it has {rows} rows"
             self.choices.append(WeightChoice(label, tensor, part, bits, group, remark))
             return self._palette(label, tensor, part, bits, group)
         if self.scheme.uses_int8(part) and tensor.origin:

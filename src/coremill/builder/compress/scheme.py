@@ -83,7 +83,7 @@ class Scheme:
 
         def stored_bytes(name: str, bits: int) -> float:
             rows = tensors[name].shape[0]
-            entries = rows // (self.group_for(rows) or 1) << bits
+            entries = rows // (self.group_for(rows, Part.BODY) or 1) << bits
             sizes = (tensors[name].size * bits, entries * dtype.bits)
             return sum(-(-size // 512) * 64 for size in sizes)  # each blob is aligned to 64 bytes
 
@@ -115,8 +115,13 @@ class Scheme:
             part in (Part.BODY, Part.FINE) or (part is Part.HEAD and self.options.head_lut is None)
         )
 
-    def group_for(self, rows: int) -> int | None:
-        """Return the largest group size up to `group` that divides `rows`, or None if that would be too small."""
-        most = self.options.group
+    def wanted_group(self, part: Part) -> int:
+        """Return the output rows that should share a palette in a part's weights."""
+        own = {Part.HEAD: self.options.head_group, Part.EMBEDDING: self.options.embedding_group}
+        return own.get(part) or self.options.group
+
+    def group_for(self, rows: int, part: Part) -> int | None:
+        """Return the largest group size up to the wanted one that divides `rows`, or None if that is too small."""
+        most = self.wanted_group(part)
         candidates = range(min(most, rows), min(most, _SMALLEST_GOOD_GROUP) - 1, -1)
         return next((group for group in candidates if rows % group == 0), None)

@@ -22,7 +22,9 @@ _BUILT_IN = "\0"  # the value of a bare --calibrate, which no path can be
 _GROUPS = {
     "What most people need": "output max_size bits context force",
     "The source": "adapter revision",
-    "Compression": "int8 lut group head_lut embedding_bits share_embeddings precision fit_range",
+    "Compression": (
+        "int8 lut group head_lut head_group embedding_bits embedding_group share_embeddings precision fit_range"
+    ),
     "Calibration": "calibrate no_calibrate rotate tune",
     "Packages and the KV cache": "layout batch chunks cache ring separate prefix compile",
     "Checks": "dry_run self_test measure",

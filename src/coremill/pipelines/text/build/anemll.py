@@ -1,4 +1,4 @@
-"""The `anemll` layout, in ANEMLL's format 0.3.4: embeddings, layer chunks that share one state, and a split head."""
+"""The `anemll` layout, in ANEMLL's format 0.3.5: embeddings, layer chunks that share one state, and a split head."""
 
 import json
 from collections import Counter
@@ -9,13 +9,15 @@ from typing import Any
 
 import yaml
 
+from coremill.builder.compress.scheme import Scheme
 from coremill.builder.graph.forms import Forms
+from coremill.builder.layers.context import KVWindow
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layouts.bundle import BundleBuilder, Layout, checked_prefix
 from coremill.builder.layouts.caches import whole_model_cache
-from coremill.builder.layouts.chunks import choose_chunks
+from coremill.builder.layouts.chunks import choose_chunks, even_ranges
 from coremill.builder.layouts.ports import Ports
-from coremill.builder.options import ConvertOptions
+from coremill.builder.options import ALL_ROWS, ConvertOptions
 from coremill.errors import UnsupportedError
 from coremill.formats.anemll.meta import META_NAME, chunk_name, model_name
 from coremill.formats.contracts import hidden_states, index_inputs
@@ -27,7 +29,8 @@ from coremill.pipelines.text.build.embeds import output_numbered_logits
 from coremill.utils.files import read_json_object, read_text
 from coremill.version import VERSION
 
-_FORMAT = "0.3.4"
+_FORMAT = "0.3.5"
+_USUAL_GROUP = 8  # which meta.yaml leaves unsaid
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,26 @@ def _package_metadata(parameters: _Parameters, bits: int | None, chunk: int | No
     return {f"com.anemll.{key}": str(value) for key, value in values.items() if value is not None}
 
 
-def _meta(bundle: BundleBuilder, parameters: _Parameters) -> str:
+def _optional_keys(bundle: BundleBuilder, parameters: _Parameters, options: ConvertOptions) -> dict[str, Any]:
+    """Return the parameters that 0.3.5 added. Its hosts read a prompt token by token without the first."""
+    keys: dict[str, Any] = {
+        "prefill_dynamic_slice": True,
+        "vocab_size": bundle.head.rows,
+        "lm_head_chunk_sizes": [
+            len(piece) for piece in even_ranges(bundle.head.rows, parameters.split_lm_head)
+        ],
+    }
+    # Hosts take a Gemma 3's window for 512 unless told, and look for rotating functions past it.
+    if windows := [need.window for need in bundle.decoder.needs(KVWindow) if need.window]:
+        keys |= {"sliding_window": min(windows), "single_cache": True}
+    for key, part in (("lut_embeddings", Part.EMBEDDING), ("lut_ffn", Part.BODY), ("lut_lmhead", Part.HEAD)):
+        group = Scheme(options).wanted_group(part)
+        if getattr(parameters, key) and group != _USUAL_GROUP:
+            keys[f"{key}_per_channel"] = 0 if group == ALL_ROWS else group
+    return keys
+
+
+def _meta(bundle: BundleBuilder, parameters: _Parameters, options: ConvertOptions) -> str:
     source = bundle.source
     # A local folder's name is kept private.
     model = PurePath(source.model).name if source.revision else source.architecture
@@ -103,7 +125,9 @@ def _meta(bundle: BundleBuilder, parameters: _Parameters) -> str:
         "parameters": {
             **{key: "none" if value is None else value for key, value in vars(parameters).items()},
             # The format names the compiled models. Hosts turn to the .mlpackage where one is missing.
-            **{key: f"{getattr(parameters, key)}.mlmodelc" for key in ("embeddings", "lm_head", "ffn")},
+            **{key: f"{getattr(parameters, key)}.mlmodelc" for key in ("embeddings", "lm_head")},
+            "ffn": f"{parameters.chunk(1)}.mlmodelc",
+            **_optional_keys(bundle, parameters, options),
         },
     }
     return yaml.safe_dump({"model_info": info}, sort_keys=False, allow_unicode=True, width=1 << 16)
@@ -120,10 +144,10 @@ def _tokenizer_settings(source: Path, architecture: str) -> dict[str, Any]:
     return {**files, "config.json": {"tokenizer_class": tokenizer_class, "model_type": architecture}}
 
 
-def _companion_files(bundle: BundleBuilder, parameters: _Parameters) -> dict[str, bytes]:
+def _companion_files(bundle: BundleBuilder, meta: str) -> dict[str, bytes]:
     settings = _tokenizer_settings(bundle.folder, bundle.source.architecture) if bundle.folder else {}
     texts = {name: json.dumps(values, indent=2) + "\n" for name, values in settings.items()}
-    return {name: text.encode() for name, text in {**texts, META_NAME: _meta(bundle, parameters)}.items()}
+    return {name: text.encode() for name, text in {**texts, META_NAME: meta}.items()}
 
 
 def _embeddings(bundle: BundleBuilder, batch: int) -> Ports:
@@ -214,12 +238,12 @@ def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
     metadata = _package_metadata(parameters, parameters.lut_lmhead)
     decode += bundle.add_package(f"{parameters.lm_head}.mlpackage", head, metadata=metadata)
     bundle.plans.update(prefill=Plan(batch, tuple(prefill)), decode=Plan(1, tuple(decode)))
-    bundle.files.update(_companion_files(bundle, parameters))
+    bundle.files.update(_companion_files(bundle, _meta(bundle, parameters, options)))
 
 
 LAYOUT = Layout(
     lay_out,
-    takes=("batch", "chunks", "prefix"),
+    takes=("batch", "chunks", "prefix", "head_group", "embedding_group"),
     defaults=ConvertOptions(context=512, rotate=False),  # ANEMLL's graph has no ops for it
     forces=("G6", "N7", "S2"),
 )
