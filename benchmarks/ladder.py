@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import coremill
+from benchmarks.pointer import E2B
 from benchmarks.support.checkpoints import SMOLLM2_135M, save_random, tensor_shapes
 from benchmarks.support.figures import Figure
+from coremill.formats.manifest.storage import read_manifest
 from coremill.utils.files import size_on_disk
 from tests.support.converting import convert_plain
 
@@ -40,8 +42,23 @@ def _caches(scratch: Path) -> Iterator[Figure]:
     yield Figure("With rings, over that", rings.cache_bytes / whole.cache_bytes, at_most=0.25)
 
 
+def _shared_layers(scratch: Path) -> Iterator[Figure]:
+    """The layers do not depend on the vocabulary, so it is cut."""
+    from transformers import Gemma4ForCausalLM, Gemma4TextConfig
+
+    config = Gemma4TextConfig(**E2B | {"vocab_size": 256, "vocab_size_per_layer_input": 256})
+    source = save_random(scratch / "e2b", config, tensor_shapes(Gemma4ForCausalLM, config))
+    summary = coremill.convert(source, scratch / "e2b-bundle", self_test=False, measure=False)
+    plans = read_manifest(summary.path).plans
+    prefill = sum(summary.sizes[call.package] for call in plans["prefill"].calls)
+    layers = sum(summary.sizes[package] for package in summary.layers)
+    yield Figure("Gemma 4 E2B's layers", layers / 1e6, "MB")
+    yield Figure("The share of them that a prefill block reads", prefill / layers, at_most=0.5)
+
+
 def run(scratch: Path) -> Iterator[Figure]:
     yield from _caches(scratch)
+    yield from _shared_layers(scratch)
     contexts = {"shortest": LADDER[0], "ladder": LADDER, "longest": LADDER[-1]}
     for name, context in contexts.items():
         convert_plain(SMOLLM2_135M, scratch / name, context=context)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import coremill
+from coremill.formats.manifest.storage import read_manifest
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits, save_tiny
 from tests.support.commands import assert_refused, run
@@ -59,6 +60,18 @@ def test_prefill_in_blocks_leaves_the_sliding_cache_right(family, batch, chunks,
     bundle = coremill.load(tmp_path / "bundle")
     for prompt in (0, 7, 8, 9, 21):
         assert_close(bundle.logits(IDS[: prompt + 30], prompt), expected[prompt : prompt + 30])
+
+
+@pytest.mark.parametrize("options", [{"context": [24, 64]}, {"context": 64, "separate": True}])
+def test_gemma4s_prefill_leaves_out_the_layers_that_write_no_cache(gemma4, options, tmp_path):
+    summary = convert_plain(gemma4[0], tmp_path / "bundle", batch=8, **options)
+    bundle, manifest = coremill.load(tmp_path / "bundle"), read_manifest(tmp_path / "bundle")
+    writers = GEMMA4["num_hidden_layers"] - GEMMA4["num_kv_shared_layers"]
+    for plan in manifest.plans_of("prefill"):
+        assert [summary.layers[call.package] for call in manifest.plans[plan].calls] == [[*range(writers)]]
+    assert "chunk_2_prefill.mlpackage" not in summary.sizes
+    for prompt in (7, 8, 9, 41):
+        assert_close(bundle.logits(IDS, prompt), gemma4[1][prompt:])
 
 
 @pytest.mark.slow

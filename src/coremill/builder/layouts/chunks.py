@@ -52,11 +52,19 @@ def fill_packages(sizes: Sequence[int], most_items: int) -> list[range]:
     return min((fill(most) for most in range(1, most_items + 1)), key=len)
 
 
-def choose_chunks(bundle: BundleBuilder, count: int | None) -> list[range]:
-    """Return the layers of each package: `count` even runs, or by default as few as a phone can load."""
+def choose_chunks(bundle: BundleBuilder, count: int | None, cut: int | None = None) -> list[range]:
+    """Return the layers of each package: `count` even runs, or by default as few as a phone can load.
+
+    By default, a package also starts at the layer `cut`.
+    """
     layers = len(bundle.decoder.blocks)
     if count is None:
-        return fill_packages(layer_sizes(bundle), MAX_CHUNK_LAYERS)
+        sizes = layer_sizes(bundle)
+        return [
+            range(start + run.start, start + run.stop)
+            for start, stop in pairwise(sorted({0, cut or layers, layers}))
+            for run in fill_packages(sizes[start:stop], MAX_CHUNK_LAYERS)
+        ]
     if count > layers:
         raise CoremillError(
             f"`chunks` is {count}, but the model has only {layers} layers. Use {layers} or fewer."

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from coremill.builder.compress.scheme import SAFE_WIDTH
-from coremill.builder.layers.context import KVSpec
+from coremill.builder.layers.context import KVSpec, RecurrentState
 from coremill.builder.layers.linear import to_rows
 from coremill.builder.layers.network import Network
 from coremill.builder.layouts.bundle import TOKEN_TABLES, BundleBuilder, Layout, checked_prefix
@@ -80,6 +80,15 @@ def _share_embeddings(bundle: BundleBuilder, pieces: Sequence[tuple[str, range]]
     ]
 
 
+def _prefilled_layers(bundle: BundleBuilder, options: ConvertOptions) -> int:
+    """Return how many layers prefill must run. Those after them only read the KV caches of earlier ones."""
+    decoder = bundle.decoder
+    if options.cache == "state":  # each chunk writes its own copy of a shared cache
+        return len(decoder.blocks)
+    kept: list[KVSpec | RecurrentState] = [*decoder.needs(KVSpec), *decoder.needs(RecurrentState)]
+    return max(each.layer for each in kept) + 1
+
+
 def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
     *shorter, longest = options.ladder
     if shorter and options.separate:
@@ -105,16 +114,23 @@ def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
         calls = bundle.add_package(f"{stem}.mlpackage", *(function(*name) for name in names))
         return {call.function: call for call in calls}
 
+    # Only scoring needs the other prefill functions, which are not worth a second copy of their weights.
+    head_phases = ["decode"] if options.separate else list(widths)
+    prefilled = _prefilled_layers(bundle, options)
+    chunks = choose_chunks(bundle, options.chunks, prefilled)
     body = [
         add(
             f"chunk_{number}",
             partial(_build_chunk, options, layers, f"kv_cache_{number}"),
-            [(phase, ending) for ending in lengths for phase in widths],
+            [
+                (phase, ending)
+                for ending in lengths
+                for phase in (widths if layers.start < prefilled else head_phases)
+            ],
         )
-        for number, layers in enumerate(choose_chunks(bundle, options.chunks), 1)
+        for number, layers in enumerate(chunks, 1)
     ]
-    # Only scoring needs the head's prefill function, which is not worth a second copy of its weights.
-    head_phases = ["decode"] if options.separate else list(widths)
+    writers = body[: sum(layers.start < prefilled for layers in chunks)]
     shares = bool(options.share_embeddings) and bundle.head.is_tied()
     head_packages = _head_packages(bundle, _SHARED_PIECE_ROWS * shares)
     head = [
@@ -132,7 +148,8 @@ def _add_decoder(bundle: BundleBuilder, options: ConvertOptions) -> None:
     for ending, length in lengths.items():
         for phase, (kind, has_head) in phases.items():
             if kind in head_phases or not has_head:
-                calls = [*(each[kind + ending] for each in body), *(each[kind] for each in head if has_head)]
+                calls = [each[kind + ending] for each in (body if has_head else writers)]
+                calls += [each[kind] for each in head if has_head]
                 plan = Plan(widths[kind], tuple(calls), context=length, phase=phase)
                 bundle.plans[phase + ending] = plan if ending else Plan(plan.tokens, plan.calls)
 
