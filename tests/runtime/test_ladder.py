@@ -129,7 +129,7 @@ def test_each_steps_cache_and_work_are_shown(tiny_llama, tmp_path):
     weights = sum(
         p.numel() for name, p in model.named_parameters() if p.ndim == 2 and "embed_tokens" not in name
     )
-    planned = [{key: value for key, value in step.items() if "memory" not in key} for step in planned]
+    planned = [{key: step[key] for key in ("context", "cache_bytes", "multiply_adds")} for step in planned]
     assert planned == [  # 3 layers, with 4 heads and 2 KV heads of 12
         {
             "context": n,
@@ -138,6 +138,29 @@ def test_each_steps_cache_and_work_are_shown(tiny_llama, tmp_path):
         }
         for n in (16, 64)
     ]
+
+
+@pytest.mark.parametrize("layout", ["native", "anemll", "embeds"])
+def test_a_step_reads_each_matrix_once_and_its_cache(tiny_llama, layout, tmp_path):
+    (step,) = convert_plain(tiny_llama[0], tmp_path / "b", layout=layout, context=64, precision="fp16").steps
+    model = tiny_llama[1]
+    assert step.layer_bytes == 2 * sum(p.numel() for p in model.model.layers.parameters() if p.ndim == 2)
+    assert (step.head_bytes, step.attention_bytes) == (2 * model.lm_head.weight.numel(), step.cache_bytes)
+
+
+def test_the_ceiling_and_the_largest_part_are_shown(tiny_llama, tmp_path):
+    flags = "convert", tiny_llama[0], "-o", tmp_path / "b", "--context=16,512", "--batch=8", "--cache=io"
+    planned = run(*flags, "--dry-run").out
+    assert "Largest at 16: layers. A smaller --max-size" in planned
+    assert "Largest at 512: attention. A shorter --context" in planned
+    step = run(*flags, "--no-self-test", "--no-measure", "--json").json["steps"][0]
+    matrices = [p for p in tiny_llama[1].model.layers.parameters() if p.ndim == 2]
+    assert step["layer_bytes"] == sum(
+        p.numel() + 2 * len(p) for p in matrices
+    )  # int8, and a scale for each row
+    total = step["layer_bytes"] + step["head_bytes"] + step["attention_bytes"]
+    assert f" {60e9 / total:,.0f} steps a second" in planned
+    assert f" {2e9 / total:,.0f} steps a second" in run("inspect", tmp_path / "b", "--bandwidth=2").out
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from coremill.checks.inspection.description import Description, FunctionInfo, PortInfo
@@ -13,6 +14,11 @@ from coremill.utils.units import format_bytes, format_layers
 
 _MOST_ALIKE = 3
 _MOST_GROUPS = 12
+_CURES = {
+    "layers": "A smaller --max-size or --bits shrinks them",
+    "head": "A smaller --head-lut shrinks it",
+    "attention": "A shorter --context shrinks it",
+}
 
 
 def _port_rows(kind: str, ports: list[PortInfo]) -> Iterator[tuple[str, ...]]:
@@ -73,12 +79,26 @@ def steps_table(steps: Sequence[LadderStep]) -> str:
     return table([("Context", "Memory", "Cache", "Multiply-adds a token"), *map(row, steps)])
 
 
+def say_reads(steps: Sequence[LadderStep], bandwidth: float) -> None:
+    """Print what a decode step reads at each length, and the most steps a second at `bandwidth` GB/s."""
+    rows, lengths = [], defaultdict(list)
+    for step in steps:
+        parts = dict(zip(_CURES, (step.layer_bytes, step.head_bytes, step.attention_bytes), strict=True))
+        ceiling = f"{bandwidth * 1e9 / max(step.bytes_read, 1):,.0f} steps a second"
+        rows.append((step.context, *map(format_bytes, parts.values()), ceiling))
+        lengths[max(parts, key=parts.__getitem__)].append(str(step.context))
+    say("What a decode step reads. The ceiling is arithmetic, and predicts no speed:")
+    say(table([("Context", "Layers", "Head", "Attention", f"Ceiling at {bandwidth:g} GB/s"), *rows]))
+    for part, contexts in lengths.items():
+        say(f"Largest at {', '.join(contexts)}: {part}. {_CURES[part]}.")
+
+
 def loss_line(loss: Loss | None, otherwise: str = "not measured") -> str:
     """Say what compression lost."""
     return f"Loss: {loss.describe() if loss else otherwise}."
 
 
-def say_description(description: Description) -> None:
+def say_description(description: Description, bandwidth: float) -> None:
     """Print a model's packages, functions, weights and memory."""
     if bundle := description.bundle:
         say(f"{description.path}: {bundle.model or 'source not stated'}")
@@ -103,6 +123,7 @@ def say_description(description: Description) -> None:
     say("\nMemory, not counting Core ML's own working space")
     say(table((name, format_bytes(size), remark) for name, size, remark in rows))
     if description.steps:
-        say("\n" + steps_table(description.steps))
+        say("\n" + steps_table(description.steps) + "\n")
+        say_reads(description.steps, bandwidth)
     if description.loss:
         say("\n" + loss_line(description.loss))

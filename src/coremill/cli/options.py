@@ -13,6 +13,7 @@ from coremill.utils.files import MAX_TEXT, open_input, read_json, read_text, rea
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+BANDWIDTH = 60.0  # GB/s: about what others report of the Neural Engine in iPhones and the smaller Macs
 COUNT = click.IntRange(min=1)
 PATH = click.Path(path_type=Path)
 

@@ -38,13 +38,6 @@ class WeightGroup:
         return 8 * self.bytes / self.values
 
 
-def _steps(view: FunctionView, last: Operation) -> list[Operation]:
-    """Return the ops that decompress one weight, ending in `last`."""
-    earlier = filter(None, map(view.producer, last.arguments()))
-    compressed = (each for each in earlier if each.type.startswith("constexpr_"))
-    return [*(step for each in compressed for step in _steps(view, each)), last]
-
-
 def _form(step: Operation, largest: Constant) -> str:
     if "lut" in step.type:
         entries = math.prod(shape_of(argument(step, "lut"))[-2:][:1])
@@ -58,7 +51,7 @@ def _matrices(view: FunctionView) -> Iterator[tuple[Shape, str, set[Constant]]]:
 
     for operation in filter(decompresses, view.operations):
         if operation.outputs and not any(map(decompresses, view.users(operation.outputs[-1]))):
-            steps = _steps(view, operation)
+            steps = view.decompression(operation)
             if parts := {part for step in steps for part in step.arguments() if isinstance(part, Constant)}:
                 largest = max(parts, key=lambda part: part.type.size)
                 yield shape_of(operation.outputs[-1]), _form(steps[0], largest), parts

@@ -8,6 +8,7 @@ from coremill.formats.coreml.blobs import belongs_in_blob
 from coremill.formats.manifest import Call, Manifest, roles
 from coremill.formats.manifest.schema import MemoryEntry
 from coremill.formats.mil import Constant, DataType, Function, Program
+from coremill.formats.mil.views import FunctionView, argument, layer_of, layers_in
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,15 @@ class LadderStep:
     multiply_adds: int  # for one decoded token, in projections and attention
     least_memory_bytes: int  # the cache, and each weight once
     most_memory_bytes: int  # if each loaded function holds its own weights (Q10)
+    # What one decode step reads: the layers' matrices, the head's, and the cache with any encoder's keys and values.
+    layer_bytes: int
+    head_bytes: int
+    attention_bytes: int
+
+    @property
+    def bytes_read(self) -> int:
+        """All that one decode step reads."""
+        return self.layer_bytes + self.head_bytes + self.attention_bytes
 
 
 def _multiply_adds(function: Function) -> Iterator[int]:
@@ -34,6 +44,33 @@ def _multiply_adds(function: Function) -> Iterator[int]:
 
 def _functions(programs: Mapping[str, Program], calls: Iterable[Call]) -> list[Function]:
     return list(filter(None, (programs[call.package].functions.get(call.function) for call in calls)))
+
+
+def _matrix_bytes(
+    manifest: Manifest, programs: Mapping[str, Program], calls: Iterable[Call]
+) -> tuple[int, int]:
+    """Return the stored bytes of the matrices that `calls` multiply by: the layers', and the head's."""
+    sizes = [0, 0]
+    for call in calls:
+        entry = manifest.function(call)
+        has_head = any(isinstance(port.role, roles.Logits | roles.ArgmaxIndex) for port in entry.outputs)
+        for function in _functions(programs, [call]):
+            view = FunctionView(function)
+            # Another tool's package for a whole model names no layer, so its head cannot be told from them.
+            has_head = has_head and (not entry.states or bool(layers_in(function)))
+            for operation in view.of_type("conv", "linear", "matmul"):
+                parts = {part for step in view.decompression(operation) for part in step.arguments()}
+                parts -= {argument(operation, "bias")}
+                stored = (part for part in parts if isinstance(part, Constant) and belongs_in_blob(part))
+                sizes[has_head and layer_of(operation) is None] += sum(
+                    part.type.byte_count for part in stored
+                )
+    return sizes[0], sizes[1]
+
+
+def _port_bytes(manifest: Manifest, plan: str, kind: type) -> int:
+    ports = {port.role: port for port in manifest.inputs(plan) if isinstance(port.role, kind)}
+    return sum(math.prod(port.shape) * DataType(port.type).bits // 8 for port in ports.values())
 
 
 def _memory(manifest: Manifest, programs: Mapping[str, Program], context: int, cache: int) -> MemoryEntry:
@@ -57,12 +94,11 @@ def ladder_steps(manifest: Manifest, programs: Mapping[str, Program]) -> list[La
     for name in manifest.plans_of("decode"):
         calls = manifest.plans[name].calls
         states = {state for call in calls for state in manifest.function(call).states}
-        kept = {port.role: port for port in manifest.inputs(name) if isinstance(port.role, roles.Memory)}
-        size = sum(2 * math.prod(state.shape) for state in states)
-        size += sum(math.prod(port.shape) * DataType(port.type).bits // 8 for port in kept.values())
+        size = sum(2 * math.prod(state.shape) for state in states) + _port_bytes(manifest, name, roles.Memory)
         work = sum(sum(_multiply_adds(function)) for function in _functions(programs, calls))
         memory = _memory(manifest, programs, manifest.context_of(name), size)
-        steps.append(LadderStep(memory.context, size, work, memory.least, memory.most))
+        read = *_matrix_bytes(manifest, programs, calls), size + _port_bytes(manifest, name, roles.Given)
+        steps.append(LadderStep(memory.context, size, work, memory.least, memory.most, *read))
     return steps
 
 

@@ -12,7 +12,7 @@ import click
 from coremill import ConvertOptions
 from coremill.cli.console import say, say_json, table
 from coremill.cli.flags import flag
-from coremill.cli.options import PATH, Decorator, json_option, together
+from coremill.cli.options import BANDWIDTH, PATH, Decorator, json_option, together
 from coremill.utils.units import format_bytes, format_layers
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def command(
       coremill convert HuggingFaceTB/SmolLM2-135M-Instruct -o smollm2
     """
     from coremill import convert
-    from coremill.cli.inventory import loss_line, steps_table
+    from coremill.cli.inventory import loss_line, say_reads, steps_table
 
     started = time.perf_counter()
     files = [file for file in calibrate if file != _BUILT_IN]
@@ -122,6 +122,8 @@ def command(
     if summary.steps:
         say("Memory, from each weight held once to a copy for each loaded function, without Core ML's own:")
         say(steps_table(summary.steps))
+        if options["dry_run"]:
+            say_reads(summary.steps, BANDWIDTH)
     else:
         held = sum(size for name, size in summary.sizes.items() if name.endswith(".mlpackage"))
         say(f"Memory: {format_bytes(held)} of weights, without Core ML's own")

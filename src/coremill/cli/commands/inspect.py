@@ -6,7 +6,7 @@ import click
 
 from coremill import COMPUTE_UNITS
 from coremill.cli.console import say_json
-from coremill.cli.options import json_option
+from coremill.cli.options import BANDWIDTH, json_option
 
 
 @click.command()
@@ -17,8 +17,16 @@ from coremill.cli.options import json_option
     type=click.Choice(COMPUTE_UNITS, case_sensitive=False),
     help="For --placement.  [default: all]",
 )
+@click.option(
+    "--bandwidth",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=BANDWIDTH,
+    show_default=True,
+    metavar="GB/S",
+    help="The memory bandwidth for the ceiling on decode steps.",
+)
 @json_option
-def command(path: str, placement: bool, compute_units: str | None, as_json: bool) -> None:
+def command(path: str, placement: bool, compute_units: str | None, bandwidth: float, as_json: bool) -> None:
     """Show a model's functions, ports, ops, weights and memory.
 
     PATH is a bundle, an .mlpackage or an .mlmodelc, made by any tool.
@@ -36,4 +44,4 @@ def command(path: str, placement: bool, compute_units: str | None, as_json: bool
     if as_json:
         say_json(asdict(description))
     else:
-        say_description(description)
+        say_description(description, bandwidth)

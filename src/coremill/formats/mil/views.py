@@ -103,6 +103,12 @@ class FunctionView:
             value = argument(operation)
         return value
 
+    def decompression(self, last: Operation) -> list[Operation]:
+        """Return the ops that decompress the weights of `last`, and then `last` itself."""
+        earlier = filter(None, map(self.producer, last.arguments()))
+        compressed = (each for each in earlier if each.type.startswith("constexpr_"))
+        return [*(step for each in compressed for step in self.decompression(each)), last]
+
     def maker(self, value: Argument | None, *types: str) -> Operation | None:
         """Return the producer of `value`, looking past ops that only move it."""
         return self.producer(self.origin(value), *types)
