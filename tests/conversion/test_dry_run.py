@@ -31,6 +31,6 @@ def test_a_dry_run_fetches_only_the_headers_of_a_hub_model(hub, tiny_llama, shar
     hub.files |= {path.name: path.read_bytes() for path in (tmp_path / "saved").iterdir()}
     hub.RequestHandlerClass = RangedHub
     finished = hub.convert("tiny", "--dry-run", "--json")
-    assert finished.json["sizes"] == convert_plain(tiny_llama[0], tmp_path / "x", dry_run=True).sizes
+    assert finished.json["sizes"] == coremill.convert(tiny_llama[0], tmp_path / "x", dry_run=True).sizes
     assert not [name for name in hub.downloaded if name.endswith((".safetensors", ".bin"))]
     assert not list(tmp_path.glob("cache/**/*.safetensors"))

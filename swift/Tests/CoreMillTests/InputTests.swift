@@ -10,7 +10,7 @@ struct InputTests {
         let danish = try DanishText(recipe.prompt)
         #expect(
             try danish.utterances(of: "1.500 kr. -- Hej! Ja", splitting: true) == [
-                "ettusinde og femhundrede kr.", "Hej!", "Ja",
+                "ettusinde og femhundrede kr.", "Hej!", "Ja.",
             ])
         for expected in Fixtures.shared.danish {
             #expect(try danish.utterances(of: expected.text, splitting: expected.splits) == expected.utterances)
