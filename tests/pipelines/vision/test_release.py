@@ -14,14 +14,17 @@ from PIL import Image
 import coremill
 from coremill.bundle import open_runner
 from coremill.formats.manifest.storage import read_manifest
+from coremill.media.images import Page
 from coremill.pipelines.text.run.constraints import GrammarConstraint, Grammars
 from coremill.pipelines.vision.run import page_reader
+from coremill.pipelines.vision.run.views import image_vectors, view_of
 from coremill.runtime.sampling import Sampler
 from tests.pipelines.vision.test_blocks import CLIENT
 from tests.pipelines.vision.test_ocr import INSTRUCTIONS
 from tests.support import surya
 from tests.support.commands import assert_refused, run
 from tests.support.converting import assert_ready_to_ship, convert_plain
+from tests.support.parity import assert_close
 from tests.support.servers import serving
 from tests.support.vision import noise
 
@@ -53,8 +56,31 @@ def test_the_tokenizer_has_the_releases_ids():
 
 def test_the_default_bundle_is_ready_to_ship(source, tmp_path):
     assert_ready_to_ship(source, tmp_path / "bundle", bits=8)
-    noise(300, 200).save(tmp_path / "page.png")
-    assert run("verify", tmp_path / "bundle", "--image", tmp_path / "page.png").status == 0
+    noise(1587, 2245).save(tmp_path / "page.png")
+    finished = run("verify", tmp_path / "bundle", "--image", tmp_path / "page.png", "--json")
+    vectors = finished.json["stages"][0]["comparisons"][0]
+    assert finished.status == 0 and len(vectors["relative_errors"]) == 26 * 38
+
+
+def test_the_top_step_gives_transformers_vectors_for_a_page(source, tmp_path):
+    convert_plain(source, tmp_path / "bundle", fit_range=False)
+    picture, runner = noise(1600, 2240), open_runner(tmp_path / "bundle", "fp16")
+    with torch.no_grad():
+        expected = surya.tiny_surya().get_image_features(
+            **surya.surya_processor()(picture, return_tensors="pt")
+        )
+    assert_close(
+        image_vectors(runner, view_of(Page("A4", picture), runner.manifest.recipe)),
+        expected.pooler_output[0].numpy(),
+    )
+
+
+def test_a_recording_on_a_small_step_is_diagnosed(taught_bundle, tmp_path):
+    surya.ruled_page().save(file := tmp_path / "page.png")
+    asked = ("--image", file, "--prompt", "Read.", "--max-tokens", 2)
+    assert run("record", taught_bundle, *asked, "-o", tmp_path / "recording").status == 0
+    assert "window_1024" in (tmp_path / "recording" / "index.json").read_text()
+    assert run("diagnose", taught_bundle, tmp_path / "recording").status == 0
 
 
 def test_the_largest_default_picture_is_not_scaled_down_and_leaves_a_whole_reply_room(taught_bundle, recwarn):

@@ -1,10 +1,11 @@
 """Verify vision-language models: the image embeddings, the caches after the prompt, and the logits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
+import msgspec
 import numpy as np
 import torch
 import transformers
@@ -12,11 +13,11 @@ import transformers
 from coremill.checks.verification.cases import REPLY_TOKENS, EncodedCase, SequenceCase
 from coremill.checks.verification.family import Family, Inputs, MakeCase, random_frame
 from coremill.checks.verification.reference.model import Expected, Reference, quiet
-from coremill.errors import ContextFullError, CoremillError
+from coremill.errors import ContextFullError, CoremillError, without_warnings
 from coremill.formats.manifest import Manifest
 from coremill.formats.tensors import Array
 from coremill.media.images import Page, read_page
-from coremill.pipelines.vision.recipe import GridRecipe, TileRecipe
+from coremill.pipelines.vision.recipe import GridRecipe, TileRecipe, VisionRecipe
 from coremill.pipelines.vision.run.views import (
     GridView,
     View,
@@ -28,6 +29,7 @@ from coremill.runtime.runner import Runner
 from coremill.runtime.step import Tokens
 
 _INSTRUCTION = "OCR this image to HTML."  # short, so that it fits a small context
+_MOST_COMPARED = 4096  # patches. transformers holds all heads' scores, which for a page is 9 GB in each layer
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,20 @@ def _memory(cache: Any) -> dict[str, Array]:
         }
         memory.update({f"{kind}_{number}": _copy(value) for kind, value in held.items() if value is not None})
     return memory
+
+
+def _is_capped(recipe: VisionRecipe) -> TypeGuard[GridRecipe]:
+    return isinstance(recipe, GridRecipe) and recipe.patches > _MOST_COMPARED
+
+
+def _compared_view(page: Page, recipe: VisionRecipe) -> View:
+    """Resize a page as the bundle does, but to no more patches than the reference can take."""
+    if not _is_capped(recipe):
+        return view_of(page, recipe)
+    with without_warnings():  # the report has a note
+        return replace(
+            GridView.of(page, msgspec.structs.replace(recipe, patches=_MOST_COMPARED)), recipe=recipe
+        )
 
 
 def _prompt_ids(runner: Runner, page: Page, view: View, instruction: str | None) -> list[int]:
@@ -116,7 +132,7 @@ class VisionFamily(Family):
         if inputs.image is None:
             return super().case(runner, inputs)
         page = read_page(inputs.image)
-        view = view_of(page, runner.manifest.recipe)
+        view = _compared_view(page, runner.manifest.recipe)
         ids = _prompt_ids(runner, page, view, inputs.text)
 
         def make(reference: Reference) -> EncodedCase:
@@ -133,9 +149,11 @@ class VisionFamily(Family):
         return make
 
     def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
-        """Yield a note if the vision encoder was not checked."""
+        """Yield a note if the vision encoder was not checked, or not at its full size."""
         if inputs.image is None:
             yield "The vision package was not checked. Give an `image` for that."
+        elif _is_capped(manifest.recipe):
+            yield f"A picture is compared at up to {_MOST_COMPARED:,} patches, to bound the reference's memory."
 
 
 class Idefics3Family(VisionFamily):

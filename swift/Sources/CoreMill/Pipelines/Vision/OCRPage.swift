@@ -121,13 +121,13 @@ extension OCRPage {
     init(_ replies: [Generation], of picture: RGBImage, markdown: String = "") {
         let bounds = Box(left: 0, top: 0, right: Double(picture.width), bottom: Double(picture.height))
         self.init(text: replies.first?.text ?? "", bounds: bounds, markdown: markdown)
+        if replies.count == 1 { generation.cachedTokens = replies[0].cachedTokens }
         for reply in replies {
             if generation.stopReason == .endOfSequence || reply.stopReason == .cancelled {
                 generation.stopReason = reply.stopReason
             }
             generation.tokens += reply.tokens
             generation.promptTokens += reply.promptTokens
-            generation.cachedTokens += reply.cachedTokens
             generation.promptDuration += reply.promptDuration
             generation.decodeDuration += reply.decodeDuration
         }
