@@ -12,7 +12,7 @@ struct UsageError: Error {
 struct Arguments {
     private static let switches = [
         "--as-text", "--raw", "--json", "--help", "--normalize", "--no-normalize", "--truncate", "--translate",
-        "--word-times",
+        "--word-times", "--markdown",
         "--timestamps", "--no-timestamps", "--fallback", "--no-fallback", "--carry-text", "--split-sentences",
         "--no-split-sentences", "--no-translate",
     ]
