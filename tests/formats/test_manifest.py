@@ -126,4 +126,4 @@ def test_a_task_follows_its_recipe_and_no_constant(plapre_bundles, tmp_path):
     edit_json(bundle / "coremill.json", recipe=recipe)
     with pytest.warns(coremill.CoremillWarning, match="cut short"):
         speech = coremill.load(bundle).speak("2", speaker=np.ones(128), max_tokens=9, seed=0)
-    assert (speech.utterances[0].text, speech.sample_rate) == ("two", 8000)
+    assert (speech.utterances[0].text, speech.sample_rate) == ("two.", 8000)
