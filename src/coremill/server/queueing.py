@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Generic
@@ -98,10 +98,14 @@ class _Queued(Generic[Body]):
         """Answer on the worker's thread. The end is returned, to be sent once the place in the queue is free."""
         bundle = service.bundle(body.model)
         try:
-            with on_progress(client.check):
+            with on_progress(client.check), ExitStack() as ending:
                 result = self.answer(body, bundle, client)
                 if isinstance(result, dict | Response):
                     return _whole(result if isinstance(result, Response) else json_response(result))
+                if isinstance(
+                    result, Generator
+                ):  # or its KV cache is held for as long as an error's traceback
+                    ending.callback(result.close)
                 if isinstance(result, ByteStream):
                     head = _Head(200, [(b"content-type", result.media_type.encode())])
                     pieces = result.pieces
