@@ -117,8 +117,10 @@ class _Queued(Generic[Body]):
                     post(piece)
                 return [LAST_EVENT, None] if head is _EVENTS else [None]
         except Exception as error:
-            client.check()
-            raise ApiError.of(error, self.field).without(bundle.folder, body.model) from None
+            # Not raised: a traceback would hold the parsed body until the garbage collector ran.
+            return [
+                None if client.has_left else ApiError.of(error, self.field).without(bundle.folder, body.model)
+            ]
 
     async def _serve(self, request: Request, service: Service, client: Client) -> list[Outgoing]:
         loop = asyncio.get_running_loop()
