@@ -10,7 +10,7 @@ from coremill.utils.threads import core_count
 
 _SIDE = 768
 _MOST_USEFUL_CORES = 4  # the statistics are summed in two halves, so more cores gain little
-# In multiply-adds at BLAS's speed, fitted to SmolLM2 at 135M and 1.7B.
+# In multiply-adds at BLAS's speed. They fit SmolLM2-135M, and come out a little low at 1.7B.
 _FOR_AN_ACTIVATION = 700
 _FOR_A_WEIGHT = 6000
 _WITH_GRADIENTS = 2
