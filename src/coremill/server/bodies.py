@@ -19,6 +19,7 @@ class ModelRequest(msgspec.Struct, kw_only=True):
 
 
 Body = TypeVar("Body", bound=ModelRequest)
+Shaped = TypeVar("Shaped")
 # A reader returns a parser, so that a waiting body stays bytes. Parsed, it can take over twenty times as much.
 Reader = Callable[[Request], Awaitable[Callable[[], Body]]]
 
@@ -29,6 +30,15 @@ def _refusal(error: msgspec.ValidationError) -> ApiError:
     inner = re.findall(r"required field `(\w+)`", str(error))
     field = ".".join(re.findall(r"at `\$\.([^`]+)`$", str(error)) + inner)
     return ApiError(400, f"{error}.".replace("`$.", "`"), field or None)
+
+
+def converted(value: Any, shape: type[Shaped], field: str) -> Shaped:
+    """Return the part of a body that is at `field` in the given shape, or refuse the request."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        inner = _refusal(error)
+        raise ApiError(400, f"In `{field}`: {inner}", ".".join(filter(None, [field, inner.param]))) from None
 
 
 def json_body(shape: type[Body]) -> Reader[Body]:

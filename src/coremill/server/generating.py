@@ -1,4 +1,4 @@
-"""What the two routes that generate text have in common."""
+"""What the routes that generate text have in common."""
 
 import time
 import uuid
@@ -122,25 +122,25 @@ class Usage:
     """The token counts of one request."""
 
     def __init__(self) -> None:
-        self._prompt = self._cached = self._completion = 0
+        self.prompt = self.cached = self.completion = 0
 
     def add_prompt(self, tokens: int, cached: int = 0) -> None:
         """Count a prompt's tokens, of which `cached` were in the KV cache."""
-        self._prompt += tokens
-        self._cached += cached
+        self.prompt += tokens
+        self.cached += cached
 
     def add(self, reply: Generation, choice: int) -> None:
         """Count a reply's tokens. Its prompt counts only with the first choice."""
-        self._completion += len(reply.tokens)
+        self.completion += len(reply.tokens)
         if not choice:
             self.add_prompt(reply.prompt_tokens, reply.cached_tokens)
 
     def closing(self, head: Mapping[str, Any], choices: Sequence[Any] = ()) -> dict[str, Any]:
         """Return the whole answer with its usage, or with no choices the last chunk of a stream."""
         usage = {
-            "prompt_tokens": self._prompt,
-            "completion_tokens": self._completion,
-            "total_tokens": self._prompt + self._completion,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
         }
         return {**head, "choices": choices, "usage": usage}

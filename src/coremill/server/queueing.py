@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from coremill import Bundle, on_progress
 from coremill.server.bodies import Body, Reader
-from coremill.server.responses import LAST_EVENT, ApiError, event, json_response
+from coremill.server.responses import ApiError, Events, json_response
 from coremill.server.service import SMALL_BODY, Client, Service
 
 BODY_SECONDS = 120
@@ -52,7 +52,7 @@ def _whole(response: Response) -> list[Outgoing]:
     return [_Head(response.status_code, response.raw_headers), bytes(response.body), None]
 
 
-async def _send_outbox(client: Client, send: Send) -> None:
+async def _send_outbox(client: Client, send: Send, events: Events) -> None:
     head, following = None, list[Outgoing]()
     while (item := following.pop(0) if following else await client.outbox.get()) is not None:
         if isinstance(item, _Head):
@@ -65,7 +65,7 @@ async def _send_outbox(client: Client, send: Send) -> None:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
             client.unsent_bytes -= len(item)
         elif head in (None, _EVENTS):
-            following = [event(item.body()), None] if head else _whole(item.response())
+            following = [events.failure(item), None] if head else _whole(item.response())
         else:
             logging.getLogger("uvicorn.error").error("A stream was broken off: %s", item)
             return
@@ -83,6 +83,7 @@ class _Queued(Generic[Body]):
     answer: Callable[[Body, Bundle, Client], Result]
     field: str
     streams: Callable[[Body], bool | None] | None
+    events: type[Events]
 
     async def _keep_alive(self, parse: Callable[[], Body], client: Client) -> None:
         """Start a late answer with newlines, which JSON and events both allow, so that its client waits on."""
@@ -93,7 +94,7 @@ class _Queued(Generic[Body]):
                 client.post(b"\n")
 
     def _work(
-        self, body: Body, service: Service, client: Client, post: Callable[[Outgoing], None]
+        self, body: Body, service: Service, client: Client, post: Callable[[Outgoing], None], events: Events
     ) -> list[Outgoing]:
         """Answer on the worker's thread. The end is returned, to be sent once the place in the queue is free."""
         bundle = service.bundle(body.model)
@@ -110,19 +111,21 @@ class _Queued(Generic[Body]):
                     head = _Head(200, [(b"content-type", result.media_type.encode())])
                     pieces = result.pieces
                 else:
-                    head, pieces = _EVENTS, map(event, result)
+                    head, pieces = _EVENTS, map(events.encode, result)
                 first = next(pieces, b"")  # an error up to here still gets its own status
                 post(head)
                 for piece in chain([first], pieces):
                     post(piece)
-                return [LAST_EVENT, None] if head is _EVENTS else [None]
+                return [events.ending, None] if head is _EVENTS else [None]
         except Exception as error:
             # Not raised: a traceback would hold the parsed body until the garbage collector ran.
             return [
                 None if client.has_left else ApiError.of(error, self.field).without(bundle.folder, body.model)
             ]
 
-    async def _serve(self, request: Request, service: Service, client: Client) -> list[Outgoing]:
+    async def _serve(
+        self, request: Request, service: Service, client: Client, events: Events
+    ) -> list[Outgoing]:
         loop = asyncio.get_running_loop()
 
         def post(item: Outgoing) -> None:
@@ -137,7 +140,9 @@ class _Queued(Generic[Body]):
                 raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
             if int(request.headers.get("content-length", SMALL_BODY)) < SMALL_BODY:
                 service.bundle(parse().model)  # so that a slip is refused without waiting
-            work = asyncio.create_task(service.run(lambda: self._work(parse(), service, client, post)))
+            work = asyncio.create_task(
+                service.run(lambda: self._work(parse(), service, client, post, events))
+            )
             leaving = asyncio.create_task(_wait_for_leaving(request.receive))
             keeping_alive = asyncio.create_task(self._keep_alive(parse, client))
             try:
@@ -152,10 +157,11 @@ class _Queued(Generic[Body]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         service = Service.of(request)
+        events = self.events()
 
         async def serve(client: Client) -> None:
             try:
-                ending = await self._serve(request, service, client)
+                ending = await self._serve(request, service, client, events)
             except ClientDisconnect:
                 ending = [None]
             except Exception as error:
@@ -166,7 +172,7 @@ class _Queued(Generic[Body]):
         with service.client() as client:
             serving = asyncio.create_task(serve(client))
             try:
-                await _send_outbox(client, send)
+                await _send_outbox(client, send, events)
             finally:
                 serving.cancel()
 
@@ -177,9 +183,10 @@ def queued_route(
     answer: Callable[[Body, Bundle, Client], Result],
     field: str,
     streams: Callable[[Body], bool | None] | None = None,
+    events: type[Events] = Events,
 ) -> Route:
     """Make a POST route. `field` is the request's input, which errors that name no other field blame.
 
     With `streams`, which says whether a body asks for events in place of JSON, a long wait is kept alive.
     """
-    return Route(path, _Queued(read, answer, field, streams), methods=["POST"])
+    return Route(path, _Queued(read, answer, field, streams, events), methods=["POST"])

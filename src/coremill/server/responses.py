@@ -11,8 +11,6 @@ from starlette.responses import Response
 
 from coremill import BundleChangedError, ContextFullError, CoremillError, OptionError, WrongTaskError
 
-LAST_EVENT = b"data: [DONE]\n\n"
-
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -25,11 +23,6 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 def encoded(value: Any) -> msgspec.Raw:
     """Encode part of an answer now, as JSON takes a fraction of the memory that its objects do."""
     return msgspec.Raw(msgspec.json.encode(value))
-
-
-def event(value: Any) -> bytes:
-    """Encode a value as one server-sent event."""
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
 class ApiError(Exception):
@@ -83,3 +76,17 @@ class ApiError(Exception):
     def response(self) -> Response:
         """Return the error as an HTTP response."""
         return json_response(self.body(), self.status, _HEADERS.get(self.status))
+
+
+class Events:
+    """Encodes the server-sent events of one stream, as chat completions have them."""
+
+    ending = b"data: [DONE]\n\n"
+
+    def encode(self, value: dict[str, Any]) -> bytes:
+        """Encode the next event."""
+        return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+    def failure(self, error: ApiError) -> bytes:
+        """Encode the event that ends a stream which has failed."""
+        return self.encode(error.body())

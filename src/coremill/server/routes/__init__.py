@@ -1,1 +1,1 @@
-"""One file for each route, found by its name. Each has a list `ROUTES`."""
+"""One file or folder for each route, found by its name. Each has a list `ROUTES`."""
