@@ -1,7 +1,8 @@
 """From a folder or a hub id to a `Network`, through the model's architecture and its variants."""
 
+import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from coremill.registry import all_hooks, owners
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
 
+_ALIKE = 0.7  # the least likeness of two architectures' names
 _LEGAL_FILES = ("README.md", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", *_LEGAL_FILES)
 
@@ -72,6 +74,18 @@ def _decoding(location: Location, config: Config) -> Decode:
     return find_decoding(config, config.text_section(), *_side_configs(location))
 
 
+def _nearest(model_type: str, config: Config, known: Collection[str]) -> list[str]:
+    """Return up to three known architectures: that of the model's own decoder, and then those of a like name."""
+    names = [str(config.text_section().values.get("model_type")), model_type.lower()]
+
+    def likeness(other: str) -> float:
+        is_family = any(other.rstrip("0123456789") in name or name in other for name in names)
+        is_part = any(other in name for name in names)
+        return is_family + is_part + max(difflib.SequenceMatcher(None, name, other).ratio() for name in names)
+
+    return [other for other in sorted(known, key=likeness, reverse=True)[:3] if likeness(other) >= _ALIKE]
+
+
 def _architecture(config: Config) -> Callable[[Checkpoint], Network]:
     """Return the function that reads this `model_type`."""
     model_type, known = config.text("model_type"), owners("architectures")
@@ -79,8 +93,10 @@ def _architecture(config: Config) -> Callable[[Checkpoint], Network]:
         read: Callable[[Checkpoint], Network] = pipeline.load(pipeline.architectures[key])
         return read
     own_code = " It brings its own code, which coremill never runs." if config.has("auto_map") else ""
+    nearest = ", ".join(_nearest(model_type, config, known))
+    advice = f" The nearest that it does: {nearest}." if nearest else ""
     raise UnsupportedError(
-        f"{config.describe('model_type')} is {model_type!r}, which coremill does not convert.{own_code} "
+        f"{config.describe('model_type')} is {model_type!r}, which coremill does not convert.{advice}{own_code} "
         f"Supported: {', '.join(known)}."
     )
 
