@@ -13,11 +13,37 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 24,
     "vocab_size_per_layer_input": 277,
 }
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 8.0,
+}
+GRANITE4 = {
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 72,
+    "mamba_n_heads": 4,
+}
+GRANITE4 |= {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+MINISTRAL3 = {
+    "rope_type": "yarn",
+    "factor": 64.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
+LFM3 = {"head_dim": 16, "sliding_window": 6, "layer_types": ["conv", "full_attention", "sliding_attention"]}
 
 MODELS = {
+    "gemma2": ("gemma2", {**GEMMA, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", {**GEMMA, "query_pre_attn_scalar": 24}),
     "gemma4": ("gemma4_text", {**GEMMA4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 8}),
+    "lfm3": ("lfm3", LFM3),
+    "granite": ("granite", {**GRANITE, "tie_word_embeddings": True}),
+    "granite-4": ("granitemoehybrid", GRANITE | GRANITE4),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL3 | TRAINED}),
     "llama": ("llama", {}),
     "llama-tied-biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "llama-linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),

@@ -42,7 +42,7 @@ def test_every_family_is_rotated_exactly_or_left_alone(tmp_path, short_text, fam
     model = save_tiny(tmp_path / "model", model_type, **settings)
     options = {"context": 48, "chunks": 2, "lut": 8, "calibrate": short_text, "tune": True}
     remark = convert_plain(tmp_path / "model", tmp_path / "bundle", **options).remarks[0]
-    assert "gradients" in remark and ("rotation" in remark) != model_type.startswith("gemma")
+    assert "gradients" in remark and ("rotation" in remark) != model_type.startswith(("gemma", "lfm3"))
     ids = random_ids(20, 259)
     expected = reference_logits(model, ids)
     assert np.std(coremill.load(tmp_path / "bundle").logits(ids) - expected) < 0.03 * np.std(expected)

@@ -5,11 +5,13 @@ import random
 from pathlib import Path
 
 import pytest
-from mlx_lm.tool_parsers import gemma4, json_tools, mistral, pythonic, qwen3_coder
+from mlx_lm.tool_parsers import gemma4, json_tools, minicpm5, mistral, pythonic, qwen3_coder
 
 import coremill
 from coremill.pipelines.text.run.dialects import CALL_FORMATS, THINKING_FORMATS, Dialect, FunctionCall
 from coremill.pipelines.text.run.reading import ReplyReader
+from tests.support.chats import TOOLS, script, user
+from tests.support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS, save_tiny, save_tokenizer
 from tests.support.converting import convert_plain
 
 VECTORS = Path(__file__).parents[2] / "vectors"
@@ -47,12 +49,13 @@ def test_each_form_reads_what_its_models_write(case):
         ("gemma", gemma4),
         ("pythonic", pythonic),
         ("mistral", mistral),
+        ("minicpm", minicpm5),
     ],
 )
 def test_mlx_lm_reads_the_calls_that_we_write(form, peer):
     arguments = {"text": "7", "n": 3, "on": True, "tags": ["a, b: c"]}
     written = CALL_FORMATS[form].write([FunctionCall("f", arguments)])
-    body = written.removeprefix(CALL_FORMATS[form].opening).removesuffix(CALL_FORMATS[form].closing).strip()
+    body = written.removeprefix(peer.tool_call_start).removesuffix(CALL_FORMATS[form].closing).strip()
     found = peer.parse_tool_call(body, [{"function": {"name": "f", "parameters": REPLIES["tools"]["f"]}}])
     assert (found if isinstance(found, list) else [found]) == [{"name": "f", "arguments": arguments}]
 
@@ -163,3 +166,44 @@ def test_every_message_call_and_result_reaches_the_prompt(llama_folder, tmp_path
             bundle.encode(case["messages"])
     else:
         assert bundle.decode(bundle.encode(case["messages"])) == case["prompt"]
+
+
+# MiniCPM5's and Granite 3.3's forms are those of llama.cpp's models/templates. LFM3 has Qwen3-Coder's.
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model_type", "marks", "taught", "reply"),
+    [
+        (
+            "llama",  # MiniCPM5
+            ["<function", "</function>", "<param", "</param>"],
+            '<function name="function-name"><param name="param-name">param-value</param></function>',
+            '<function name="weather"><param name="city">Oslo</param><param name="days">2</param></function>',
+        ),
+        (
+            "lfm3",
+            ["<tool_call>", "</tool_call>"],
+            "<tool_call><function=f><parameter=key>",
+            "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+            "</function>\n</tool_call>",
+        ),
+        (
+            "granite",
+            ["<|tool_call|>"],
+            "respond only with <|tool_call|> followed by a JSON list",
+            '<|tool_call|>[{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}]',
+        ),
+    ],
+)
+def test_a_bundle_finds_its_form_and_reads_forces_and_shows_a_call(
+    tmp_path, monkeypatch, model_type, marks, taught, reply
+):
+    save_tiny(tmp_path, model_type)
+    template = f"{{% if tools %}}{{{{ tools | tojson }}}}{taught}{{% endif %}}{CHAT_TEMPLATE}"
+    tokenizer = save_tokenizer(tmp_path, SPECIAL_TOKENS + marks, template)
+    bundle = coremill.load(convert_plain(tmp_path, tmp_path / "bundle", context=1024).path)
+    forced = bundle.generate("Rain?", tools=TOOLS[:1], tool_choice="required")
+    assert json.loads(forced.tool_calls[0]["function"]["arguments"]).keys() == {"city", "days"}
+    script(monkeypatch, [*tokenizer.encode(reply), 2])
+    said = bundle.generate("Rain?", tools=TOOLS)
+    assert (said.text, said.tool_calls[0]["function"]["arguments"]) == ("", '{"city": "Oslo", "days": 2}')
+    assert reply in bundle.decode(bundle.encode([user("Rain?"), said.message, user("So?")]))

@@ -14,6 +14,8 @@ from coremill.runtime.tokenizer import Tokenizer
 # For each format, the strings that identify it in a chat template. The first format that matches is taken.
 _CALL_SIGNS = {
     "gemma": ("<|tool_call>",),
+    "granite": ("<|tool_call|>",),
+    "minicpm": ("<param name=",),
     "tagged": ("<parameter=", "<tool_call><function="),
     "hermes": ("<tool_call>",),
     "pythonic": ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: "),

@@ -81,15 +81,23 @@ def read_gated_mlp(config: Config, weights: Weights, bias: bool = False) -> Gate
     )
 
 
+def read_fused_mlp(config: Config, gate_up: Weights, down: Weights, inner: int) -> GatedMlp:
+    """Read a gated MLP that stores its gate and up projections as one."""
+    hidden = config.size("hidden_size")
+    gate, up = read_linear(gate_up, 2 * inner, hidden).split(inner, inner)
+    return GatedMlp(gate, up, read_linear(down, hidden, inner), read_activation(config))
+
+
 def read_dense_model(
     config: Config,
     weights: Weights,
     attention: Callable[[Weights, int], Mixer],
     mlp: Callable[[Config, Weights], GatedMlp] = read_gated_mlp,
+    mlp_name: str = "mlp",
 ) -> Network:
     """Read a decoder of pre-norm blocks, with its embeddings and LM head.
 
-    `attention` gets a layer's `self_attn` weights and its number; `mlp` gets its `mlp` weights.
+    `attention` gets a layer's `self_attn` weights and its number; `mlp` gets those under `mlp_name`.
     """
 
     def norm(weights: Weights) -> RmsNorm:
@@ -100,7 +108,7 @@ def read_dense_model(
             norm(weights / "input_layernorm"),
             attention(weights / "self_attn", layer),
             norm(weights / "post_attention_layernorm"),
-            mlp(config, weights / "mlp"),
+            mlp(config, weights / mlp_name),
         )
 
     embedding = read_embedding(config, weights)

@@ -1,4 +1,4 @@
-"""The blocks and checkpoint readers that Gemma 3 and Gemma 4 are built from."""
+"""The blocks and checkpoint readers that Gemma 2, 3 and 4 are built from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from coremill.builder.layers.decoder import Decoder, Layer, Mixer
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import Activation
 from coremill.builder.layers.network import Network
+from coremill.builder.layers.norms import RmsNorm
 from coremill.builder.readers import language_model, read_activation, read_embedding
 from coremill.formats.tensors import LazyTensor
 from coremill.pipelines.text.build.dense import read_gated_mlp
@@ -112,6 +113,12 @@ def read_layer_types(config: Config, period: int) -> list[str]:
 def read_window(config: Config, layer_type: str) -> int | None:
     """Return the sliding window of a layer type, or None for full attention."""
     return config.size("sliding_window") if layer_type == SLIDING else None
+
+
+def read_offset_norm(config: Config, width: int, weights: Weights) -> RmsNorm:
+    """Read an RMSNorm that stores its gain less 1, as in Gemma 2 and 3."""
+    gain = weights.take("weight", width).map("+1", lambda stored: stored + 1)
+    return RmsNorm(gain, config.number("rms_norm_eps"))
 
 
 def read_gemma_activation(config: Config) -> Activation:

@@ -6,7 +6,6 @@ from functools import partial
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.decoder import Mixer
 from coremill.builder.layers.network import Network
-from coremill.builder.layers.norms import RmsNorm
 from coremill.builder.options import ConvertOptions
 from coremill.pipelines.text.build import gemma
 from coremill.pipelines.text.build.dense import read_attention, with_head_norms
@@ -35,11 +34,7 @@ def read_text_model(config: Config, weights: Weights) -> Network:
         config = config.with_values(sliding_window=config.size("sliding_window") // 2 + 1)
     config.refuse("attn_logit_softcapping", "a cap on attention scores")
     bias = config.flag("attention_bias")
-
-    def norm(width: int, weights: Weights) -> RmsNorm:
-        weight = weights.take("weight", width).map("+1", lambda stored: stored + 1)
-        return RmsNorm(weight, config.number("rms_norm_eps"))
-
+    norm = partial(gemma.read_offset_norm, config)
     hidden_norm = partial(norm, config.size("hidden_size"))
 
     def block(weights: Weights, layer: int, layer_type: str) -> Mixer:

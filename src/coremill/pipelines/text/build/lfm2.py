@@ -35,7 +35,8 @@ class _GatedConv:
         return self.output(after * self.conv(before * values, ctx))
 
 
-def _read_conv(config: Config, weights: Weights, layer: int) -> _GatedConv:
+def read_gated_conv(config: Config, weights: Weights, layer: int) -> Mixer:
+    """Read a short convolution between two gates."""
     hidden = config.size("hidden_size")
     taps = config.size("conv_L_cache", 3)
     bias = config.flag("conv_bias")
@@ -47,7 +48,8 @@ def _read_conv(config: Config, weights: Weights, layer: int) -> _GatedConv:
     )
 
 
-def _read_mlp(hidden: int, weights: Weights) -> GatedMlp:
+def read_mlp(hidden: int, weights: Weights) -> GatedMlp:
+    """Read a SwiGLU whose projections are `w1`, `w3` and `w2`."""
     inner = weights.peek("w1.weight").shape[0]  # the config gives it only through a rounding rule
     gate, up = (read_linear(weights / name, inner, hidden) for name in ("w1", "w3"))
     return GatedMlp(gate, up, read_linear(weights / "w2", hidden, inner), silu)
@@ -70,10 +72,10 @@ def read(checkpoint: Checkpoint) -> Network:
 
     def block(weights: Weights, layer: int) -> PreNormBlock:
         if kinds[layer] == "conv":
-            mixer: Mixer = _read_conv(config, weights / "conv", layer)
+            mixer: Mixer = read_gated_conv(config, weights / "conv", layer)
         else:
             mixer = attention(weights / "self_attn", layer)
-        mlp = _read_mlp(hidden, weights / "feed_forward")
+        mlp = read_mlp(hidden, weights / "feed_forward")
         return PreNormBlock(norm(weights / "operator_norm"), mixer, norm(weights / "ffn_norm"), mlp)
 
     embedding = read_embedding(config, weights)

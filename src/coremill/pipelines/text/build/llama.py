@@ -8,13 +8,14 @@ from coremill.builder.layers.attention import Attention
 from coremill.builder.layers.context import KVSpec
 from coremill.builder.layers.mlp import GatedMlp
 from coremill.builder.layers.network import Network
-from coremill.builder.readers import read_activation, read_linear
+from coremill.builder.readers import read_linear
 from coremill.errors import CoremillError
 from coremill.pipelines.text.build.dense import (
     assemble_attention,
     head_geometry,
     read_attention,
     read_dense_model,
+    read_fused_mlp,
     read_gated_mlp,
 )
 from coremill.pipelines.text.build.rotary import read_rotary, rope_section
@@ -30,7 +31,7 @@ def read_text_model(config: Config, weights: Weights) -> Network:
 
 
 def read_llama(checkpoint: Checkpoint) -> Network:
-    """Read Llama, and the many models that keep its class, such as SmolLM2, TinyLlama and Plapre."""
+    """Read Llama, and the many models that keep its class, such as SmolLM2, MiniCPM5 and Plapre."""
     return read_text_model(checkpoint.config, checkpoint.weights)
 
 
@@ -68,9 +69,9 @@ def read_smollm3(checkpoint: Checkpoint) -> Network:
 
 
 def _read_mlp(config: Config, weights: Weights) -> GatedMlp:
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    gate, up = read_linear(weights / "gate_up_proj", 2 * inner, hidden).split(inner, inner)
-    return GatedMlp(gate, up, read_linear(weights / "down_proj", hidden, inner), read_activation(config))
+    return read_fused_mlp(
+        config, weights / "gate_up_proj", weights / "down_proj", config.size("intermediate_size")
+    )
 
 
 def read_phi3(checkpoint: Checkpoint) -> Network:

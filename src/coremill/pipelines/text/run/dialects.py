@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from coremill.formats.manifest import TextSettings
@@ -28,6 +30,16 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _FUNCTION_TAG = "<function="
 _TAG = re.compile(r"<parameter=([^<>\n]+)>|</parameter>|</function>|</tool_call>")
 _AFTER_PARAMETER = re.compile(r"\s*(?:<parameter=|</function>|</tool_call>)")
+_XML_NAME = r"""\s*name\s*=\s*["']([^"'<>]+)["']\s*>"""
+_XML_ENTITIES = {
+    "&lt;": "<",
+    "&gt;": ">",
+    "&quot;": '"',
+    "&apos;": "'",
+    "&amp;": "&",
+}  # in the order to replace
+_CDATA = re.compile(r"(?s)<!\[CDATA\[(.*?)\]\]>\s*</param>")
+_XML_VALUE_END = re.compile(rf"</param>|(?=<param{_XML_NAME}|</function>)")
 # What follows the quote that ends a Python argument: another argument, another call, or the end.
 _AFTER_ARGUMENT = rf"\s*,\s*{_NAME}\s*=|\s*\)\s*(?:,\s*{_NAME}\(|\]?\s*(?:<\|tool_call_end\|>|\Z))"
 
@@ -127,6 +139,31 @@ class _CallScanner(Scanner):
             calls.append(self._call(function[1], to_dict(pairs)))
         return calls or self.json_calls()
 
+    def _xml_value(self) -> str:
+        start = self.position
+        if self.match(r"(?=<!\[CDATA\[)"):
+            return self.expect(_CDATA)[1]
+        end = _XML_VALUE_END.search(self.text, start)
+        if not (end and (end[0] or self._lenient)):
+            raise NotACallError
+        self.position = end.end()
+        text = self.text[start : end.start()]
+        for entity, character in _XML_ENTITIES.items():
+            text = text.replace(entity, character)
+        return text if end[0] else text.strip()
+
+    def xml_calls(self) -> list[FunctionCall]:
+        """Read what follows `<function`: `name="f">`, and then each `<param name="key">value</param>`, or JSON."""
+        name = self.expect(_XML_NAME)[1]
+        if self.match(r"(?=\{)"):
+            return [self._call(name, self.value())]
+        pairs = []
+        while key := self.match(f"<param{_XML_NAME}"):
+            pairs.append((key[1], TagBody(self._xml_value())))
+        if not self._lenient:  # or more arguments may have been coming
+            self.expect("(?=</function>)")
+        return [self._call(name, to_dict(pairs))]
+
     def _python_argument(self) -> tuple[str, Any]:
         key = self.expect(_PYTHON_KEY)[1]
         # LFM2.5's template does not escape the quotes in a text, so the model does not either.
@@ -175,6 +212,18 @@ def _write_tagged(calls: list[FunctionCall]) -> str:
     return "\n".join(lines)
 
 
+def _write_xml(calls: list[FunctionCall]) -> str:
+    def parameter(key: str, value: Any) -> str:
+        text = value if isinstance(value, str) else _to_json(value)
+        text = f"<![CDATA[{text}]]>" if re.search(r"[<&\n]", text) else text
+        return f'<param name="{key}">{text}</param>'
+
+    return "\n".join(
+        f'<function name="{name}">{"".join(starmap(parameter, arguments.items()))}</function>'
+        for name, arguments in calls
+    )
+
+
 def _write_python(calls: list[FunctionCall]) -> str:
     def literal(value: Any) -> str:
         return str(value) if isinstance(value, bool | None) else _to_json(value)
@@ -197,8 +246,8 @@ def _write_gemma(calls: list[FunctionCall]) -> str:
     return "".join(f"<|tool_call>call:{name}{literal(arguments)}<tool_call|>" for name, arguments in calls)
 
 
-def _write_mistral(calls: list[FunctionCall]) -> str:
-    return "[TOOL_CALLS]" + _to_json([call._asdict() for call in calls])
+def _write_list(opening: str, calls: list[FunctionCall]) -> str:
+    return opening + _to_json([call._asdict() for call in calls])
 
 
 def _write_bare(calls: list[FunctionCall]) -> str:
@@ -254,6 +303,7 @@ class CallFormat:
         return spans
 
 
+_LIST_JSON = '[{"name": NAME, "arguments": ARGUMENTS}]'
 _HERMES_JSON = '\n{"name": NAME, "arguments": ARGUMENTS}'
 _HERMES = CallFormat(
     "<tool_call>", "</tool_call>", _CallScanner.tagged_calls, _write_hermes, json_form=_HERMES_JSON
@@ -272,9 +322,24 @@ CALL_FORMATS = {
         "[TOOL_CALLS]",
         "",
         _CallScanner.mistral_calls,
-        _write_mistral,
+        partial(_write_list, "[TOOL_CALLS]"),
         ("[ARGS]", "[CALL_ID]"),
-        '[{"name": NAME, "arguments": ARGUMENTS}]',
+        _LIST_JSON,
+    ),
+    "granite": CallFormat(
+        "<|tool_call|>",
+        "",
+        _CallScanner.json_calls,
+        partial(_write_list, "<|tool_call|>"),
+        json_form=_LIST_JSON,
+    ),
+    "minicpm": CallFormat(
+        "<function",
+        "</function>",
+        _CallScanner.xml_calls,
+        _write_xml,
+        ("<param", "</param>"),
+        " name=NAME>ARGUMENTS",
     ),
     "llama": CallFormat(
         "",

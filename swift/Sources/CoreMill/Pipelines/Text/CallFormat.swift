@@ -1,6 +1,6 @@
 /// One family's form of tool call, by the manifest's name for it.
 enum CallFormat: String, CaseIterable, Sendable {
-    case gemma, tagged, hermes, pythonic, mistral, llama
+    case gemma, tagged, hermes, pythonic, mistral, granite, minicpm, llama
 
     /// Calls, and where they stand in a text.
     struct Span {
@@ -15,6 +15,8 @@ enum CallFormat: String, CaseIterable, Sendable {
         case .tagged, .hermes: "<tool_call>"
         case .pythonic: "<|tool_call_start|>"
         case .mistral: "[TOOL_CALLS]"
+        case .granite: "<|tool_call|>"
+        case .minicpm: "<function"
         case .llama: ""
         }
     }
@@ -25,11 +27,19 @@ enum CallFormat: String, CaseIterable, Sendable {
         case .gemma: "<tool_call|>"
         case .tagged, .hermes: "</tool_call>"
         case .pythonic: "<|tool_call_end|>"
-        case .mistral, .llama: ""
+        case .minicpm: "</function>"
+        case .mistral, .granite, .llama: ""
         }
     }
 
-    var innerMarks: [String] { [.gemma: [LiteralScanner.gemmaQuote], .mistral: ["[ARGS]", "[CALL_ID]"]][self] ?? [] }
+    var innerMarks: [String] {
+        switch self {
+        case .gemma: [LiteralScanner.gemmaQuote]
+        case .mistral: ["[ARGS]", "[CALL_ID]"]
+        case .minicpm: ["<param", "</param>"]
+        default: []
+        }
+    }
 
     /// The texts that a call can start with. Qwen3.5 sometimes leaves out its opening mark.
     var starts: [String] { self == .tagged ? [opening, CallScanner.functionTag] : opening.isEmpty ? [] : [opening] }
@@ -43,6 +53,8 @@ enum CallFormat: String, CaseIterable, Sendable {
             case .tagged, .hermes: reader.taggedCalls
             case .pythonic, .llama: reader.pythonCalls
             case .mistral: reader.mistralCalls
+            case .granite: reader.jsonCalls
+            case .minicpm: reader.xmlCalls
             }
         var scanner = LiteralScanner(rest: text)
         let isMarked = scanner.skip(opening) && !opening.isEmpty
@@ -82,7 +94,8 @@ enum CallFormat: String, CaseIterable, Sendable {
         case .tagged: return calls.map(Self.taggedText).joined(separator: "\n")
         case .pythonic: return "\(opening)[\(calls.map(Self.pythonText).joined(separator: ", "))]\(closing)"
         case .gemma: return calls.map { "\(opening)call:\($0.name)\(Self.gemmaText($0.arguments))\(closing)" }.joined()
-        case .mistral: return opening + JSONValue.array(calls.map { json($0) }).description
+        case .minicpm: return calls.map(Self.xmlText).joined(separator: "\n")
+        case .mistral, .granite: return opening + JSONValue.array(calls.map { json($0) }).description
         case .llama: return calls.map { json($0, key: "parameters").description }.joined(separator: "; ")
         }
     }
@@ -92,6 +105,15 @@ enum CallFormat: String, CaseIterable, Sendable {
             "<parameter=\($0.key)>\n\($0.value.stringValue ?? $0.value.description)\n</parameter>\n"
         }
         return "<tool_call>\n<function=\(call.name)>\n\(parameters.joined())</function>\n</tool_call>"
+    }
+
+    private static func xmlText(_ call: ToolCall) -> String {
+        let parameters = (call.arguments.members ?? []).map { member in
+            let text = member.value.stringValue ?? member.value.description
+            let isPlain = !text.unicodeScalars.contains { $0.isOne(of: "<&\n") }
+            return "<param name=\"\(member.key)\">\(isPlain ? text : "<![CDATA[\(text)]]>")</param>"
+        }
+        return "<function name=\"\(call.name)\">\(parameters.joined())</function>"
     }
 
     private static func pythonText(_ call: ToolCall) -> String {

@@ -38,7 +38,7 @@ struct CallScanner {
     }
 
     /// Reads `{"name": …, "arguments": …}`: one, a list, or several in a row.
-    private func jsonCalls(_ scanner: inout LiteralScanner) throws -> [ToolCall] {
+    func jsonCalls(_ scanner: inout LiteralScanner) throws -> [ToolCall] {
         let value = try scanner.value()
         var calls = if case .list(let items) = value { try items.map(jsonCall) } else { [try jsonCall(value)] }
         while true {
@@ -102,6 +102,43 @@ struct CallScanner {
         return text[..<guess]
     }
 
+    /// Reads what follows `<function`: `name="f">`, and then each `<param name="key">value</param>`, or JSON.
+    func xmlCalls(_ scanner: inout LiteralScanner) throws -> [ToolCall] {
+        guard let name = scanner.xmlName(after: "") else { throw NotACall() }
+        if scanner.sees("{") { return [try call(name, scanner.value())] }
+        var members: [Literal.Member] = []
+        while let key = scanner.xmlName(after: "<param") {
+            members.append(.init(key: key, value: .tagBody(try xmlValue(&scanner))))
+        }
+        guard isLenient || scanner.sees("</function>") else { throw NotACall() }  // more may have been coming
+        return [try call(name, Literal(members: members))]
+    }
+
+    private func xmlValue(_ scanner: inout LiteralScanner) throws -> String {
+        let text = scanner.rest
+        if scanner.skip("<![CDATA[") {
+            let body = scanner.rest
+            for index in body.indices where body[index...].hasPrefix("]]>") {
+                scanner.rest = body[index...].dropping("]]>")
+                if scanner.skip("</param>") { return body[..<index].string }
+            }
+            throw NotACall()
+        }
+        for index in text.indices where text[index] == "<" {
+            scanner.rest = text[index...]
+            var ahead = scanner
+            let isClosed = scanner.skip("</param>")
+            guard isClosed || ahead.sees("</function>") || ahead.xmlName(after: "<param") != nil else { continue }
+            guard isClosed || isLenient else { break }
+            let entities = [("&lt;", "<"), ("&gt;", ">"), ("&quot;", "\""), ("&apos;", "'"), ("&amp;", "&")]
+            let value = entities.reduce(text[..<index].string) {
+                $0.replacingOccurrences(of: $1.0, with: $1.1, options: .literal)
+            }
+            return isClosed ? value : value.trimmed
+        }
+        throw NotACall()
+    }
+
     /// Reads `[name(key=value), …]`, or JSON.
     func pythonCalls(_ scanner: inout LiteralScanner) throws -> [ToolCall] {
         var ahead = scanner
@@ -157,6 +194,17 @@ struct CallScanner {
 }
 
 extension LiteralScanner {
+    /// Consumes `tag` and then `name="…">`, if both come next, and returns that name.
+    fileprivate mutating func xmlName(after tag: String) -> String? {
+        var ahead = self
+        guard ahead.skip(tag), ahead.skip("name"), ahead.skip("="), ahead.skip("\"") || ahead.skip("'"),
+            let name = ahead.take(while: { !$0.isOne(of: "\"'<>") }), ahead.skip("\"") || ahead.skip("'"),
+            ahead.skip(">")
+        else { return nil }
+        self = ahead
+        return name
+    }
+
     /// Consumes a tool's name: letters, digits, `_`, `.` and `-`.
     fileprivate mutating func name() -> String? {
         take { $0.properties.isAlphabetic || $0.properties.numericType != nil || $0.isOne(of: "_.-") }
