@@ -14,6 +14,8 @@ public final class ModelBundle: Sendable {
         public var tokenizer: (any TextTokenizer)?
         /// Whether Core ML is asked to write its outputs into the same arrays at each step.
         public var reusesOutputArrays = true
+        /// Whether a prediction that fails, as one may in the background, is tried again on the CPU.
+        public var fallsBackToCPU = true
 
         /// Creates a configuration. The defaults suit an app on an iPhone.
         public init(
@@ -53,6 +55,7 @@ public final class ModelBundle: Sendable {
     private let lease: Storage.Lease
     private let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
     private let idle = Mutex<Session?>(nil)
+    private let index = Mutex<TokenIndex?>(nil)
 
     var manifest: Manifest { runner.manifest }
 
@@ -154,6 +157,15 @@ public final class ModelBundle: Sendable {
             throw CoreMillError.unsupported("This bundle has no tokenizer. Give it ids, or a tokenizer of your own.")
         }
         return tokenizer
+    }
+
+    /// Returns the vocabulary by its bytes, which is indexed at its first use.
+    func tokenIndex() throws -> TokenIndex {
+        try index.withLock { index in
+            let made = try index ?? TokenIndex(neededTokenizer(), count: manifest.vocabulary)
+            index = made
+            return made
+        }
     }
 
     /// Lends `work` the KV cache of the last call, whose prompt the next may start with, or else a new one.

@@ -101,6 +101,7 @@ extension Arguments {
         options.frequencyPenalty = try value("--frequency-penalty") ?? 0
         let endIDs = try all("--end-id") { Int($0) }
         options.endIDs = endIDs.isEmpty ? nil : Set(endIDs)
+        options.jsonSchema = try all("--json-schema") { $0 }.last.map { JSONSchema(try Inputs.json($0)) }
         let variables = try all("--template-var") { text in
             text.firstIndex(of: "=").map { (String(text[..<$0]), String(text[$0...].dropFirst())) }
         }

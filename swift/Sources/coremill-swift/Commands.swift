@@ -24,7 +24,7 @@ enum Commands {
         The bundle:  a folder, or --hub OWNER/NAME [--endpoint URL]; --compute-units, --storage FOLDER
         The prompt:  --prompt TEXT or --prompt-file FILE; --raw, --system TEXT, --image PICTURE, --template-var NAME=VALUE
         The reply:   --max-tokens, --stop TEXT, --end-id, --temperature, --top-k, --top-p, --min-p, --seed,
-                     --repetition-penalty, --presence-penalty, --frequency-penalty
+                     --repetition-penalty, --presence-penalty, --frequency-penalty, --json-schema FILE
         Results:     --json
 
         On Linux, a PICTURE is a binary PPM file, and a SOUND is a WAV file at the model's rate.

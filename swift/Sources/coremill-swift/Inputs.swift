@@ -26,6 +26,13 @@ enum Inputs {
         return String(scalars.dropFirst(scalars.first == "\u{feff}" ? 1 : 0))
     }
 
+    static func json(_ path: String) throws -> JSONValue {
+        guard let value = JSONValue(parsing: try text(path)) else {
+            throw CoreMillError.invalidInput("\(path) is not JSON, or is nested more than 100 deep.")
+        }
+        return value
+    }
+
     /// Reads a picture: on a Mac in any format that ImageIO reads, and elsewhere from a PPM file.
     static func picture(_ path: String) throws -> RGBImage {
         #if canImport(CoreImage)

@@ -147,6 +147,7 @@ struct ConversationTests {
             templateVariables: ["a": 1])
         (own.minP, own.repetitionPenalty, own.presencePenalty, own.frequencyPenalty) = (0.5, 2, 1, 1)
         (own.logitBias, own.endIDs, own.logprobs) = ([1: 1], [1], 1)
+        (own.toolChoice, own.maxToolRounds, own.jsonSchema) = (.required, 1, .null)
         own.logitProcessors.append { _, _ in }
         #expect(zip(values(own), values(.init())).allSatisfy(!=))  // so a new option must be added above
         #expect(values(GenerationOptions().overridden(by: own)) == values(own))

@@ -70,15 +70,8 @@ struct Fixtures: Decodable {
     static let folder = root.appendingPathComponent(".build/fixtures")
 
     static let shared: Fixtures = {
-        setenv("COREMILL_PYTHON", root.appendingPathComponent(".venv/bin/python").path, 0)
-        let python = Process()
-        (python.executableURL, python.currentDirectoryURL) = (URL(fileURLWithPath: "/usr/bin/env"), root)
-        python.arguments = [
-            String(cString: getenv("COREMILL_PYTHON")), "-m", "tests.swift.cached_fixtures", folder.path,
-        ]
         do {
-            try python.run()
-            python.waitUntilExit()
+            try python("-m", "tests.swift.cached_fixtures", folder.path)
             let decoder = JSONDecoder()
             decoder.keyDecodingStrategy = .convertFromSnakeCase
             return try decoder.decode(Self.self, from: Data(contentsOf: folder.appendingPathComponent("expected.json")))
@@ -102,6 +95,20 @@ struct Fixtures: Decodable {
         try Data(json.replacingOccurrences(of: old, with: new).utf8).write(to: manifest)
         return copy
     }
+}
+
+/// Runs the interpreter that `COREMILL_PYTHON` names in the checkout, and returns what it printed.
+@discardableResult
+func python(_ arguments: String...) throws -> String {
+    setenv("COREMILL_PYTHON", Fixtures.root.appendingPathComponent(".venv/bin/python").path, 0)
+    let (process, output) = (Process(), Pipe())
+    (process.executableURL, process.currentDirectoryURL) = (URL(fileURLWithPath: "/usr/bin/env"), Fixtures.root)
+    (process.arguments, process.standardOutput) = ([String(cString: getenv("COREMILL_PYTHON"))] + arguments, output)
+    try process.run()
+    let printed = try output.fileHandleForReading.readToEnd() ?? Data()
+    process.waitUntilExit()
+    guard process.terminationStatus == 0 else { throw CoreMillError.invalidInput("Python failed on \(arguments).") }
+    return String(decoding: printed, as: UTF8.self)
 }
 
 func load(_ name: String) async throws -> ModelBundle { try await load(Fixtures.url(name)) }

@@ -1,7 +1,7 @@
 /// A whole reply.
-public struct Generation: Sendable {
+public struct Generation: Sendable, Equatable, Codable {
     /// Why a reply ended.
-    public enum StopReason: String, Sendable {
+    public enum StopReason: String, Sendable, Codable {
         /// The model ended it.
         case endOfSequence = "eos"
         /// The reply reached ``GenerationOptions/maxTokens``.
@@ -17,35 +17,54 @@ public struct Generation: Sendable {
     }
 
     /// A token's log-probability, before any bias, penalty or temperature.
-    public struct Logprob: Sendable {
+    public struct Logprob: Sendable, Equatable, Codable {
         /// The token's id.
         public let id: Int
         /// The natural logarithm of its probability.
         public let logprob: Double
         /// The best tokens in its place, best first.
         public let top: [Logprob]
+
+        /// Creates a log-probability, as for a preview or a test.
+        public init(id: Int, logprob: Double, top: [Logprob] = []) {
+            (self.id, self.logprob, self.top) = (id, logprob, top)
+        }
     }
 
     /// The answer, without thinking, tool calls or a stop string.
-    public internal(set) var text = ""
+    public var text = ""
     /// What the model thought before it answered.
-    public internal(set) var reasoning: String?
+    public var reasoning: String?
     /// What the model asks the app to run.
-    public internal(set) var toolCalls: [ToolCall] = []
+    public var toolCalls: [ToolCall] = []
+    /// The results of the tools that a chat ran in this turn, before this reply. Each has the call that it answers.
+    public var toolResults: [Message] = []
     /// Every id that was chosen, with the end token if there was one.
-    public internal(set) var tokens: [Int] = []
+    public var tokens: [Int] = []
     /// The log-probability of each of `tokens`, if the options ask for them.
-    public internal(set) var logprobs: [Logprob] = []
+    public var logprobs: [Logprob] = []
     /// Why it ended.
-    public internal(set) var stopReason = StopReason.cancelled
+    public var stopReason = StopReason.cancelled
     /// The number of tokens in the prompt.
-    public internal(set) var promptTokens = 0
+    public var promptTokens = 0
     /// How many of the prompt's tokens the KV cache already held.
-    public internal(set) var cachedTokens = 0
+    public var cachedTokens = 0
     /// How many of a chat's messages were left out of this reply's prompt, to make room. They stay in its history.
-    public internal(set) var droppedMessages = 0
+    public var droppedMessages = 0
     /// The time of the prefill, until the first token's logits.
-    public internal(set) var promptDuration = Duration.zero
+    public var promptDuration = Duration.zero
     /// The time of decoding, after the prefill.
-    public internal(set) var decodeDuration = Duration.zero
+    public var decodeDuration = Duration.zero
+
+    /// Creates a reply, as for a preview or a test. Set the other values as properties.
+    public init(
+        text: String = "", reasoning: String? = nil, toolCalls: [ToolCall] = [], tokens: [Int] = [],
+        stopReason: StopReason = .endOfSequence
+    ) {
+        (self.text, self.reasoning, self.toolCalls) = (text, reasoning, toolCalls)
+        (self.tokens, self.stopReason) = (tokens, stopReason)
+    }
+
+    /// The reply as a message, to add to a conversation.
+    public var message: Message { .assistant(text, reasoning: reasoning, toolCalls: toolCalls) }
 }

@@ -33,6 +33,12 @@ public struct GenerationOptions: Sendable {
     public var endIDs: Set<Int>? { didSet { given.insert(.endIDs) } }
     /// The tools that the model may call.
     public var tools: [Tool] = [] { didSet { given.insert(.tools) } }
+    /// Whether the model must call a tool. In a chat that runs tools, it holds for a turn's first reply.
+    public var toolChoice = ToolChoice.automatic { didSet { given.insert(.toolChoice) } }
+    /// How many times a chat runs tools in one turn. The calls of the next reply are returned to the app.
+    public var maxToolRounds = 8 { didSet { given.insert(.maxToolRounds) } }
+    /// The schema that the reply's JSON must follow. The model does not see it, so say in the prompt what you want.
+    public var jsonSchema: JSONSchema? { didSet { given.insert(.jsonSchema) } }
     /// Variables for the chat template, such as `["enable_thinking": false]`.
     public var templateVariables: [String: JSONValue] = [:] { didSet { given.insert(.templateVariables) } }
     /// Keeps each token's log-probability, and those of this many of the best tokens in its place.
@@ -40,15 +46,41 @@ public struct GenerationOptions: Sendable {
 
     private var given: Set<Name> = []
 
-    private enum Name {
-        case maxTokens, temperature, topK, topP, minP, seed, repetitionPenalty, presencePenalty
-        case frequencyPenalty, logitBias, logitProcessors, stop, endIDs, tools, templateVariables, logprobs
+    private enum Name: String, CodingKey {
+        case maxTokens, temperature, topK, topP, minP, seed, repetitionPenalty, presencePenalty, frequencyPenalty
+        case logitBias, logitProcessors, stop, endIDs, tools, toolChoice, maxToolRounds, jsonSchema, templateVariables
+        case logprobs
+
+        var field: Field {
+            switch self {
+            case .maxTokens: Field(\.maxTokens)
+            case .temperature: Field(\.temperature)
+            case .topK: Field(\.topK)
+            case .topP: Field(\.topP)
+            case .minP: Field(\.minP)
+            case .seed: Field(\.seed)
+            case .repetitionPenalty: Field(\.repetitionPenalty)
+            case .presencePenalty: Field(\.presencePenalty)
+            case .frequencyPenalty: Field(\.frequencyPenalty)
+            case .logitBias: Field(\.logitBias)
+            case .logitProcessors: Field(uncoded: \.logitProcessors, isEmpty: \.isEmpty)
+            case .stop: Field(\.stop)
+            case .endIDs: Field(\.endIDs)
+            case .tools: Field(\.tools)
+            case .toolChoice: Field(\.toolChoice)
+            case .maxToolRounds: Field(\.maxToolRounds)
+            case .jsonSchema: Field(\.jsonSchema)
+            case .templateVariables: Field(\.templateVariables)
+            case .logprobs: Field(\.logprobs)
+            }
+        }
     }
 
     /// Creates options from those that are used most. Nil leaves one unset. Set the others as properties.
     public init(
         maxTokens: Int? = nil, temperature: Double? = nil, topK: Int? = nil, topP: Double? = nil, seed: UInt64? = nil,
-        stop: [String]? = nil, tools: [Tool]? = nil, templateVariables: [String: JSONValue]? = nil
+        stop: [String]? = nil, tools: [Tool]? = nil, toolChoice: ToolChoice? = nil, jsonSchema: JSONSchema? = nil,
+        templateVariables: [String: JSONValue]? = nil
     ) {
         // Through key paths, as an initializer's own assignments call no observer.
         if let maxTokens { set(\.maxTokens, to: maxTokens) }
@@ -58,6 +90,8 @@ public struct GenerationOptions: Sendable {
         if let seed { set(\.seed, to: seed) }
         if let stop { set(\.stop, to: stop) }
         if let tools { set(\.tools, to: tools) }
+        if let toolChoice { set(\.toolChoice, to: toolChoice) }
+        if let jsonSchema { set(\.jsonSchema, to: jsonSchema) }
         if let templateVariables { set(\.templateVariables, to: templateVariables) }
     }
 
@@ -68,28 +102,19 @@ public struct GenerationOptions: Sendable {
     /// Returns these options, with each one that was set in `other` taken from there.
     func overridden(by other: Self) -> Self {
         var merged = self
-        for name in other.given {
-            switch name {
-            case .maxTokens: merged.maxTokens = other.maxTokens
-            case .temperature: merged.temperature = other.temperature
-            case .topK: merged.topK = other.topK
-            case .topP: merged.topP = other.topP
-            case .minP: merged.minP = other.minP
-            case .seed: merged.seed = other.seed
-            case .repetitionPenalty: merged.repetitionPenalty = other.repetitionPenalty
-            case .presencePenalty: merged.presencePenalty = other.presencePenalty
-            case .frequencyPenalty: merged.frequencyPenalty = other.frequencyPenalty
-            case .logitBias: merged.logitBias = other.logitBias
-            case .logitProcessors: merged.logitProcessors = other.logitProcessors
-            case .stop: merged.stop = other.stop
-            case .endIDs: merged.endIDs = other.endIDs
-            case .tools: merged.tools = other.tools
-            case .templateVariables: merged.templateVariables = other.templateVariables
-            case .logprobs: merged.logprobs = other.logprobs
-            }
-        }
+        for name in other.given { name.field.copy(&merged, other) }
         return merged
     }
+
+    /// The tools that the model is told of.
+    var shownTools: [Tool] { toolChoice == .never ? [] : tools }
+
+    /// The tools that the reply may call.
+    var callableTools: [Tool] {
+        if case .named(let name) = toolChoice { tools.filter { $0.name == name } } else { shownTools }
+    }
+
+    var mustCall: Bool { toolChoice != .automatic && toolChoice != .never }
 
     /// The name of the first option that reads the logits, or may choose another token than the best.
     var needingLogits: String? {
@@ -97,7 +122,7 @@ public struct GenerationOptions: Sendable {
             ("temperature", temperature > 0 && topK != 1), ("repetitionPenalty", repetitionPenalty != 1),
             ("presencePenalty", presencePenalty != 0), ("frequencyPenalty", frequencyPenalty != 0),
             ("logitBias", !logitBias.isEmpty), ("logitProcessors", !logitProcessors.isEmpty),
-            ("logprobs", logprobs != nil),
+            ("logprobs", logprobs != nil), ("jsonSchema", jsonSchema != nil), ("toolChoice", mustCall),
         ]
         return uses.first { $0.isSet }?.name
     }
@@ -123,9 +148,49 @@ public struct GenerationOptions: Sendable {
                 "tools must have names of letters, digits, _, . and -"
             ),
             (Set(tools.map(\.name)).count == tools.count, "tools must not have a name twice"),
+            (!mustCall || !callableTools.isEmpty, "toolChoice must have a tool in tools to call"),
+            (maxToolRounds >= 0, "maxToolRounds must be 0 or more"),
             (templateVariables["messages"] == nil, "templateVariables cannot replace the messages"),
             (templateVariables["tools"] == nil, "templateVariables cannot replace the tools"),
         ]
         if let (_, rule) = rules.first(where: { !$0.holds }) { throw CoreMillError.invalidInput("The option \(rule).") }
+    }
+}
+
+extension GenerationOptions: Codable {
+    /// How one option is copied and coded.
+    private struct Field {
+        let copy: (inout GenerationOptions, GenerationOptions) -> Void
+        var decode: (inout GenerationOptions, KeyedDecodingContainer<Name>, Name) throws -> Void = { _, _, _ in }
+        let encode: (GenerationOptions, inout KeyedEncodingContainer<Name>, Name) throws -> Void
+
+        init<Value: Codable>(_ option: WritableKeyPath<GenerationOptions, Value>) {
+            copy = { $0[keyPath: option] = $1[keyPath: option] }
+            decode = { $0[keyPath: option] = try $1.decode(Value.self, forKey: $2) }
+            encode = { try $1.encode($0[keyPath: option], forKey: $2) }
+        }
+
+        /// For an option that holds code or a model. To leave it out would change the reply, so it must be empty.
+        init<Value>(uncoded option: WritableKeyPath<GenerationOptions, Value>, isEmpty: @escaping (Value) -> Bool) {
+            copy = { $0[keyPath: option] = $1[keyPath: option] }
+            encode = { options, fields, name in
+                guard !isEmpty(options[keyPath: option]) else { return }
+                let cause = "The option \(name.rawValue) cannot be encoded. Clear it first, and set it after decoding."
+                throw EncodingError.invalidValue(options, .init(codingPath: fields.codingPath, debugDescription: cause))
+            }
+        }
+    }
+
+    /// Decodes options. Those that are absent stay unset.
+    public init(from decoder: any Decoder) throws {
+        self.init()
+        let fields = try decoder.container(keyedBy: Name.self)
+        for name in fields.allKeys { try name.field.decode(&self, fields, name) }
+    }
+
+    /// Encodes the options that were set. It leaves out the tools' bodies, and throws if there is a logit processor.
+    public func encode(to encoder: any Encoder) throws {
+        var fields = encoder.container(keyedBy: Name.self)
+        for name in given { try name.field.encode(self, &fields, name) }
     }
 }

@@ -60,7 +60,7 @@ final class Plan {
     private struct Call {
         let entry: Manifest.Call
         let function: Manifest.Function
-        let model: MLModel
+        let loaded: LoadedFunction
         let options = MLPredictionOptions()
         /// For an input that an earlier call gives in another shape or type, by name.
         var adapters: [String: Tensor] = [:]
@@ -76,8 +76,8 @@ final class Plan {
     private let memory: [String: Manifest.Port]
 
     init(
-        _ plan: Manifest.Plan, of manifest: Manifest, models: [Manifest.Call: MLModel], tables: [String: Table],
-        reusesOutputs: Bool
+        _ plan: Manifest.Plan, of manifest: Manifest, models: [Manifest.Call: LoadedFunction],
+        tables: [String: Table], reusesOutputs: Bool
     ) throws {
         (width, context) = (plan.tokens, plan.context ?? manifest.context)
         let outputs = try plan.calls.flatMap { try manifest.function($0).outputs }
@@ -92,7 +92,7 @@ final class Plan {
         var shared: [[AnyHashable]: Feeder] = [:]
         for entry in plan.calls {
             guard let model = models[entry] else { throw CoreMillError.coreML("\(entry.package) is not loaded.") }
-            let call = Call(entry: entry, function: try manifest.function(entry), model: model)
+            let call = Call(entry: entry, function: try manifest.function(entry), loaded: model)
             for port in call.function.inputs where !port.role.isPassedOn {
                 let key: [AnyHashable] = [port.role, port.type, port.shape(forTokens: width)]
                 let feeder = try shared[key] ?? Feeder(port, width: width, context: context, tables: tables)
@@ -176,6 +176,15 @@ final class Plan {
         }
     }
 
+    /// Makes the states and arrays that a first step would, all zero.
+    func allocate(in state: HostState) throws {
+        for call in calls {
+            for case .memory(let key) in call.function.inputs.map(\.role) { _ = try array(key, of: state) }
+            guard let declared = call.function.states, !declared.isEmpty else { continue }
+            _ = try cache(for: declared, of: call.loaded.model, in: state)
+        }
+    }
+
     private func misfit(_ name: String) -> CoreMillError {
         .damagedBundle("\(name) does not have the size that the manifest gives it.")
     }
@@ -230,10 +239,10 @@ final class Plan {
             let features = try MLDictionaryFeatureProvider(
                 dictionary: inputs.mapValues { MLFeatureValue(multiArray: $0.array) })
             guard let declared = call.function.states, !declared.isEmpty else {
-                return try call.model.prediction(from: features, options: call.options)
+                return try call.loaded.predict { try $0.prediction(from: features, options: call.options) }
             }
-            let cache = try cache(for: declared, of: call.model, in: state)
-            return try call.model.prediction(from: features, using: cache, options: call.options)
+            let cache = try cache(for: declared, of: call.loaded.model, in: state)
+            return try call.loaded.predict { try $0.prediction(from: features, using: cache, options: call.options) }
         }
         var outputs: [String: Tensor] = [:]
         for port in call.function.outputs where port.role != .unused {

@@ -1,5 +1,6 @@
 import CoreML
 import Foundation
+import Synchronization
 
 /// Predictions block, so they get a queue of their own and leave Swift's shared threads free.
 private final class QueueExecutor: SerialExecutor {
@@ -28,7 +29,14 @@ actor Runner {
         weak var step: LadderStep?
     }
 
+    /// A count that any thread may read.
+    final class Counter: Sendable {
+        let count = Atomic(0)
+    }
+
     let manifest: Manifest
+    /// The predictions that ran on the CPU after a refusal.
+    let fallbacks = Counter()
     /// The lengths of the context, shortest first.
     let ladder: [Int]
     private let executor = QueueExecutor()
@@ -36,7 +44,7 @@ actor Runner {
     let tables: [String: Table]
     private let configuration: ModelBundle.Configuration
     /// The models that every context length uses, such as the LM head.
-    private var sharedModels: [Manifest.Call: MLModel] = [:]
+    private var sharedModels: [Manifest.Call: LoadedFunction] = [:]
     private var loaded: [Int: Loaded] = [:]
     private var latest: LadderStep?
     /// Plans that keep no state, such as an encoder's. Each is loaded at its first use.
@@ -52,17 +60,41 @@ actor Runner {
         ladder = manifest.plans(of: "decode").map(\.context)
     }
 
-    private func load(_ call: Manifest.Call) throws -> MLModel {
-        let settings = MLModelConfiguration()
-        settings.computeUnits = configuration.computeUnits
+    private func load(_ call: Manifest.Call) throws -> LoadedFunction {
         let names = manifest.packages.first { $0.path == call.package }?.functions.map(\.name)
-        settings.functionName = names == ["main"] ? nil : call.function
         guard let url = compiled[call.package] else { throw CoreMillError.coreML("\(call.package) is not compiled.") }
-        do {
-            return try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
-        } catch {
-            throw CoreMillError.loading(call, on: configuration.computeUnits, failedWith: error)
+        let model = { (units: MLComputeUnits) throws -> MLModel in
+            let settings = MLModelConfiguration()
+            settings.computeUnits = units
+            settings.functionName = names == ["main"] ? nil : call.function
+            do {
+                return try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
+            } catch {
+                throw CoreMillError.loading(call, on: units, failedWith: error)
+            }
         }
+        // A second try rewrites the same slots of a KV cache, but would shift a ring in a state twice.
+        let shiftsRing = try manifest.function(call).states?.contains { manifest.rings[$0.name] != nil } ?? false
+        let retries = configuration.fallsBackToCPU && configuration.computeUnits != .cpuOnly && !shiftsRing
+        return LoadedFunction(try model(configuration.computeUnits), loadOnCPU: retries ? { try model(.cpuOnly) } : nil)
+        {
+            [fallbacks] in fallbacks.count.add(1, ordering: .relaxed)
+        }
+    }
+
+    /// Whether any function is loaded.
+    var isLoaded: Bool { !sharedModels.isEmpty || !passes.isEmpty || loaded.values.contains { $0.step != nil } }
+
+    /// Releases every function. A sequence that is running keeps those of its context length until it rests.
+    func unload() { (sharedModels, passes, latest) = ([:], [:], nil) }
+
+    /// Loads a plan that keeps no state, if it is not loaded.
+    @discardableResult
+    func pass(named name: String) throws -> Plan {
+        try Task.checkCancellation()
+        let plan = try passes[name] ?? pass(manifest.plan(named: name))
+        passes[name] = plan
+        return plan
     }
 
     /// Returns the plans for a context length, loading them if need be. `progress` gets the share that is loaded.
@@ -97,9 +129,7 @@ actor Runner {
     func run(_ name: String, ids: [Int] = [], _ conditioning: Conditioning, listener: Plan.Listener? = nil) throws
         -> Results
     {
-        try Task.checkCancellation()
-        let plan = try passes[name] ?? pass(manifest.plan(named: name))
-        passes[name] = plan
+        let plan = try pass(named: name)
         var logits: [Float] = []
         let step = Step(ids: ids[...], slot: 0, width: plan.width, conditioning: conditioning)
         return try autoreleasing { try plan.run(step, on: HostState(), logits: &logits, listener: listener) }

@@ -1,9 +1,22 @@
 import Foundation
 
+/// Limits one reply to the tokens that keep it within a grammar. It follows the reply, and never goes back.
+protocol Constraint: AnyObject {
+    /// Sets the score of each token that may not come next to -∞.
+    func mask(_ scores: inout [Float]) throws
+
+    /// Takes the token that came next.
+    func accept(_ id: Int) throws
+
+    /// Returns the bytes that must come next, whatever tokens spell them. They may start or end within a character.
+    func forcedBytes() -> [UInt8]
+}
+
 /// Chooses the tokens of one reply, as Python's coremill does. Nothing here sorts the vocabulary.
 struct Sampler {
     private let options: GenerationOptions
     private let tokenless: [Int]
+    let constraint: (any Constraint)?
     private var seen: Set<Int>
     private var chosen: [Int] = []
     private var counts: [Int: Int] = [:]
@@ -11,19 +24,20 @@ struct Sampler {
     private var distribution = Distribution()
 
     /// `options` are checked. `tokenless` are the rows of the head that may never be chosen.
-    init(_ options: GenerationOptions, prompt: [Int], tokenless: [Int]) {
-        (self.options, self.tokenless) = (options, tokenless)
+    init(_ options: GenerationOptions, prompt: [Int], tokenless: [Int], constraint: (any Constraint)? = nil) {
+        (self.options, self.tokenless, self.constraint) = (options, tokenless, constraint)
         seen = options.repetitionPenalty == 1 ? [] : Set(prompt)
         random = SeededGenerator(seed: options.seed)
     }
 
-    /// Chooses the next token. It leaves the biases, penalties and processors applied to `scores`.
+    /// Chooses the next token. It leaves the biases, penalties, processors and constraint applied to `scores`.
     mutating func choose(from scores: inout [Float]) throws -> Int {
         guard scores.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.notFinite }
         try adjust(&scores)
         let best = scores.largest
         guard best > -.infinity else { throw CoreMillError.invalidInput("The biases and processors leave no token.") }
         let id = options.temperature == 0 ? scores.firstIndex(of: best) ?? 0 : draw(from: scores, best: best)
+        try constraint?.accept(id)
         chosen.append(id)
         counts[id, default: 0] += 1
         if options.repetitionPenalty != 1 { seen.insert(id) }
@@ -48,6 +62,7 @@ struct Sampler {
             }
         }
         for id in tokenless { scores[id] = -.infinity }
+        try constraint?.mask(&scores)
     }
 
     private mutating func draw(from scores: [Float], best: Float) -> Int {

@@ -36,14 +36,9 @@ final class Session: @unchecked Sendable {
     func start(_ prompt: [Int], _ new: Conditioning = .init(), on runner: isolated Runner) async throws -> Int {
         try check(prompt, on: runner)
         let manifest = runner.manifest
-        let (recurrent, rings) = try (manifest.recurrentKeys(), manifest.rings)
-        let copied = recurrent.union(rings.keys)
-        let needsCopy = !recurrent.isEmpty || rings.values.contains { ids.count > $0 }
-        let shared = (0..<min(ids.count, prompt.count - 1)).prefix {
-            ids[$0] == prompt[$0] && new.agrees(with: conditioning, at: $0)
-        }
-        try rewind(to: shared.count, restoring: needsCopy ? copied : [])
-        conditioning = new
+        let rings = manifest.rings
+        let copied = try manifest.recurrentKeys().union(rings.keys)
+        let shared = try keepPrefix(of: prompt.dropLast(), new, on: runner)
         let cached = ids.count
         if manifest.plans["prefill"]?.wholePrompt == true, ids.isEmpty,
             let prefill = try step(holding: prompt.count, on: runner).prefill, prefill.givesLogits,
@@ -57,7 +52,7 @@ final class Session: @unchecked Sendable {
             let rule = SnapshotRule(
                 hasRings: !rings.isEmpty, endIDs: Set(manifest.text.endIDs ?? []), block: block?.tokens ?? 1,
                 isWholePrompt: block?.wholePrompt == true)
-            let wanted = rule.positions(for: prompt, shared: shared.count, cached: cached, held: Array(snapshots.keys))
+            let wanted = rule.positions(for: prompt, shared: shared, cached: cached, held: Array(snapshots.keys))
             snapshots = snapshots.filter { wanted.contains($0.key) }
             for length in wanted where snapshots[length] == nil {
                 try await prefill(prompt[ids.count..<length], on: runner)
@@ -67,6 +62,40 @@ final class Session: @unchecked Sendable {
         try await prefill(prompt[ids.count..<prompt.count - 1], on: runner)
         try decode(prompt[prompt.count - 1], on: runner)
         return cached
+    }
+
+    /// Goes back to the longest prefix of `prompt` that can be reused, and returns how many tokens the two shared.
+    @discardableResult
+    func keepPrefix(of prompt: ArraySlice<Int>, _ new: Conditioning, on runner: isolated Runner) throws -> Int {
+        let (recurrent, rings) = try (runner.manifest.recurrentKeys(), runner.manifest.rings)
+        let needsCopy = !recurrent.isEmpty || rings.values.contains { ids.count > $0 }
+        let shared = (0..<min(ids.count, prompt.count)).prefix {
+            ids[$0] == prompt[$0] && new.agrees(with: conditioning, at: $0)
+        }
+        try rewind(to: shared.count, restoring: needsCopy ? recurrent.union(rings.keys) : [])
+        conditioning = new
+        return shared.count
+    }
+
+    /// Frees the KV cache and all that goes with it.
+    func clear() {
+        (state, ids, snapshots, logits, pictures, conditioning) = (HostState(), [], [:], [], [], Conditioning())
+    }
+
+    /// Copies the KV caches and recurrent states that hold `ids`.
+    func export(on runner: isolated Runner) throws -> [String: CacheArray] {
+        ids.isEmpty ? [:] : try state.export(length: ids.count, of: runner.manifest)
+    }
+
+    /// Becomes the sequence that `export` copied, and returns true. If that does not fit this bundle, it stays empty.
+    func restore(_ saved: [Int], from arrays: [String: CacheArray], on runner: isolated Runner) throws -> Bool {
+        clear()
+        guard (try? check(saved, on: runner)) != nil else { return false }
+        let restored = HostState()
+        try step(holding: saved.count + 1, on: runner).decode.allocate(in: restored)
+        guard try restored.fill(from: arrays, length: saved.count, of: runner.manifest) else { return false }
+        (state, ids) = (restored, saved)
+        return true
     }
 
     func check(_ prompt: [Int], on runner: isolated Runner) throws {
@@ -156,7 +185,7 @@ extension Manifest {
     }
 
     /// The size of each sliding-window KV cache, which is a ring buffer.
-    fileprivate var rings: [String: Int] {
+    var rings: [String: Int] {
         (plans["decode"]?.caches ?? [:]).filter { $0.value < plans["decode"]?.context ?? context }
     }
 }

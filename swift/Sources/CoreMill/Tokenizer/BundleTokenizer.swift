@@ -103,4 +103,6 @@ final class BundleTokenizer: TextTokenizer {
     func decode(_ ids: [Int]) -> String { backend.decode(ids) }
 
     func kind(of id: Int) -> TokenKind? { backend.kind(of: id) }
+
+    func bytes(of id: Int) -> [UInt8]? { backend.bytes(of: id) }
 }

@@ -1,5 +1,5 @@
 /// What a model is asked to continue. A string literal is a user's message.
-public enum Prompt: Sendable, ExpressibleByStringInterpolation {
+public enum Prompt: Sendable, Equatable, Codable, ExpressibleByStringInterpolation {
     /// A conversation, through the model's chat template. What its messages say stays text.
     case messages([Message])
     /// A text with no template, in which a special token's text is that token.
@@ -19,7 +19,7 @@ public enum Prompt: Sendable, ExpressibleByStringInterpolation {
 /// One turn of a conversation.
 public struct Message: Sendable, Equatable {
     /// Who speaks.
-    public enum Role: String, Sendable {
+    public enum Role: String, Sendable, Codable {
         /// The app's instructions.
         case system
         /// The person who chats.
@@ -44,6 +44,15 @@ public struct Message: Sendable, Equatable {
     public var answeredCall: ToolCall?
     /// The order of the pictures and texts, if this message was joined from several.
     var joinedParts: [Part]?
+
+    /// Creates a message. ``user(_:pictures:)`` and its like are shorter.
+    public init(
+        role: Role, content: String, pictures: [RGBImage] = [], reasoning: String? = nil, toolCalls: [ToolCall] = [],
+        answeredCall: ToolCall? = nil
+    ) {
+        (self.role, self.content, self.pictures) = (role, content, pictures)
+        (self.reasoning, self.toolCalls, self.answeredCall) = (reasoning, toolCalls, answeredCall)
+    }
 
     /// A piece of the content: a text, or the place of the next of `pictures`.
     enum Part: Sendable, Equatable {
@@ -86,44 +95,19 @@ public struct Message: Sendable, Equatable {
     }
 }
 
-/// A function that the model may ask the app to run.
-public struct Tool: Sendable, Equatable {
-    /// What the model calls it.
-    public var name: String
-    /// The description that tells the model when to use it.
-    public var description: String
-    /// A JSON schema of its arguments.
-    public var parameters: JSONValue
-
-    /// Describes a function. With no `parameters` it takes no arguments.
-    public init(name: String, description: String, parameters: JSONValue = ["type": "object", "properties": [:]]) {
-        (self.name, self.description, self.parameters) = (name, description, parameters)
+extension Message: Codable {
+    private enum CodingKeys: CodingKey {
+        case role, content, pictures, reasoning, toolCalls, answeredCall
     }
 
-    /// This value in OpenAI's shape, as chat templates read it. Pictures are left out.
-    public var json: JSONValue {
-        [
-            "type": "function",
-            "function": ["name": .string(name), "description": .string(description), "parameters": parameters],
-        ]
-    }
-}
-
-/// The model's request to run a tool. Its name and arguments are the model's words, so check them before use.
-public struct ToolCall: Sendable, Equatable, Identifiable {
-    /// The id that ties the tool's result to this call.
-    public var id: String
-    /// The tool's name.
-    public var name: String
-    /// The arguments: a JSON object, typed by the tool's schema. An integer that `Int` cannot hold is a string.
-    public var arguments: JSONValue
-
-    /// Makes a call, as for a conversation that an app has stored.
-    public init(id: String, name: String, arguments: JSONValue) {
-        (self.id, self.name, self.arguments) = (id, name, arguments)
-    }
-
-    var json: JSONValue {
-        ["id": .string(id), "type": "function", "function": ["name": .string(name), "arguments": arguments]]
+    /// Decodes a message. Only `role` and `content` are needed.
+    public init(from decoder: any Decoder) throws {
+        let fields = try decoder.container(keyedBy: CodingKeys.self)
+        try self.init(
+            role: fields.decode(Role.self, forKey: .role), content: fields.decode(String.self, forKey: .content),
+            pictures: fields.decodeIfPresent([RGBImage].self, forKey: .pictures) ?? [],
+            reasoning: fields.decodeIfPresent(String.self, forKey: .reasoning),
+            toolCalls: fields.decodeIfPresent([ToolCall].self, forKey: .toolCalls) ?? [],
+            answeredCall: fields.decodeIfPresent(ToolCall.self, forKey: .answeredCall))
     }
 }

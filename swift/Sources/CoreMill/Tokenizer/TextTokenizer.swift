@@ -20,6 +20,11 @@ public protocol TextTokenizer: Sendable {
 
     /// Returns what kind of token an id is, or nil for a row of the LM head that has none.
     func kind(of id: Int) -> TokenKind?
+
+    /// Returns the bytes that a token adds within a text, or nil for a special token. A reply is held to a schema by them.
+    ///
+    /// The default finds them by decoding, and so gives nil for a token that is part of a character.
+    func bytes(of id: Int) -> [UInt8]?
 }
 
 /// How a token becomes text.
@@ -33,6 +38,13 @@ public enum TokenKind: Sendable {
 }
 
 extension TextTokenizer {
+    /// Returns what a token adds to the decoding of one before it, or nil if that is not whole characters.
+    public func bytes(of id: Int) -> [UInt8]? {
+        guard [.text, .byte].contains(kind(of: id)) else { return nil }
+        let (once, twice) = (decode([id]), decode([id, id]))
+        return once.unicodeScalars.contains("\u{fffd}") ? nil : Array(twice.utf8.dropFirst(once.utf8.count))
+    }
+
     private var tag: String { #"<[^<>\s]+>"# }
 
     func neededID(of token: String) throws -> Int {

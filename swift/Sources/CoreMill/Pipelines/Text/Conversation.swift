@@ -45,6 +45,13 @@ enum Conversation {
         return apply(repairs, to: messages, form: form)
     }
 
+    /// Adds the tools to the system message, for a template that has no place for them.
+    static func describe(_ tools: [Tool], in messages: [Message]) -> [Message] {
+        let lines = ["You can call these tools:"] + tools.compactMap { $0.json["function"]?.description }
+        let opening = messages.prefix { $0.role == .system }
+        return [merge(opening + [.system(lines.joined(separator: "\n"))])] + messages.dropFirst(opening.count)
+    }
+
     /// Replaces each text and call with a label, and lists the field that each label stands for.
     private static func outline(of messages: [Message]) -> ([Message], [(label: String, field: String)]) {
         var fields: [(label: String, field: String)] = []
@@ -165,7 +172,10 @@ extension Message {
     }
 
     fileprivate func asUser(if speaker: Role) -> Message {
-        role == speaker ? Message(role: .user, content: content, pictures: pictures, joinedParts: joinedParts) : self
+        guard role == speaker else { return self }
+        var said = Message.user(content, pictures: pictures)
+        said.joinedParts = joinedParts
+        return said
     }
 
     fileprivate func withCallsAsText(in form: CallFormat) -> Message {

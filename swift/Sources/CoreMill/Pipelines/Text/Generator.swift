@@ -35,9 +35,9 @@ struct Generator: Sendable {
         case .messages(let messages):
             guard !messages.isEmpty else { throw CoreMillError.invalidInput("There is no message to reply to.") }
             let tokenizer = try bundle.neededTokenizer()
-            let messages = try fitToTemplate(messages, options: options)
+            let (messages, tools) = try fitToTemplate(messages, options: options)
             let pictures = messages.flatMap(\.pictures)
-            let ids = try tokenizer.encode(messages, tools: options.tools, variables: options.templateVariables)
+            let ids = try tokenizer.encode(messages, tools: tools, variables: options.templateVariables)
             let encoded = EncodedPrompt(ids: withOneStart(ids), reply: .message)
             return pictures.isEmpty ? encoded : try encoded.showing(pictures, to: bundle.manifest, tokenizer)
         case _ where !options.tools.isEmpty || !options.templateVariables.isEmpty:
@@ -47,41 +47,56 @@ struct Generator: Sendable {
         }
     }
 
+    /// Returns whether the chat template tells the model of its tools.
+    private func showsTools(with variables: [String: JSONValue]) throws -> Bool {
+        let (own, probe) = (bundle.tokenizer as? BundleTokenizer, Tool(name: "probe_tool", description: ""))
+        return try own?.render([.user("Hello")], tools: [probe], variables: variables).contains(probe.name) ?? true
+    }
+
+    /// Returns whether the model can call a tool without being made to.
+    func choosesTools(with variables: [String: JSONValue]) throws -> Bool {
+        try format.calls != nil && showsTools(with: variables)
+    }
+
     /// Refuses tools that the model would not see or could not call, and reshapes messages that it would not see.
     ///
     /// An app's own tokenizer has its own template, and gets the messages as they are.
-    private func fitToTemplate(_ messages: [Message], options: GenerationOptions) throws -> [Message] {
-        let own = bundle.tokenizer as? BundleTokenizer
+    private func fitToTemplate(_ messages: [Message], options: GenerationOptions) throws -> ([Message], [Tool]) {
+        var (messages, tools) = (messages, options.shownTools)
         let variables = options.templateVariables
-        if !options.tools.isEmpty {
-            let probe = Tool(name: "probe_tool", description: "")
-            let isShown =
-                try own?.render([.user("Hello")], tools: [probe], variables: variables).contains(probe.name) ?? true
-            guard isShown, format.calls != nil else {
+        if !tools.isEmpty {
+            let isShown = try showsTools(with: variables)
+            guard options.mustCall || isShown && format.calls != nil else {
                 let cause = isShown ? "has no tool calls that CoreMill can read" : "leaves tools out"
                 throw CoreMillError.unsupported(
-                    "This model's chat template \(cause). Use a model that was trained for tools.")
+                    "This model's chat template \(cause). Use a model that was trained for tools, "
+                        + "or force a call with the toolChoice .required.")
             }
+            if !isShown { (messages, tools) = (Conversation.describe(tools, in: messages), []) }
         }
-        guard let own else { return messages }
-        return try Conversation.fit(messages, form: format.calls ?? .llama) {
-            try own.render($0, tools: options.tools, variables: variables)
+        guard let own = bundle.tokenizer as? BundleTokenizer else { return (messages, tools) }
+        let fitted = try Conversation.fit(messages, form: format.calls ?? .llama) {
+            try own.render($0, tools: tools, variables: variables)
         }
+        return (fitted, tools)
     }
 
     /// Generates a reply in `session`. A cancellation is no error here: it ends the reply.
     func reply(
         to prompt: EncodedPrompt, options: GenerationOptions, in session: Session, on runner: isolated Runner,
-        scored: (([Float]) throws -> Void)? = nil, emit: @Sendable (String) -> Void = { _ in }
+        scored: (([Float]) throws -> Void)? = nil, think: (@Sendable (String) -> Void)? = nil,
+        emit: @Sendable (String) -> Void = { _ in }
     ) async throws -> Generation {
         try options.check(vocabulary: runner.manifest.vocabulary)
         if let name = options.needingLogits { try runner.manifest.requireLogits(for: "The option \(name)") }
         try session.check(prompt.ids, on: runner)
         var (parser, detokenizer) = reader(for: prompt, options: options)
-        var sampler = Sampler(options, prompt: prompt.ids, tokenless: bundle.tokenless)
         let endIDs = options.endIDs ?? Set(runner.manifest.text.endIDs ?? [])
+        let matcher = try matcher(for: prompt, options: options, isThinking: parser.isThinking, endIDs: endIDs)
+        var sampler = Sampler(options, prompt: prompt.ids, tokenless: bundle.tokenless, constraint: matcher)
         var (reply, reason, started) = (Generation(), Generation.StopReason.cancelled, ContinuousClock.now)
         func show(_ piece: String) {
+            if let think, let thought = parser.takeNewThought() { think(thought) }
             guard !piece.isEmpty else { return }
             reply.text += piece
             emit(piece)
@@ -113,15 +128,28 @@ struct Generator: Sendable {
         return reply
     }
 
+    /// Makes the matcher, if the options hold the reply to a schema or to a call.
+    private func matcher(for prompt: EncodedPrompt, options: GenerationOptions, isThinking: Bool, endIDs: Set<Int>)
+        throws -> Matcher?
+    {
+        guard options.jsonSchema != nil || options.mustCall else { return nil }
+        return try Matcher(
+            schema: options.mustCall ? nil : options.jsonSchema, tools: options.callableTools,
+            form: format.calls ?? .llama, thinkingEnd: isThinking ? format.thinking?.closing : nil,
+            opensText: prompt.reply != .continuation, endIDs: endIDs, tokenizer: bundle.neededTokenizer(),
+            index: bundle.tokenIndex())
+    }
+
     private func reader(for prompt: EncodedPrompt, options: GenerationOptions) -> (ReplyParser, Detokenizer?) {
         guard prompt.reply == .message, let tokenizer = bundle.tokenizer else {
             let before = prompt.reply == .continuation ? prompt.ids : []
             return (ReplyParser(stop: options.stop), bundle.tokenizer.map { Detokenizer($0, after: before) })
         }
         var format = format
-        if options.tools.isEmpty { format.calls = nil }
+        format.calls = options.callableTools.isEmpty ? nil : format.calls ?? .llama
         let opening = format.thinking == nil ? "" : tokenizer.decode(Array(prompt.ids.suffix(8)))
-        let parser = ReplyParser(stop: options.stop, format: format, tools: options.tools, after: opening)
+        var parser = ReplyParser(stop: options.stop, format: format, tools: options.tools, after: opening)
+        parser.answerIsJSON = options.jsonSchema != nil
         return (parser, Detokenizer(tokenizer, showing: format.marks))
     }
 }

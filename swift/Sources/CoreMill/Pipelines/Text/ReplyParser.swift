@@ -28,8 +28,19 @@ struct ReplyParser {
     private var isCut = false
     private(set) var toolCalls: [ToolCall] = []
     private(set) var hasStopped = false
+    /// Whether the answer follows a schema. Once it has begun, a mark can only be part of a string in it.
+    var answerIsJSON = false
+    private var thoughtTaken = 0
 
     var reasoning: String? { thought.isEmpty ? nil : thought.string }
+
+    var isThinking: Bool { state == .thinking }
+
+    /// Returns what was thought since the last call, if anything.
+    mutating func takeNewThought() -> String? {
+        defer { thoughtTaken = thought.count }
+        return thought.count > thoughtTaken ? thought.dropFirst(thoughtTaken).string : nil
+    }
 
     /// `prompt` is the prompt's end, where a template may have opened the thinking.
     init(stop: [String], format: ReplyFormat = .init(), tools: [Tool] = [], after prompt: String = "") {
@@ -143,7 +154,8 @@ struct ReplyParser {
             if first == nil && !isLast { return nil }
         }
         let strays = format.thinking.flatMap { $0.recurs ? [$0.opening, $0.closing] : nil } ?? []
-        let (text, mark) = take(until: callStarts + strays)
+        let isInJSON = answerIsJSON && hasAnswered
+        let (text, mark) = take(until: isInJSON ? [] : callStarts + strays)
         say(text)
         guard let mark else { return nil }
         return strays.contains(mark) ? pass(mark, to: mark == strays[0] ? .afterStrayOpening : .answer) : .call

@@ -72,7 +72,7 @@ struct SchemaView {
     }
 
     /// Returns what a reference such as `#/$defs/Name` points to.
-    private static func resolve(_ reference: String, in root: JSONValue) -> JSONValue? {
+    static func resolve(_ reference: String, in root: JSONValue) -> JSONValue? {
         guard reference == "#" || reference.hasPrefix("#/") else { return nil }
         let steps = (reference.removingPercentEncoding ?? reference).components(separatedBy: "/").dropFirst()
         return steps.reduce(Optional(root)) { target, step in

@@ -22,6 +22,12 @@ enum ByteSpelling {
         return value - 256 < unprintable.count ? unprintable[value - 256] : nil
     }
 
+    /// Returns the bytes that a token spells. One with any other scalar, such as an added token, stands for itself.
+    static func bytes(of token: Scalars) -> [UInt8] {
+        let spelled = token.compactMap(byte(of:))
+        return spelled.count == token.count ? spelled : Array(token.string.utf8)
+    }
+
     /// Returns the byte of a token such as `<0xE2>`, which is how the other tokenizers spell one.
     static func byte(ofToken token: Scalars) -> UInt8? {
         guard token.count == 6, token.hasPrefix("<0x"), token.last == ">" else { return nil }

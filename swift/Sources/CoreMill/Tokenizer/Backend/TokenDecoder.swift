@@ -33,12 +33,7 @@ enum TokenDecoder: Sendable {
 
     func apply(to tokens: [Scalars]) -> [Scalars] {
         switch self {
-        case .byteLevel:
-            let bytes = tokens.flatMap { token in
-                let spelled = token.compactMap(ByteSpelling.byte(of:))
-                return spelled.count == token.count ? spelled : Array(token.string.utf8)
-            }
-            return [Scalars(utf8: bytes)]
+        case .byteLevel: return [Scalars(utf8: tokens.flatMap(ByteSpelling.bytes(of:)))]
         case .byteFallback: return Self.joiningBytes(tokens)
         case .fuse: return [Scalars(tokens.joined())]
         case .metaspace(let metaspace):

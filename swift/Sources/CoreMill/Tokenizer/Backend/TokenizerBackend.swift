@@ -55,6 +55,23 @@ struct TokenizerBackend: Sendable {
         return Scalars(decoders.reduce(tokens) { $1.apply(to: $0) }.joined()).string
     }
 
+    /// Returns the bytes that a token adds within a text. It is nil if the token is special, or depends on its neighbours.
+    func bytes(of id: Int) -> [UInt8]? {
+        guard kind(of: id) != .special, var text = token(id), let decoders else { return nil }
+        var isFused = false
+        for decoder in decoders {
+            switch decoder {
+            case .wordPiece: return nil
+            case .byteLevel: return ByteSpelling.bytes(of: text)
+            case .byteFallback: if let byte = ByteSpelling.byte(ofToken: text) { return [byte] }
+            case .fuse: isFused = true
+            case .strip where isFused: break  // it touches only the ends of the whole text
+            case .strip, .metaspace, .replace: text = decoder.apply(to: [[], text])[1]
+            }
+        }
+        return Array(text.string.utf8)
+    }
+
     /// Tokenizes a text. The tokens in `hidden` come only where `placed` puts them, which must be in order.
     func encode(_ text: Scalars, hiding hidden: HiddenTokens = .init(), placed: [PlacedToken] = []) throws -> [Int] {
         var ids: [Int] = []
