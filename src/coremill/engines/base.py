@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from coremill.errors import CoremillError
 from coremill.formats import mil
-from coremill.formats.tensors import Array
+from coremill.formats.tensors import Array, Shape
 
 # Called after each op with its results. Floats are float32 whatever their declared type.
 # A result that views a state changes when the state does, so copy what you keep.
@@ -32,6 +32,11 @@ class Executable(ABC):
 
     function: mil.Function
 
+    @property
+    def rows_cost_time(self) -> bool:
+        """Whether a call is so much faster for fewer tokens that `narrowed` is worth its while."""
+        return False
+
     @abstractmethod
     def make_state(self) -> State:
         """Return a zeroed state. It serves every function of this engine that declares the same states."""
@@ -41,6 +46,10 @@ class Executable(ABC):
         self, inputs: Mapping[str, ArrayLike], state: State | None = None, observer: Observer | None = None
     ) -> dict[str, Array]:
         """Run the function. Inputs are cast to their declared types; outputs are new arrays, floats as float32."""
+
+    def narrowed(self, shapes: Mapping[str, Shape]) -> "Executable | None":
+        """Return the function for fewer tokens, whose inputs have `shapes`. None if the engine runs only all rows."""
+        return None
 
 
 class Engine(ABC):

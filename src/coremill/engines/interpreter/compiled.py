@@ -26,7 +26,7 @@ def _is_large(type: mil.TensorType) -> bool:
 def _pointwise(matrix: PackedMatrix) -> Call:
     def conv(x: Array) -> Array:
         if x.size == matrix.columns:
-            return matrix.times_vector(x).reshape(1, -1, *x.shape[2:])
+            return matrix.times_vectors(x.reshape(1, -1)).reshape(1, -1, *x.shape[2:])
         product = matrix.times(x.swapaxes(0, 1).reshape(matrix.columns, -1))
         return product.reshape(matrix.rows, len(x), *x.shape[2:]).swapaxes(0, 1)
 

@@ -3,7 +3,7 @@
 import mmap
 import threading
 from collections.abc import Iterable, Mapping
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +12,9 @@ from numpy.typing import ArrayLike
 
 from coremill.engines.base import Engine, Executable, Observer, State, pick_function
 from coremill.engines.interpreter.constants import ConstantPool
+from coremill.engines.interpreter.narrowing import narrowed
 from coremill.engines.interpreter.numerics import Numerics, working_dtype
-from coremill.engines.interpreter.planning import is_compiled, make_schedule
+from coremill.engines.interpreter.planning import is_compiled, is_large, make_schedule
 from coremill.engines.interpreter.schedule import Schedule
 from coremill.engines.interpreter.shortcuts import ShortcutBinder
 from coremill.engines.interpreter.simplifying import simplified
@@ -22,7 +23,7 @@ from coremill.engines.ports import declared_inputs, missing_state
 from coremill.errors import CoremillError
 from coremill.formats import mil
 from coremill.formats.coreml.reader import read_program
-from coremill.formats.tensors import Array
+from coremill.formats.tensors import Array, Shape
 from coremill.utils.threads import once
 
 if TYPE_CHECKING:
@@ -127,7 +128,6 @@ class _Interpreted(Executable):
     def __init__(
         self, function: mil.Function, numerics: Numerics, weights: ConstantPool, origin: str
     ) -> None:
-        require_runnable(function, origin)
         self.function = function
         self._numerics = numerics
         self._weights = weights
@@ -148,6 +148,14 @@ class _Interpreted(Executable):
 
     def make_state(self) -> State:
         return ArrayState(self.function.states)
+
+    @cached_property
+    def rows_cost_time(self) -> bool:
+        return is_large(self.function)
+
+    def narrowed(self, shapes: Mapping[str, Shape]) -> Executable | None:
+        function = narrowed(self.function, shapes)
+        return _Interpreted(function, self._numerics, self._weights, self._origin) if function else None
 
     def _buffers(self, state: State | None) -> list[Array]:
         if not self.function.states:
@@ -188,12 +196,15 @@ class Interpreter(Engine):
             if key not in self._models:
                 self._models[key] = read_program(path), ConstantPool(self._numerics.rounds)
         program, weights = self._models[key]
-        return _Interpreted(pick_function(program, function_name, path), self._numerics, weights, str(path))
+        function = pick_function(program, function_name, path)
+        require_runnable(function, str(path))
+        return _Interpreted(function, self._numerics, weights, str(path))
 
     def prepare(self, function: mil.Function, kernels: bool = True) -> Executable:
         """Load a function that is only in memory. Its weights are read at the first run, and kept.
 
         Without `kernels` it runs on numpy alone, whose BLAS is faster for fp32 weights and hundreds of tokens.
         """
+        require_runnable(function, "The program")
         weights = ConstantPool(self._numerics.rounds, kernels)
         return _Interpreted(function, self._numerics, weights, "The program")

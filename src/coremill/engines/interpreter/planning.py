@@ -21,10 +21,14 @@ from coremill.formats.tensors import Array
 LARGE_MODEL = 1 << 22  # constant values; under this, float32 copies cost less than loading LLVM
 
 
+def is_large(function: mil.Function) -> bool:
+    """Return whether a function has enough weights for their products to decide its speed."""
+    return sum(constant.type.size for constant in set(function.constants())) >= LARGE_MODEL
+
+
 def is_compiled(function: mil.Function) -> bool:
     """Return whether a function is large enough for the kernels, and this processor can run them."""
-    is_large = sum(constant.type.size for constant in set(function.constants())) >= LARGE_MODEL
-    if not is_large or os.environ.get("COREMILL_JIT") == "0":
+    if not is_large(function) or os.environ.get("COREMILL_JIT") == "0":
         return False
     from coremill.engines.interpreter.kernels.jit import host
 

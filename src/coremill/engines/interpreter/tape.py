@@ -62,7 +62,7 @@ class View:
     def transposed(self, order: Sequence[int]) -> View:
         """Return the view with its axes permuted."""
         shape, strides = (tuple(each[axis] for axis in order) for each in (self.shape, self.strides))
-        return View(self.memory, shape, strides, self.offset)
+        return replace(self, shape=shape, strides=strides)
 
     def swapped(self) -> View:
         """Return the view with its last two axes exchanged."""

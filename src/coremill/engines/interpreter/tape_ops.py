@@ -4,11 +4,12 @@ The kernels check nothing, so each shape is worked out here. An op that they can
 """
 
 import math
+from collections.abc import Sequence
 
 from coremill.engines.interpreter.kernels import masked_attention, strided
 from coremill.engines.interpreter.kernels.attention import LANES, Product, softmax_routine
 from coremill.engines.interpreter.kernels.jit import Routine
-from coremill.engines.interpreter.kernels.matrix import LEAST_TILE_TOKENS, PackedMatrix, Tile
+from coremill.engines.interpreter.kernels.matrix import FEW_TOKENS, LEAST_TILE_TOKENS, PackedMatrix, Tile
 from coremill.engines.interpreter.kernels.norms import Norm
 from coremill.engines.interpreter.kernels.pool import shared_pool
 from coremill.engines.interpreter.tape import Allocation, TapeWriter, View, Word, merged_axes
@@ -27,6 +28,15 @@ def require(condition: object) -> None:
         raise UnsuitedError
 
 
+def _memory_order(view: View) -> list[int]:
+    """Return a view's axes from the slowest to the fastest."""
+    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+
+
+def _undoing(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
 class TapeOps(TapeWriter):
     """A tape writer with tensor ops, each of which returns a view of its result."""
 
@@ -38,6 +48,14 @@ class TapeOps(TapeWriter):
     def _share(self, routine: Routine, units: int, work: int, *arguments: Word) -> None:
         piece = units if work < _WORTH_SHARING else max(1, units // (4 * shared_pool().size))
         self.add(routine, units, piece, *arguments)
+
+    def new_like(self, shape: Shape, operands: Sequence[View]) -> View:
+        """Return new memory for a result. A last axis of a few tokens fills no vector, so it stays where it lies."""
+        for view in operands:
+            if len(view.shape) == len(shape) and 1 < view.shape[-1] <= FEW_TOKENS and view.strides[-1] > 1:
+                order = _memory_order(view)
+                return self.new(tuple(shape[axis] for axis in order)).transposed(_undoing(order))
+        return self.new(shape)
 
     def dense(self, view: View) -> View:
         """Return a contiguous view, copying if need be. Ops share a copy, unless it is of a state, which may change."""
@@ -55,6 +73,8 @@ class TapeOps(TapeWriter):
     def apply(self, formula: str, target: View, *operands: View, smallest: float | None = None) -> View:
         """Write an elementwise op into `target`. `formula` and `smallest` are as `strided.elementwise` takes them."""
         views = [target, *(operand.broadcast(target.shape) for operand in operands)]
+        if not target.is_dense:
+            views = [view.transposed(_memory_order(target)) for view in views]
         axes, size = merged_axes(views), math.prod(target.shape)
         if not axes or axes[-1][1][0] != 1:
             axes.append((1, [1] * len(views)))
@@ -78,7 +98,9 @@ class TapeOps(TapeWriter):
     def layer_norm(self, x: View, axis: int, epsilon: float) -> View:
         """Normalise along `axis`, with no gain."""
         if not (norm := Norm.of(x.shape, axis, epsilon)):
-            raise UnsuitedError
+            order = sorted(range(len(x.shape)), key=lambda each: each == axis % len(x.shape))
+            require(order[-1] != len(order) - 1)
+            return self.layer_norm(x.transposed(order), -1, epsilon).transposed(_undoing(order))
         x, result = self.dense(x), self.new(x.shape)
         self._share(norm.routine, norm.units, math.prod(x.shape), 0, x, result)
         return result
@@ -93,13 +115,20 @@ class TapeOps(TapeWriter):
     def times_weight(self, matrix: PackedMatrix, x: View) -> View:
         """Multiply a weight by [columns, tokens], giving [rows, tokens]. The tokens may have any shape."""
         tokens = math.prod(x.shape[1:])
-        require(x.shape[0] == matrix.columns and (tokens == 1 or tokens % LEAST_TILE_TOKENS == 0))
-        panels = -(-tokens // Tile.of(tokens).tokens)
-        tiles = self.dense(self.reshaped(x, (matrix.columns, panels, tokens // panels)).transposed((1, 0, 2)))
-        result = self.new((matrix.rows, *x.shape[1:]))
+        require(x.shape[0] == matrix.columns and (tokens <= FEW_TOKENS or tokens % LEAST_TILE_TOKENS == 0))
+        if tokens <= FEW_TOKENS:
+            order, count = (*range(1, len(x.shape)), 0), matrix.rows
+            given = self.dense(x.transposed(order))
+            result = self.new((*x.shape[1:], matrix.rows)).transposed(_undoing(order))
+        else:
+            count = -(-tokens // Tile.of(tokens).tokens)  # of panels
+            given = self.dense(
+                self.reshaped(x, (matrix.columns, count, tokens // count)).transposed((1, 0, 2))
+            )
+            result = self.new((matrix.rows, *x.shape[1:]))
         _, routine, rows, piece, descriptor, following = matrix.job_for(tokens).tolist()
         self.kept.append(matrix)
-        self.add(routine, rows, piece, descriptor, tiles, result, panels, following=following)
+        self.add(routine, rows, piece, descriptor, given, result, count, following=following)
         return result
 
     def matmul(self, x: View, y: View, transposed: bool) -> View:

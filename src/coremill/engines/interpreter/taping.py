@@ -116,13 +116,14 @@ class _TapeRecorder:
         mode = [self._settings(operation, "x").get("mode", "EXACT")] if operation.type == "gelu" else []
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         formula = " ".join([operation.type, *mode])
-        return self._tape.apply(formula, self._tape.new(shape), *operands, smallest=self._smallest(operation))
+        result = self._tape.new_like(shape, operands)
+        return self._tape.apply(formula, result, *operands, smallest=self._smallest(operation))
 
     def cast(self, operation: mil.Operation) -> View:
         x, smallest = self._input(operation), self._smallest(operation)
         if smallest is None:
             return x
-        return self._tape.apply("copy", self._tape.new(x.shape), x, smallest=smallest)
+        return self._tape.apply("copy", self._tape.new_like(x.shape, [x]), x, smallest=smallest)
 
     def read_state(self, operation: mil.Operation) -> View:
         return self._input(operation, "input")
@@ -143,12 +144,13 @@ class _TapeRecorder:
 
     def concat(self, operation: mil.Operation) -> View:
         settings = self._settings(operation, "values")
-        result = self._tape.new(operation.outputs[0].type.static_shape)
+        parts = list(map(self._view, operation.inputs["values"]))
+        result = self._tape.new_like(operation.outputs[0].type.static_shape, parts)
         require(not settings.get("interleave"))
         index = [slice(None)] * len(result.shape)
         axis = int(settings["axis"])
         start = 0
-        for part in map(self._view, operation.inputs["values"]):
+        for part in parts:
             index[axis] = slice(start, start + part.shape[axis])
             start += part.shape[axis]
             target = result.sliced(index)

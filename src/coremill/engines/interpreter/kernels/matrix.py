@@ -22,6 +22,7 @@ from coremill.formats.tensors import Array
 from coremill.utils.threads import once
 
 LEAST_TILE_TOKENS = 16
+FEW_TOKENS = 8  # up to here, each token has dot products of its own
 _PREFETCH_BYTES = 1024  # ahead; the processor's own prefetcher stops at each page
 _SUMS = 64  # floats that the dot products of all streams keep in registers
 _UNROLLED = 2  # columns
@@ -77,26 +78,38 @@ class _Stored:
             (target + column * (4 * spans_apart)).store(values)
 
 
-def _times_vector(
-    code: Code, matrix: _Stored, x: Value, out: Value, _: Value, first: Value, last: Value
+def _times_vectors(
+    count: int, code: Code, matrix: _Stored, x: Value, out: Value, height: Value, first: Value, last: Value
 ) -> None:
-    format, streams = matrix.format, matrix.format.streams
-    floats, sums = Vector(FLOAT, format.span), Vector(FLOAT, min(SPAN, _SUMS // streams))
+    """Emit dot products. `x` is [count, columns], and `out` is [count, height].
+
+    Each sum is taken in the same order whatever the count, so a token's result does not depend on the others.
+    """
+    format = matrix.format
+    floats, sums = Vector(FLOAT, format.span), Vector(FLOAT, min(SPAN, _SUMS // format.streams))
+    room = math.prod(Tile.of(64)) // sums.count
+    passes = -(-count // room)
+    streams = min(format.streams, room // -(-count // passes))
     if format.dot_order:
-        given, x = x, code.scratch(matrix.columns * 4)
-        with code.loop(0, matrix.columns * 4, format.span * 4) as offset:
+        given, x = x, code.scratch(matrix.columns * (count * 4))
+        with code.loop(0, matrix.columns * (count * 4), format.span * 4) as offset:
             (x + offset).store((given + offset).load(floats).shuffle(format.dot_order))
     apart = (last - first + (streams - 1)) // streams
     with code.loop(first, first + apart) as top:
         rows = [(top + apart * n).at_most(last - 1) for n in range(streams)]
-        tables, totals = list(map(matrix.table, rows)), [Cell(code.value(0.0, sums)) for _ in rows]
-        with matrix.spans(rows, [format.dot_reader(code, table) for table in tables]) as (column, spans):
-            for total, values in zip(totals, spans, strict=True):
+        tables = list(map(matrix.table, rows))
+        for tokens in (range(start, count, passes) for start in range(passes)):
+            totals = {token: [Cell(code.value(0.0, sums)) for _ in rows] for token in tokens}
+            with matrix.spans(rows, [format.dot_reader(code, table) for table in tables]) as (column, spans):
                 for at in range(0, format.span, sums.count):
-                    part = values.shuffle(range(at, at + sums.count))
-                    total.set(total.get().plus_product(part, (x + (column + at) * 4).load(sums)))
-        for row, table, total in zip(rows, tables, totals, strict=True):
-            (out + row * 4).store(format.finish_dot(total.get().sum(), table))
+                    parts = [values.shuffle(range(at, at + sums.count)) for values in spans]
+                    for token in tokens:
+                        vector = (x + (matrix.columns * token + column + at) * 4).load(sums)
+                        for total, part in zip(totals[token], parts, strict=True):
+                            total.set(total.get().plus_product(part, vector))
+            for token in tokens:
+                for row, table, total in zip(rows, tables, totals[token], strict=True):
+                    (out + (height * token + row) * 4).store(format.finish_dot(total.get().sum(), table))
 
 
 def _row_tile(
@@ -199,7 +212,7 @@ def _write(
 
 
 @once
-def _routine(body: Callable[..., None], format: WeightFormat, *tile: Tile) -> Routine:
+def _routine(body: Callable[..., None], format: WeightFormat, *tile: Tile | int) -> Routine:
     return Routine(partial(_write, partial(body, *tile), format), "iiiiii")
 
 
@@ -223,14 +236,14 @@ class PackedMatrix:
         self._descriptor = np.array([*fields, rows // len(tables)], np.int64)
         self._products: dict[object, Array] = {}
 
-    def _job(self, body: Callable[..., None], rows: int, *tile: Tile) -> Array:
+    def _job(self, body: Callable[..., None], rows: int, *tile: Tile | int) -> Array:
         piece = min(_PIECE_VALUES // self.columns, rows // (2 * self._pool.size))
         following = self._stored.ctypes.data + self._stored.nbytes  # files hold weights in order of use
         routine = _routine(body, self._format, *tile)
         piece = max(1, -(-piece // _PIECE_ROWS)) * _PIECE_ROWS
         return self._pool.job(routine, self._descriptor.ctypes.data, rows, piece, following)
 
-    def _product(self, body: Callable[..., None], *tile: Tile) -> Array:
+    def _product(self, body: Callable[..., None], *tile: Tile | int) -> Array:
         if (key := (body, *tile)) not in self._products:
             self._products[key] = self._job(body, self.rows, *tile)
         return self._products[key]
@@ -248,15 +261,17 @@ class PackedMatrix:
         return PackedMatrix(PlainFormat(16), halves, self.rows, self.columns, np.zeros((1, 1)))
 
     def job_for(self, tokens: int) -> Array:
-        """Return the pool's job for a product with one token's vector, or with panels as wide as `Tile.of(tokens)`."""
-        return self._product(_times_vector) if tokens == 1 else self._product(_times_panels, Tile.of(tokens))
+        """Return the pool's job for a product with a few tokens' vectors, or with panels of `Tile.of(tokens)`."""
+        if tokens <= FEW_TOKENS:
+            return self._product(_times_vectors, tokens)
+        return self._product(_times_panels, Tile.of(tokens))
 
-    def times_vector(self, x: Array) -> Array:
-        """Multiply by a vector. `x` has one value for each column, in any shape."""
-        if x.size != self.columns:
-            raise ValueError(f"{x.size} values do not fit a matrix of {self.columns} columns")
-        out = np.empty(self.rows, np.float32)
-        self._pool.run(self.job_for(1), np.ascontiguousarray(x, np.float32), out, 1)
+    def times_vectors(self, x: Array) -> Array:
+        """Multiply by a few vectors, [tokens, columns], giving [tokens, rows]."""
+        if x.shape[1:] != (self.columns,) or not 0 < len(x) <= FEW_TOKENS:
+            raise ValueError(f"{list(x.shape)} does not fit a matrix of {self.columns} columns")
+        out = np.empty((len(x), self.rows), np.float32)
+        self._pool.run(self.job_for(len(x)), np.ascontiguousarray(x, np.float32), out, self.rows)
         return out
 
     def times(self, x: Array) -> Array:
@@ -271,8 +286,8 @@ class PackedMatrix:
 
     def _times_block(self, x: Array) -> Array:
         tokens = x.shape[1]
-        if tokens == 1:
-            return self.times_vector(x)[:, None]
+        if tokens <= FEW_TOKENS:
+            return self.times_vectors(x.T).T
         width = Tile.of(tokens).tokens
         if tokens % width:
             x = np.pad(x, [(0, 0), (0, -tokens % width)])
