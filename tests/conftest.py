@@ -111,9 +111,9 @@ def llama_folder(tiny_llama, tmp_path):
 
 @pytest.fixture(scope="session")
 def tiny_bundle(tiny_llama, tmp_path_factory):
-    """Context 96, blocks of 8, two chunks. Do not change it: `bundle_folder` is a copy for that."""
+    """Context 96, blocks of 8, steps of 4, two chunks. Do not change it: `bundle_folder` is a copy for that."""
     path = tmp_path_factory.mktemp("tiny-bundle") / "bundle"
-    convert_plain(tiny_llama[0], path, context=96, batch=8, chunks=2)
+    convert_plain(tiny_llama[0], path, context=96, batch=8, step=4, chunks=2)
     return path
 
 

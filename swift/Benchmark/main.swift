@@ -31,9 +31,9 @@ final class Laps: Sendable {
 }
 
 let (folder, storage, wanted) = (CommandLine.arguments[1], CommandLine.arguments[2], Int(CommandLine.arguments[3]) ?? 0)
-let bundle = try await ModelBundle.load(
-    contentsOf: URL(fileURLWithPath: folder),
-    configuration: .init(storage: URL(fileURLWithPath: storage), tokenizer: Digits()))
+var configuration = ModelBundle.Configuration(storage: URL(fileURLWithPath: storage), tokenizer: Digits())
+configuration.loadsInBackground = false
+let bundle = try await ModelBundle.load(contentsOf: URL(fileURLWithPath: folder), configuration: configuration)
 let ways = [("greedy", GenerationOptions()), ("top-p", GenerationOptions(temperature: 0.8, topP: 0.9, seed: 1))]
 var (times, memory, made) = ([String: [Double]](), [JSONValue](), 0)
 

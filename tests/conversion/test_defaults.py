@@ -35,9 +35,9 @@ def test_the_default_has_8_bits_one_tied_matrix_a_ladder_and_a_self_test(tied, t
     assert [piece.type for piece in manifest.tables["embeddings"].pieces] == ["int8"]
     assert [each.context for each in manifest.memory] == [512, 1024, 2048, 4096]
     assert manifest.self_test.start < 512 < len(manifest.self_test.ids)
-    # 3 layers keep keys and values of 2 heads, which a state pads to 32 columns, in fp16.
+    # 3 layers keep keys and values of 2 heads, which a state pads to 32 columns, in fp16, with slack for a block.
     assert [each.cache for each in manifest.memory] == [
-        3 * 2 * 2 * 32 * 2 * each.context for each in manifest.memory
+        3 * 2 * 2 * 32 * 2 * (each.context + 64) for each in manifest.memory
     ]
     weights = sum(file.stat().st_size for file in (tmp_path / "bundle").rglob("weight.bin"))
     assert all(
@@ -121,7 +121,7 @@ def test_sliding_layers_get_rings_unless_a_state_is_asked_for(tmp_path):
         coremill.convert(
             tmp_path / "model", tmp_path / name, context=32, self_test=False, measure=False, **options
         )
-        assert set(read_manifest(tmp_path / name).rings.values()) == ({5} if name == "rings" else set())
+        assert set(read_manifest(tmp_path / name).rings.values()) == ({5 + 8} if name == "rings" else set())
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ def test_shared_rows_are_those_that_the_head_multiplies_by(tmp_path, options):
     assert len(manifest["tables"]["embeddings"]["pieces"]) == 2
     table = open_runner(tmp_path / "bundle").tables["embeddings"]
 
-    hidden = np.random.default_rng(0).standard_normal((1, 1, 20)).astype(np.float16).astype(np.float32)
+    hidden = np.random.default_rng(0).standard_normal((1, 8, 20)).astype(np.float16).astype(np.float32)
     logits = coremill.Model(tmp_path / "bundle/head_1.mlpackage", "decode").predict({"hidden": hidden})
     normed = model.model.norm(torch.from_numpy(hidden)).detach().numpy()[0, 0]
     expected = np.concatenate([logits["logits_0"], logits["logits_1"]], axis=-1)[0, 0]

@@ -8,8 +8,13 @@ import torch
 import transformers
 
 import coremill
+from coremill.bundle import open_runner
 from coremill.engines.interpreter import engine, planning
 from coremill.engines.interpreter.kernels import jit
+from coremill.runtime.runner import HostState
+from coremill.runtime.step import Step, Tokens
+from tests.support.architectures import MODELS as ARCHITECTURES
+from tests.support.architectures import mostly_slow
 from tests.support.checkpoints import random_ids, reference_logits, save_tiny
 from tests.support.converting import convert_plain
 from tests.support.embedders import assert_same_vectors, save_bare
@@ -56,6 +61,46 @@ def test_a_decoder_matches_transformers(family, tmp_path, request):
         for start, logits in zip(starts, threads.map(lambda n: bundle.logits(ids, n), starts), strict=True):
             assert_close(logits, expected[start:], 1e-4)
     assert_close(coremill.load(halves, "fp16").logits(ids, BATCH + 1), expected[BATCH + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("engine_name", "options"),
+    [
+        ("portable", {"int8": True}),
+        pytest.param("fp16", {"int8": True}, marks=pytest.mark.slow),
+        pytest.param("portable", {"lut": 4}, marks=pytest.mark.slow),
+        pytest.param("portable", {"lut": 6, "step": BATCH}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_row_is_the_same_to_the_bit_whatever_shares_its_step(engine_name, options, tmp_path, only_tapes):
+    save_tiny(tmp_path, "qwen3", **SIZES | {"intermediate_size": 128})
+    path = convert_plain(tmp_path, tmp_path / "bundle", context=CONTEXT, batch=BATCH, **options).path
+    runner, ids, found = open_runner(path, engine_name), random_ids(24), []
+    for count in (1, 2, 3, 8):
+        state = HostState()
+        parts = (Tokens.of(ids).cut(slot, slot + count) for slot in range(0, len(ids), count))
+        width = runner.manifest.plans["decode"].tokens
+        rows = [
+            runner.run("decode", Step.padded(p, width, int(p.positions[0, 0])), state).logits for p in parts
+        ]
+        assert len(rows[0]) == {3: 4}.get(count, count)
+        found.append(np.concatenate([each[:count] for each in rows]))
+    assert all(np.array_equal(each, found[0]) for each in found)
+
+
+@pytest.mark.parametrize("cache", ["state", "io"])
+@pytest.mark.parametrize("family", mostly_slow(["gemma4", "gemma3", "phi3-longrope", "qwen2"], quick=[]))
+def test_padding_is_skipped_in_any_graph_of_attention(family, cache, tmp_path):
+    model_type, settings = ARCHITECTURES[family]
+    ids = random_ids(30)
+    expected = reference_logits(save_tiny(tmp_path, model_type, **settings), ids)
+    runner = open_runner(convert_plain(tmp_path, tmp_path / "b", context=44, chunks=2, cache=cache).path)
+    state, slot = HostState(), 0
+    for count in (1, 2, 4, 8, 4, 1, 2, 8):
+        step = Step.padded(Tokens.of(ids).cut(slot, slot + count), 8, slot)
+        assert_close(runner.run("decode", step, state).logits, expected[slot : slot + count])
+        slot += count
 
 
 @pytest.mark.parametrize("kv_heads", [2, 4])

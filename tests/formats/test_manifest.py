@@ -69,7 +69,7 @@ def test_the_options_make_the_same_bundle_again(tiny_llama, tmp_path):
 
 
 def test_each_plan_states_its_kv_caches(tiny_bundle, qwen_bundle, surya_bundle):
-    assert stored(tiny_bundle)["plans"]["prefill"]["caches"] == {"kv_cache_1": 96, "kv_cache_2": 96}
+    assert stored(tiny_bundle)["plans"]["prefill"]["caches"] == {"kv_cache_1": 112, "kv_cache_2": 112}
     for bundle, context in ((qwen_bundle, 192), (surya_bundle, 512)):  # layers 0 and 2 are recurrent
         plans = stored(bundle)["plans"]
         caches = {f"{side}_{layer}": context for side in ("keys", "values") for layer in (1, 3)}

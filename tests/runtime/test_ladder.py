@@ -134,7 +134,7 @@ def test_each_steps_cache_and_work_are_shown(tiny_llama, tmp_path):
         {
             "context": n,
             "cache_bytes": 3 * 2 * 2 * n * 12 * 2,
-            "multiply_adds": weights + 3 * 2 * 4 * (n + 1) * 12,
+            "multiply_adds": 8 * (weights + 3 * 2 * 4 * (n + 8) * 12),
         }
         for n in (16, 64)
     ]

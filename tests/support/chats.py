@@ -48,10 +48,13 @@ def script(monkeypatch, ids):
     """Every reply favours these ids in turn. The sampler and all that follows it still run."""
     generate = Session.generate
 
-    def scripted(session, logits, choose):
+    def scripted(session, logits, choose, propose=None):
         wanted = iter(ids)
         return generate(
-            session, logits, lambda scores: choose(scores + 99 * (np.arange(len(scores)) == next(wanted, -1)))
+            session,
+            logits,
+            lambda scores: choose(scores + 99 * (np.arange(len(scores)) == next(wanted, -1))),
+            propose,
         )
 
     monkeypatch.setattr(Session, "generate", scripted)

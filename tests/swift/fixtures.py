@@ -24,7 +24,7 @@ MARGIN = 0.02  # between the two best logits, so that rounding to fp16 cannot ch
 VARIANTS = {
     "anemll": {"layout": "anemll", "chunks": 2},
     "embeds": {"layout": "embeds"},
-    "separate": {"separate": True, "chunks": 2},
+    "separate": {"separate": True, "chunks": 2, "step": 4},
     "fp32": {"precision": "fp32", "cache": "io"},
     "compressed": {"lut": 4, "embedding_bits": 8},
 }
@@ -90,6 +90,8 @@ def replies(path):
 def convert_all(folder):
     def convert(source, name, **options):
         blocks = {} if options.get("layout") == "embeds" else {"batch": BATCH}
+        if name.endswith("ladder") and source not in ("lfm2", "qwen3_5"):  # the rest have one function
+            blocks["step"] = 4
         convert_plain(folder / "sources" / source, folder / name, **{"context": CONTEXT} | blocks | options)
         return name
 

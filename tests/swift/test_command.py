@@ -39,6 +39,26 @@ def test_the_json_is_pythons(swift, tiny_bundle):
     assert len(reply["tokens"]) == 6
 
 
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("gemma3", {"ring": True})])
+def test_proposals_take_pythons_steps(swift, tmp_path, family, options):
+    for name, settings in (("large", {"num_hidden_layers": 4}), ("small", {})):
+        save_tiny(tmp_path / f"{name}-source", MODELS[family][0], **MODELS[family][1] | settings)
+        convert_plain(tmp_path / f"{name}-source", tmp_path / name, context=(30, 80), batch=16, **options)
+    asked = tmp_path / "large", "--raw", "--prompt=abc abd abc", "--end-id=0", "--presence-penalty=-2"
+    ways = ["--no-speculate"], [], ["--draft", tmp_path / "small"], ["--draft", tmp_path / "large"]
+    plain, *others = (assert_same_reply(swift, *asked, *way) for way in ways)
+    assert plain["steps"] == len(plain["tokens"]) == 70
+    assert all(reply["tokens"] == plain["tokens"] and reply["steps"] < 70 for reply in others)
+
+
+def test_bench_prints_one_row(swift, tiny_bundle):
+    heading, _, row = swift("bench", tiny_bundle).out.splitlines()
+    assert heading.count("|") == row.count("|") and "stand-in for Core ML" in row
+    report = swift("bench", tiny_bundle, "--json").json
+    figures = ["first_load", "later_load", "prefill_rate", "decode_rate", "tokens_per_step", "peak_memory"]
+    assert report.keys() == {"device", "bundle", *figures} and all(report[name] > 0 for name in figures)
+
+
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:At 4 bits or fewer")
@@ -66,7 +86,7 @@ def test_diagnose_finds_no_fault_in_a_recording(swift, tmp_path, family, options
     model_type, settings = MODELS[family]
     save_tiny(tmp_path / "source", model_type, **settings)
     convert_plain(
-        tmp_path / "source", tmp_path / "bundle", **{"context": 96, "batch": 8, "chunks": 2} | options
+        tmp_path / "source", tmp_path / "bundle", **{"context": 96, "batch": 16, "chunks": 2} | options
     )
     recorded = swift("record", tmp_path / "bundle", "--prompt", LONG, "-o", tmp_path / "calls")
     assert recorded.status == 0, recorded.err

@@ -152,6 +152,14 @@ class ConvertOptions:
         shown_default="512,1024,2048,4096 for a text model, up to its limit; Surya: up to 16320",
     )
     batch: Option[int] = Option(int, 64, "Tokens in a prefill block.", per_layout=True)
+    step: Option[int] = Option(
+        int,
+        8,
+        "Tokens in a decode step, which checks proposed ones. Equal to `batch`, one function serves both phases.",
+        metavar="TOKENS",
+        shown_default="8; 1 for recurrent models and Whisper",
+        per_layout=True,
+    )
     chunks: Option[int | None] = Option(
         int, None, "Packages to split the layers into.", shown_default="by size", per_layout=True
     )

@@ -76,7 +76,7 @@ def steps_table(steps: Sequence[LadderStep]) -> str:
         work = f"{step.multiply_adds / 1e6:,.1f} million"
         return step.context, " to ".join(memory), format_bytes(step.cache_bytes), work
 
-    return table([("Context", "Memory", "Cache", "Multiply-adds a token"), *map(row, steps)])
+    return table([("Context", "Memory", "Cache", "Multiply-adds a step"), *map(row, steps)])
 
 
 def say_reads(steps: Sequence[LadderStep], bandwidth: float) -> None:
@@ -125,5 +125,9 @@ def say_description(description: Description, bandwidth: float) -> None:
     if description.steps:
         say("\n" + steps_table(description.steps) + "\n")
         say_reads(description.steps, bandwidth)
+    if bundle and bundle.why_no_proposals:
+        say(f"Each step gives one token: no proposals can be checked, as {bundle.why_no_proposals}.")
+    elif bundle and bundle.step:
+        say(f"A step gives up to {bundle.step} tokens, where the proposed ones are right.")
     if description.loss:
         say("\n" + loss_line(description.loss))

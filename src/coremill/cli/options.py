@@ -65,6 +65,15 @@ engine_options = together(
     ),
 )
 
+speculation_options = together(
+    click.option(
+        "--draft", metavar="BUNDLE", help="A smaller model with the same tokenizer, to propose tokens."
+    ),
+    click.option(
+        "--speculate/--no-speculate", default=True, help="Check proposed tokens in each step.  [default: on]"
+    ),
+)
+
 prompt_options = together(
     click.option("--prompt", help="The user's message, or with --raw the text to continue."),
     click.option("--prompt-file", type=PATH, help="Read the prompt from a file."),

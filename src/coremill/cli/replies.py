@@ -49,8 +49,9 @@ def note_speed(result: Generation) -> None:
     """Print a reply's token counts, speed and stop reason on standard error."""
     count = len(result.tokens)
     speed = f" at {(count - 1) / result.decode_seconds:.1f}/s" if result.decode_seconds else ""
+    steps = f" in {result.steps} steps" if result.steps < count else ""
     cached = f" ({result.cached_tokens} cached)" if result.cached_tokens else ""
     note(
         f"[{result.engine}: {result.prompt_tokens} prompt tokens{cached} in {result.prompt_seconds:.2f} s, "
-        f"{count} new{speed}; {_STOPS[result.stop_reason]}]"
+        f"{count} new{steps}{speed}; {_STOPS[result.stop_reason]}]"
     )

@@ -203,9 +203,8 @@ class Job:
         used = {name: value for name, value in self._manifest.options.items() if name not in idle}
         used["calibrate"] = self._calibrates  # the files' paths are the user's own business
         listed = {"plans": bundle.plans, "tables": table_entries(bundle), "packages": tuple(bundle.packages)}
-        manifest = replace(self._manifest, settings=bundle.settings, options=used, **listed).with_recipe(
-            bundle.recipe
-        )
+        manifest = replace(self._manifest, context=bundle.context, settings=bundle.settings, options=used)
+        manifest = replace(manifest, **listed).with_recipe(bundle.recipe)
         manifest = replace(manifest, memory=memory_by_context(manifest, bundle.programs))
         others = {name: source.folder for name, source in self._sources.items()}
         return LaidOut(bundle, manifest, compressor, quantised, others, self._layout.is_foreign)

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from coremill.formats.manifest import StateEntry, roles
+from coremill.formats.manifest import StateEntry
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
 from coremill.runtime.session import Session, check_fit
@@ -84,6 +84,7 @@ class _Saved:
 
     arrays: dict[str, Array]
     rings: dict[tuple[tuple[StateEntry, ...], str], Array]
+    written: int
 
 
 class ReusableSession(Session):
@@ -91,14 +92,13 @@ class ReusableSession(Session):
 
     Masks hide stale keys, so a KV cache can go back to any length. A recurrent state can only go back to a
     snapshot. The runner replaces those arrays and never writes into them, so a snapshot copies nothing.
-    A ring that has wrapped needs one too. That is a copy.
+    A ring that has wrapped needs one too, to go back further than its slack. That is a copy.
     """
 
     def __init__(self, runner: Runner, home: "PrefixCache") -> None:
         super().__init__(runner)
         self._home = weakref.ref(home)  # a cycle would keep the memory after the bundle is gone
-        outputs = self._manifest.outputs("decode")
-        self._recurrent = {port.role.key for port in outputs if isinstance(port.role, roles.Memory)}
+        self._recurrent = self.rewinding.recurrent
         self._rings = self._manifest.rings
         self._prompt: list[object] = []
         self._snapshots: dict[int, _Saved] = {}
@@ -117,8 +117,7 @@ class ReusableSession(Session):
         return shared
 
     def _needs_snapshot(self, length: int) -> bool:
-        has_wrapped = any(len(self.ids) > slots for slots in self._rings.values())
-        return length < len(self.ids) and bool(self._recurrent or has_wrapped)
+        return not self.can_take_back(len(self.ids) - length)
 
     def start(self, prompt: Tokens) -> Array:
         """Rewind to the reusable prefix, feed the rest of `prompt`, and return the logits after it."""
@@ -172,12 +171,15 @@ class ReusableSession(Session):
         if self._needs_snapshot(length):
             volatile = self._recurrent | self._rings.keys()
             kept = {key: array for key, array in self.state.arrays.items() if key not in volatile}
-            saved = self._snapshots.get(length, _Saved({}, {}))
+            saved = self._snapshots.get(length, _Saved({}, {}, 0))
             self.state.arrays = kept | self._copied(saved.arrays)
             for (declared, name), ring in saved.rings.items():
                 self.state.states[declared].write_state(name, ring.astype(np.float32))
+            del self.ids[length:]
+            self._written = saved.written
+        else:
+            self.take_back(len(self.ids) - length)
         self._snapshots = {at: saved for at, saved in self._snapshots.items() if at <= length}
-        del self.ids[length:]
 
     def _snapshot(self) -> _Saved:
         rings = {
@@ -186,7 +188,7 @@ class ReusableSession(Session):
             for entry in declared
             if entry.name in self._rings
         }
-        return _Saved(self._copied(self.state.arrays), rings)
+        return _Saved(self._copied(self.state.arrays), rings, self._written)
 
     def _copied(self, arrays: dict[str, Array]) -> dict[str, Array]:
         """Return what a snapshot keeps of `arrays`: copies of the ring buffers, and the recurrent states themselves."""

@@ -3,6 +3,7 @@
 import copy
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from coremill.formats.opening import open_bundle
 from coremill.formats.tensors import Array
 from coremill.runtime.feeders import feed
 from coremill.runtime.ladder import LoadedFunctions, resized, take_over
+from coremill.runtime.padding import Narrowed, without_padding
 from coremill.runtime.step import Step
 from coremill.runtime.tables import Tables
 from coremill.runtime.tokenizer import Tokenizer
@@ -58,7 +60,7 @@ class Outcome:
 
     @property
     def logits(self) -> Array | None:
-        """The logits as float32 [rows, vocabulary], padding rows included. None if the plan gives none.
+        """The logits as float32 [rows, vocabulary], perhaps with padding rows. None if the plan gives none.
 
         An argmax head gives only the best of each piece. The rest are `UNKNOWN_LOGIT`, so a greedy choice holds.
         """
@@ -106,6 +108,9 @@ class _LazyParts:
 
     functions: LoadedFunctions
     tokenizer: Tokenizer | None = None
+    narrowed: weakref.WeakKeyDictionary[Executable, dict[int, Narrowed | None]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
@@ -174,6 +179,29 @@ class Runner:
         """Run a package from outside the bundle in the place of `call`."""
         self._loaded.functions.group(call)[call] = executable
 
+    def _narrowed(self, plan: str, step: Step) -> tuple[Step, dict[Call, Narrowed]]:
+        """Leave out most of a decode step's padding, if the engine can and nobody watches its rows."""
+        listed, rows = self.manifest.plans[plan], 1 << (step.valid - 1).bit_length()
+        if (
+            (listed.phase or plan) != "decode"
+            or rows >= step.width
+            or self._hooks.on_op
+            or self._hooks.on_call
+        ):
+            return step, {}
+        found, executables = {}, {call: self.executable(call) for call in listed.calls}
+        if not any(executable.rows_cost_time for executable in executables.values()):
+            return step, {}
+        for call, executable in executables.items():
+            with self._loaded.lock:
+                known = self._loaded.narrowed.setdefault(executable, {})
+                if rows not in known:
+                    known[rows] = without_padding(self.manifest.function(call), executable, step.width, rows)
+            if (narrowed := known[rows]) is None:
+                return step, {}
+            found[call] = narrowed
+        return Step(step.tokens.cut(0, rows), step.valid, step.slot), found
+
     def run(self, plan: str, step: Step, state: HostState | None = None) -> Outcome:
         """Run a plan's calls on one step, update the caches in `state`, and return the outputs."""
         state, hooks = state or HostState(), self._hooks
@@ -183,8 +211,9 @@ class Runner:
         values: dict[roles.Role, Array] = {}
         with self._loaded.lock:  # before loading, so that the previous length's functions are freed first
             state.functions = [self._loaded.functions.group(call) for call in self.manifest.plans[plan].calls]
+        step, narrowed = self._narrowed(plan, step)
         for call in self.manifest.plans[plan].calls:
-            function, executable = self.manifest.function(call), self.executable(call)
+            function, executable = narrowed.get(call) or (self.manifest.function(call), self.executable(call))
             inputs = {port.name: self._input(port, step, state, values) for port in function.inputs}
             if function.states and function.states not in state.states:
                 take_over(state.states, function.states, executable.make_state())

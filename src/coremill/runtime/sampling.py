@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Protocol, Self
+from typing import Annotated, Protocol, Self, runtime_checkable
 
 import msgspec
 import numpy as np
@@ -105,6 +105,14 @@ class Constraint(Protocol):
         """Advance past the token that was chosen."""
 
 
+@runtime_checkable
+class ForcingConstraint(Protocol):
+    """A constraint that can tell ahead where it leaves no choice."""
+
+    def forced(self) -> list[int]:
+        """Return the tokens that must come next, as far as they are known."""
+
+
 class Sampler:
     """Chooses the tokens of one reply to `prompt`. `allowed` marks the ids that may ever be chosen."""
 
@@ -128,6 +136,10 @@ class Sampler:
     def best(self, logits: Array, count: int | None) -> Array:
         """Return the `count` most likely token ids that may be chosen, best first."""
         return ranked(logits, self._allowed, count)
+
+    def forced(self) -> list[int]:
+        """Return the tokens that the constraint leaves no choice in."""
+        return self._constraint.forced() if isinstance(self._constraint, ForcingConstraint) else []
 
     def _adjusted(self, logits: Array) -> Array:
         """Return the logits with the bias and the penalties applied."""

@@ -1,19 +1,24 @@
 """Prefill and decode one sequence."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
 from coremill.errors import ContextFullError, CoremillError, WrongTaskError
-from coremill.formats.manifest import roles
+from coremill.formats.manifest import Manifest, roles
 from coremill.formats.manifest.schema import MAX_CONTEXT
 from coremill.formats.tensors import Array
+from coremill.runtime.rewinding import Rewinding
 from coremill.runtime.runner import HostState, Outcome, Runner
 from coremill.runtime.step import Step, Tokens
 
 StopReason = Literal["eos", "max_tokens", "context", "stop", "tool_calls", "cancelled"]
+# From the ids so far and the most that fit a step, to a guess at those that follow.
+Proposer = Callable[[Sequence[int], int], list[int]]
 
 
 def argmax(logits: Array) -> int:
@@ -30,6 +35,14 @@ def check_fit(needed: int, context: int, subject: str = "The prompt") -> None:
         )
 
 
+def writable_slots(manifest: Manifest, plan: str) -> float:
+    """Return the slot at which a step's rows must end. A state takes the padding too, and may have slack for it."""
+    slots = [
+        state.shape[-2] for call in manifest.plans[plan].calls for state in manifest.function(call).states
+    ]
+    return max(manifest.context_of(plan), min(slots, default=math.inf))
+
+
 class Session:
     """One sequence and its KV cache. No token is ever fed twice, as a recurrent state would count it twice."""
 
@@ -41,9 +54,14 @@ class Session:
         if "decode" not in self._manifest.plans:
             raise WrongTaskError(f"A bundle in the {self._manifest.layout} layout generates no tokens.")
         self._ladders = {phase: self._manifest.plans_of(phase) for phase in ("decode", "prefill", "score")}
+        self.rewinding = Rewinding.of(self._manifest)
         self.state = HostState()
         self.ids: list[int] = []
         self.cached = 0  # how many of the prompt's tokens `start` did not have to feed
+        self.steps = 0  # how many times a decode plan has run
+        self._written = (
+            0  # the most tokens that the cache has held, as those that were taken back stay in a ring
+        )
         self._next_position = 0
         self._given: Mapping[str, Array] = {}
         self._outcome = Outcome({})  # of the latest step
@@ -84,25 +102,55 @@ class Session:
         if prefill and prefill.whole_prompt and not self.ids and len(tokens) == prefill.tokens:
             *_, logits = self._steps("prefill", tokens)
         else:
-            last = len(tokens) - 1
+            # The last token needs a decode step. What is left after whole blocks goes with it, if it fits.
+            left = (len(tokens) - 1) % (prefill.tokens if prefill else 1) + 1
+            cut = len(tokens) - (left if left <= self.rewinding.step else 1)
             *_, logits = (
-                *self._steps("prefill", tokens.cut(0, last)),
-                *self._steps("decode", tokens.cut(last, last + 1)),
+                *self._steps("prefill", tokens.cut(0, cut)),
+                *self._steps("decode", tokens.cut(cut, len(tokens))),
             )
         assert logits is not None
         return np.asarray(logits[-1])
 
-    def generate(self, logits: Array, choose: Callable[[Array], int]) -> Iterator[tuple[int, Array]]:
+    def can_take_back(self, count: int) -> bool:
+        """Return whether the last `count` tokens can be taken back."""
+        return not count or self.rewinding.allows(len(self.ids) - count, max(self._written, len(self.ids)))
+
+    def take_back(self, count: int) -> None:
+        """Forget the last `count` tokens. Their keys stay in the cache, masked, until others replace them."""
+        if not (0 <= count <= len(self.ids) and self.can_take_back(count)):
+            raise CoremillError(f"This sequence of {len(self.ids)} tokens cannot take {count} back.")
+        self._written = max(self._written, len(self.ids))
+        del self.ids[len(self.ids) - count :]
+        self._next_position -= count
+
+    def generate(
+        self, logits: Array, choose: Callable[[Array], int], propose: Proposer | None = None
+    ) -> Iterator[tuple[int, Array]]:
         """Yield each next token with the logits that it was chosen from, until the context is full.
 
-        A token is fed only when the next one is asked for.
+        A token is fed only when the next one is asked for, and proposed tokens ride in the same step. Every token
+        still comes from `choose`: a proposal that equals it only saves a step, so it cannot change the reply.
         """
+        can_propose = self.rewinding.why_no_proposals is None
+        ahead: list[tuple[int, Array]] = []  # the proposals in the cache, each with the logits after it
         while True:
             token = choose(logits)
             yield token, logits
             if not self.room:
                 return
-            logits = self.extend(replace(Tokens.of([token]), given=self._given))
+            if ahead and ahead[0][0] == token:
+                logits = ahead.pop(0)[1]
+                self.ids.append(token)
+                self._next_position += 1
+                continue
+            most = self._capacity(self._plan_for("decode", 1)) - 1
+            proposed = propose([*self.ids, token], most)[:most] if propose and can_propose and most else []
+            tokens = self._admit(replace(Tokens.of([token, *proposed]), given=self._given))
+            (rows,) = self._steps("decode", tokens)
+            assert rows is not None
+            self.take_back(len(proposed))  # at once, as the caller may stop at any token
+            logits, ahead = rows[0], list(zip(proposed, rows[1:], strict=True))
 
     def logits(self, tokens: Tokens, start: int) -> Array:
         """Prefill `tokens[:start]`, decode the rest, and return the logits after each decoded token."""
@@ -111,14 +159,14 @@ class Session:
         self._manifest.require_logits("`logits()`")
         tokens = self._admit(tokens)
         self._prefill(tokens.cut(0, start))
-        return self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))
+        return self._decoded(tokens.cut(start, len(tokens)))
 
     def score(self, tokens: Tokens, start: int) -> Array:
-        """Return the logits after every token: in blocks up to `start` where the bundle can, then one by one."""
+        """Return the logits after every token: in blocks up to `start` where the bundle can, and then by decode."""
         self._manifest.require_logits("Scoring a text")
         tokens = self._admit(tokens)
         blocks = self._stacked(self._steps("score", tokens.cut(0, start)))
-        return np.concatenate([blocks, self._stacked(self._steps("decode", tokens.cut(start, len(tokens))))])
+        return np.concatenate([blocks, self._decoded(tokens.cut(start, len(tokens)))])
 
     def results(self, tokens: Tokens, keys: Sequence[str]) -> list[Array]:
         """Feed `tokens`, and return the result that each key names, as [groups, tokens, width]."""
@@ -155,13 +203,21 @@ class Session:
         for _ in self._steps("prefill", tokens):
             pass
 
+    def _decoded(self, tokens: Tokens) -> Array:
+        """Return the logits after each token. Steps of one token alternate with full ones, as in a reply."""
+        rounds = range(0, len(tokens), 1 + self.rewinding.step)
+        bounds = [at for start in rounds for at in (start, start + 1)]
+        parts = (tokens.cut(start, stop) for start, stop in pairwise([*bounds, len(tokens)]))
+        return self._stacked(logits for part in parts for logits in self._steps("decode", part))
+
     def _steps(self, name: str, tokens: Tokens) -> Iterator[Array | None]:
         """Use plan `name` wherever it can run, and `decode` elsewhere. Yields each step's logits."""
         plans, done = self._manifest.plans, 0
         while done < len(tokens):
             chosen = self._plan_for(name, len(tokens) - done)
             width = plans[chosen].tokens
-            part = tokens.cut(done, min(done + width, len(tokens)))
+            part = tokens.cut(done, min(done + self._capacity(chosen), len(tokens)))
+            self.steps += chosen in self._ladders["decode"]
             self._outcome = self.runner.run(chosen, Step.padded(part, width, len(self.ids)), self.state)
             logits = self._outcome.logits
             self.ids += part.ids.tolist()
@@ -169,10 +225,16 @@ class Session:
             done += len(part)
             yield None if logits is None else logits[: len(part)]
 
+    def _capacity(self, name: str) -> int:
+        """Return the most real tokens for a plan's next step. A slot is decoded at one length, whatever is proposed."""
+        if name not in self._ladders["decode"]:
+            return self._manifest.plans[name].tokens
+        return min(self.rewinding.step, self._manifest.context_of(name) - len(self.ids))
+
     def _plan_for(self, phase: str, waiting: int) -> str:
         """Return the plan for the next step. On a ladder, it is the shortest that holds the real tokens."""
         manifest, filled = self._manifest, len(self.ids)
-        for name in self._ladders.get(phase, ()):
+        for name in self._ladders[phase] if phase != "decode" else ():
             if filled + min(waiting, manifest.plans[name].tokens) <= manifest.context_of(name):
                 if self._can_run(name, waiting):
                     return name
@@ -185,8 +247,7 @@ class Session:
             return not self.ids and waiting >= plan.tokens
         if plan.full_blocks and waiting < plan.tokens:
             return False
-        # A block writes its padding too, and must not run past the cache.
-        return len(self.ids) + plan.tokens <= self._manifest.context_of(name)
+        return len(self.ids) + plan.tokens <= writable_slots(self._manifest, name)
 
     def _stacked(self, steps: Iterator[Array | None]) -> Array:
         empty = np.empty((0, self._manifest.vocabulary), np.float32)

@@ -92,6 +92,11 @@ class Tokenizer:
         """A boolean mask of the LM head's rows that have a token. Heads are often padded with unused rows."""
         return np.isin(np.arange(self._rows), list(self._backend.get_vocab().values()))
 
+    @cached_property
+    def fingerprint(self) -> int:
+        """A hash of every token and its id, to tell within a process whether two models share a vocabulary."""
+        return hash(frozenset(self._backend.get_vocab().items()))
+
     def find(self, token: str) -> int | None:
         """Return a token's id, or None if the vocabulary lacks it."""
         id: int | None = self._backend.token_to_id(token)

@@ -12,6 +12,8 @@ public final class ModelBundle: Sendable {
         public var storage: URL
         /// A tokenizer to use in place of the bundle's own.
         public var tokenizer: (any TextTokenizer)?
+        /// Whether prefill loads in the background while replies already run, and the context's next length ahead.
+        public var loadsInBackground = true
         /// Whether Core ML is asked to write its outputs into the same arrays at each step.
         public var reusesOutputArrays = true
         /// Whether a prediction that fails, as one may in the background, is tried again on the CPU.
@@ -56,6 +58,7 @@ public final class ModelBundle: Sendable {
     private let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
     private let idle = Mutex<Session?>(nil)
     private let index = Mutex<TokenIndex?>(nil)
+    private let fingerprint = Mutex<Int?>(nil)
 
     var manifest: Manifest { runner.manifest }
 
@@ -170,9 +173,28 @@ public final class ModelBundle: Sendable {
 
     /// Lends `work` the KV cache of the last call, whose prompt the next may start with, or else a new one.
     func withSession<Result>(_ work: (Session) async throws -> Result) async rethrows -> Result {
-        let session = idle.withLock { $0.take() } ?? Session()
-        defer { idle.withLock { $0 = session } }
+        let session = takeSession()
+        defer { keep(session) }
         return try await work(session)
+    }
+
+    func takeSession() -> Session { idle.withLock { $0.take() } ?? Session() }
+
+    func keep(_ session: Session) { idle.withLock { $0 = session } }
+
+    /// Returns a hash of every token and its id, to tell within a process whether two bundles share a vocabulary.
+    func tokenizerFingerprint() throws -> Int {
+        let tokenizer = try neededTokenizer()
+        return fingerprint.withLock { known in
+            if let known { return known }
+            var hasher = Hasher()
+            for id in 0..<manifest.vocabulary where tokenizer.kind(of: id) != nil {
+                hasher.combine(id)
+                hasher.combine(tokenizer.bytes(of: id) ?? Array(tokenizer.decode([id]).utf8))
+            }
+            known = hasher.finalize()
+            return known ?? 0
+        }
     }
 
     /// Loads the bundle of one of the manifest's routes. Only the last one stays loaded.

@@ -14,7 +14,7 @@ struct Arguments {
         "--as-text", "--raw", "--json", "--help", "--normalize", "--no-normalize", "--truncate", "--translate",
         "--word-times", "--markdown",
         "--timestamps", "--no-timestamps", "--fallback", "--no-fallback", "--carry-text", "--split-sentences",
-        "--no-split-sentences", "--no-translate",
+        "--no-split-sentences", "--no-translate", "--speculate", "--no-speculate",
     ]
 
     private var words: [String] = []
@@ -109,14 +109,30 @@ extension Arguments {
         return options
     }
 
-    /// The last to be read: it refuses what is left, before the slow work starts.
-    mutating func bundle() async throws -> ModelBundle {
+    mutating func configuration() throws -> ModelBundle.Configuration {
         let units: [String: MLComputeUnits] = [
             "all": .all, "cpu-and-ne": .cpuAndNeuralEngine, "cpu-and-gpu": .cpuAndGPU, "cpu-only": .cpuOnly,
         ]
         var configuration = ModelBundle.Configuration()
         if let chosen = try all("--compute-units", { units[$0] }).last { configuration.computeUnits = chosen }
         if let folder = try value("--storage", as: String.self) { configuration.storage = URL(fileURLWithPath: folder) }
+        configuration.loadsInBackground = false  // so that a command's rounding never depends on timing
+        return configuration
+    }
+
+    /// Reads the reply's options, and then loads the bundle and any draft. It is the last to be read.
+    mutating func bundleWithOptions() async throws -> (ModelBundle, GenerationOptions) {
+        var (options, copy) = (try generationOptions(), self)
+        let draft = try value("--draft", as: String.self).map { URL(fileURLWithPath: $0) }
+        options.speculates = try choice("speculate") ?? true
+        let bundle = try await bundle()
+        if let draft { options.draft = try await .load(contentsOf: draft, configuration: copy.configuration()) }
+        return (bundle, options)
+    }
+
+    /// The last to be read: it refuses what is left, before the slow work starts.
+    mutating func bundle() async throws -> ModelBundle {
+        let configuration = try configuration()
         let (hubID, endpoint) = (try value("--hub", as: String.self), try all("--endpoint") { URL(string: $0) }.last)
         let folder = try hubID ?? word("BUNDLE")
         try finish()

@@ -20,11 +20,13 @@ enum Commands {
           tokenize --file FILE The ids and decoding of each text, or list of ids, in a JSON list. --as-text
           record -o FOLDER     Save every call for `coremill diagnose`: of a prompt, or of --audio SOUND [--language].
           self-test            Replay the bundle's self-test, and exit 1 if it fails.
+          bench                Time loading, prefill and decode, and print one row of a table.
 
         The bundle:  a folder, or --hub OWNER/NAME [--endpoint URL]; --compute-units, --storage FOLDER
         The prompt:  --prompt TEXT or --prompt-file FILE; --raw, --system TEXT, --image PICTURE, --template-var NAME=VALUE
         The reply:   --max-tokens, --stop TEXT, --end-id, --temperature, --top-k, --top-p, --min-p, --seed,
-                     --repetition-penalty, --presence-penalty, --frequency-penalty, --json-schema FILE
+                     --repetition-penalty, --presence-penalty, --frequency-penalty, --json-schema FILE,
+                     --draft BUNDLE, --no-speculate
         Results:     --json
 
         On Linux, a PICTURE is a binary PPM file, and a SOUND is a WAV file at the model's rate.
@@ -52,6 +54,7 @@ enum Commands {
             case "tokenize": try tokenize(&arguments)
             case "record": try await record(&arguments)
             case "self-test": try await selfTest(&arguments)
+            case "bench": try await bench(&arguments)
             case let other: throw UsageError("There is no command \(other).")
             }
         } catch let error as UsageError {
@@ -70,15 +73,17 @@ enum Commands {
     }
 
     static func generate(_ arguments: inout Arguments) async throws {
-        let (prompt, options, asJSON) = try (arguments.prompt(), arguments.generationOptions(), arguments.has("--json"))
-        let stream = try await arguments.bundle().stream(prompt, options: options)
+        let (prompt, asJSON) = try (arguments.prompt(), arguments.has("--json"))
+        let (bundle, options) = try await arguments.bundleWithOptions()
+        let stream = bundle.stream(prompt, options: options)
         let reply = try await asJSON ? stream.result() : show(stream)
         if asJSON { Console.say("\(reply.json)\n") }
     }
 
     static func chat(_ arguments: inout Arguments) async throws {
-        let (system, options) = try (arguments.value("--system", as: String.self), arguments.generationOptions())
-        let chat = try await arguments.bundle().makeChat(system: system, options: options)
+        let system = try arguments.value("--system", as: String.self)
+        let (bundle, options) = try await arguments.bundleWithOptions()
+        let chat = bundle.makeChat(system: system, options: options)
         var droppedBefore = 0
         while let line = readLine() {
             do {
@@ -106,6 +111,17 @@ enum Commands {
             try await arguments.bundle().record(prompt, to: URL(fileURLWithPath: folder), maxTokens: count)
         }
         Console.say("Saved in \(folder), from the \(engine) engine.\n")
+    }
+
+    static func bench(_ arguments: inout Arguments) async throws {
+        let (configuration, asJSON) = try (arguments.configuration(), arguments.has("--json"))
+        let folder = URL(fileURLWithPath: try arguments.word("BUNDLE"))
+        try arguments.finish()
+        let report = try await SpeedReport.measure(contentsOf: folder, configuration: configuration)
+        let encoder = JSONEncoder()
+        (encoder.keyEncodingStrategy, encoder.outputFormatting) = (.convertToSnakeCase, .sortedKeys)
+        let json = String(decoding: try encoder.encode(report), as: UTF8.self)
+        Console.say(asJSON ? json + "\n" : "\(SpeedReport.heading)\n\(report.row)\n")
     }
 
     static func selfTest(_ arguments: inout Arguments) async throws {

@@ -20,7 +20,7 @@ extension Generation {
             "engine": .string(Commands.engine), "prompt_tokens": .integer(promptTokens),
             "prompt_seconds": .number(promptDuration / .seconds(1)),
             "decode_seconds": .number(decodeDuration / .seconds(1)), "cached_tokens": .integer(cachedTokens),
-            "tool_calls": [], "reasoning": .init(reasoning), "logprobs": .null,
+            "tool_calls": [], "reasoning": .init(reasoning), "logprobs": .null, "steps": .integer(steps),
         ]
     }
 }

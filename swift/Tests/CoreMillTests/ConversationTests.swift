@@ -138,7 +138,7 @@ struct ConversationTests {
         #expect(without.toolCalls.isEmpty && without.promptTokens < reply.promptTokens)
     }
 
-    @Test func everyOptionThatIsSetWinsEvenAtItsDefault() {
+    @Test func everyOptionThatIsSetWinsEvenAtItsDefault() async throws {
         func values(_ options: GenerationOptions) -> [String] {
             Mirror(reflecting: options).children.filter { $0.label != "given" }.map { "\($0.value)" }
         }
@@ -149,6 +149,7 @@ struct ConversationTests {
         (own.logitBias, own.endIDs, own.logprobs) = ([1: 1], [1], 1)
         (own.toolChoice, own.maxToolRounds, own.jsonSchema) = (.required, 1, .null)
         own.logitProcessors.append { _, _ in }
+        (own.speculates, own.draft) = (false, try await load("llama-state"))
         #expect(zip(values(own), values(.init())).allSatisfy(!=))  // so a new option must be added above
         #expect(values(GenerationOptions().overridden(by: own)) == values(own))
         #expect(values(own.overridden(by: .init())) == values(own))

@@ -118,8 +118,12 @@ func load(_ folder: URL, storage: URL = Fixtures.scratch()) async throws -> Mode
 }
 
 extension ModelBundle.Configuration {
-    /// Uses only the CPU, as other units are reported to hang on hosted Macs.
-    static func testing(storage: URL = Fixtures.scratch()) -> Self { Self(computeUnits: .cpuOnly, storage: storage) }
+    /// Uses only the CPU, as other units are reported to hang on hosted Macs. Nothing depends on timing.
+    static func testing(storage: URL = Fixtures.scratch()) -> Self {
+        var configuration = Self(computeUnits: .cpuOnly, storage: storage)
+        configuration.loadsInBackground = false
+        return configuration
+    }
 }
 
 /// Returns the text settings that a manifest of format 2 with this chat template is migrated to.

@@ -107,7 +107,7 @@ def test_an_adapter_alone_is_refused(tmp_path, refuses):
     refuses(tmp_path / "lora", "PEFT adapter", "--adapter")
 
 
-@pytest.mark.parametrize("model_type", ["granite", "made_up", "parts", "../llama"])
+@pytest.mark.parametrize("model_type", ["mamba", "made_up", "parts", "../llama"])
 def test_an_unknown_architecture_is_refused_with_the_supported_list(llama_folder, refuses, model_type):
     edit_json(llama_folder / "config.json", model_type=model_type, auto_map={"AutoModel": "own.Model"})
     refuses(llama_folder, repr(model_type), "never runs", "llama", "phi3")

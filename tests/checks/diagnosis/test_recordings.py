@@ -23,8 +23,9 @@ from tests.support.vision import save_tiny_qwen
 PROMPT = ("--raw", "--prompt", "Quick brown foxes jump")  # three blocks of 8, then decode
 BLOCKS = {"context": 32, "batch": 8, "chunks": 2}
 VARIANTS = {
-    "state": ("llama", BLOCKS),
-    "io": ("llama", {**BLOCKS, "cache": "io"}),
+    "state": ("llama", {**BLOCKS, "step": 4}),
+    "one-function": ("llama", BLOCKS),
+    "io": ("llama", {**BLOCKS, "step": 4, "cache": "io"}),
     "anemll": ("llama", {**BLOCKS, "layout": "anemll"}),
     "embeds": ("llama", {"context": 32, "layout": "embeds"}),
     "window": ("mistral", {**BLOCKS, "cache": "state"}),
@@ -93,7 +94,7 @@ def rolled(values):
         ("state", 0, "mask", lambda mask: mask[..., :5], "input"),
         ("io", 6, "mask", np.zeros_like, "mask"),
         ("io", 6, "past_keys_0", np.zeros_like, "state_not_shared"),
-        ("window", 2, "mask_window_5", lambda m: np.where(np.tri(8, 32, 8), 0, m), "mask"),
+        ("window", 2, "mask_window_5", lambda m: np.where(np.tri(8, 48, 8), 0, m), "mask"),
         ("embeds", 3, "update_mask", rolled, "write_slot"),
         ("recurrent", 0, "recurrent_state_0", np.ones_like, "state_not_reset"),
         ("recurrent", 4, "valid", np.ones_like, "input"),

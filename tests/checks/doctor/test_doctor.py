@@ -18,7 +18,7 @@ from tests.support.converting import convert_plain
 @pytest.fixture(scope="module")
 def probed(tiny_llama, tmp_path_factory):
     path = tmp_path_factory.mktemp("private name") / "bundle"
-    convert_plain(tiny_llama[0], path, context=96, batch=8, self_test=True)
+    convert_plain(tiny_llama[0], path, context=96, batch=8, step=4, self_test=True)
     return path
 
 

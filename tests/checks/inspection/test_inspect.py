@@ -10,7 +10,7 @@ from coremltools.models import compute_device, compute_plan
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
 
-KEYS_AND_VALUES = 2 * 3 * 2 * 96  # rows: three layers of two heads, and the context
+KEYS_AND_VALUES = 2 * 3 * 2  # rows in a slot: three layers of two heads
 
 
 def test_the_figures_match_transformers_and_coremltools(tiny_llama, bundle_folder):
@@ -20,7 +20,7 @@ def test_the_figures_match_transformers_and_coremltools(tiny_llama, bundle_folde
     assert sum(group["bytes"] for group in described["weights"]) == 2 * sum(p.numel() for p in matrices)
     assert described["bits_per_weight"] == 16
     memory = described["memory"]
-    assert memory["cache"] == KEYS_AND_VALUES * 32 * 2
+    assert memory["cache"] == KEYS_AND_VALUES * (96 + 16) * 32 * 2
     assert memory["weights_unshared"] == pytest.approx(2 * memory["weights"], rel=0.02)
     assert memory["host_tables"] == sum(file.stat().st_size for file in bundle_folder.glob("*.safetensors"))
     for package in described["packages"]:
@@ -34,8 +34,8 @@ def test_the_figures_match_transformers_and_coremltools(tiny_llama, bundle_folde
 def test_ports_have_their_roles_in_a_bundle_and_none_alone(tiny_bundle):
     lines = [" ".join(line.split()) for line in run("inspect", tiny_bundle).out.splitlines()]
     assert "function decode (default): layers 0-1, iOS 18 / macOS 15 or later" in lines
-    assert "input mask fp16 [1, 1, 8, 96] mask(span=cache)" in lines
-    assert "state kv_cache_2 fp16 [2, 2, 96, 32]" in lines
+    assert "input mask fp16 [1, 1, 8, 112] mask(span=cache)" in lines
+    assert "state kv_cache_2 fp16 [2, 2, 112, 32]" in lines
     alone = run("inspect", tiny_bundle / "chunk_2.mlpackage", "--json").json
     assert alone["bundle"] is None
     assert {port["role"] for port in alone["packages"][0]["functions"][0]["inputs"]} == {None}
@@ -47,7 +47,7 @@ def test_palettes_count_with_their_tables_and_a_cache_on_the_host_counts_too(tin
     group = next(group for group in described["weights"] if group["shape"] == [80, 48])
     assert (group["form"], group["count"]) == ("6-bit palette", 6)
     assert group["bytes"] == 6 * (80 * 48 * 6 // 8 + 80 // 8 * 64 * 2)
-    assert described["memory"]["cache"] == KEYS_AND_VALUES * 12 * 2
+    assert described["memory"]["cache"] == KEYS_AND_VALUES * 96 * 12 * 2
 
 
 def test_placement_needs_a_mac(tiny_bundle, monkeypatch):

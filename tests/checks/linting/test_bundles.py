@@ -17,7 +17,7 @@ from tests.support.vision import save_tiny_idefics, save_tiny_qwen
 
 pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
 
-# The ops of layers 0 and 1 with the default cache, in decode and in prefill. More ops are a slower graph.
+# The ops of layers 0 and 1 with the default cache, for one token and for several. More ops are a slower graph.
 OP_COUNTS = {
     "gemma3": [67, 67, 74, 74],
     "gemma4": [92, 91, 100, 98],
@@ -44,12 +44,12 @@ def layer_ops(function, layer):
 def test_a_native_bundle_has_no_problem_but_gemma_4_with_a_state(name, tmp_path):
     model_type, settings = MODELS[name]
     save_tiny(tmp_path / "model", model_type, **settings)
-    options = {"batch": 8, "chunks": 2, "fit_range": False}
+    options = {"batch": 16, "chunks": 2, "fit_range": False}
     with_state = ["S12", "S15"] if name == "gemma4" else []  # two sizes of head, and chunks that share keys
     assert problems(tmp_path / "model", tmp_path / "bundle", cache="state", **options) == with_state
     assert problems(tmp_path / "model", tmp_path / "bundle", cache="io", **options) == []
     if name in OP_COUNTS:
-        convert_plain(tmp_path / "model", tmp_path / "usual", context=44, batch=8, fit_range=False)
+        convert_plain(tmp_path / "model", tmp_path / "usual", context=44, batch=8, step=1, fit_range=False)
         functions = read_program(tmp_path / "usual" / "chunk_1.mlpackage").functions.values()
         counts = [layer_ops(function, layer).total() for function in functions for layer in (0, 1)]
         assert counts == OP_COUNTS[name]
@@ -58,7 +58,7 @@ def test_a_native_bundle_has_no_problem_but_gemma_4_with_a_state(name, tmp_path)
 def test_a_llama_layer_has_the_ops_of_its_equations(tiny_bundle):
     ops = layer_ops(read_program(tiny_bundle / "chunk_1.mlpackage").functions["decode"], 1)
     heavy = ("conv", "matmul", "softmax", "layer_norm", "slice_update", "transpose", "cast")
-    assert [ops[op_type] for op_type in heavy] == [7, 2, 1, 2, 2, 0, 0]
+    assert [ops[op_type] for op_type in heavy] == [7, 2, 1, 2, 2, 4, 0]  # Q, K, V and the mix turn
 
 
 @pytest.mark.slow
@@ -80,7 +80,7 @@ def test_a_state_is_padded_whatever_the_context_and_the_head(tmp_path):
     assert problems(tmp_path / "model", tmp_path / "bundle", context=270, separate=True) == []
     assert read_program(tmp_path / "bundle" / "chunk_1_decode.mlpackage").functions["main"].states[
         0
-    ].type.shape == (6, 2, 270, 96)
+    ].type.shape == (6, 2, 270 + 64, 96)
     foreseen = run("convert", tmp_path / "model", "-o", tmp_path / "other", "--layout=anemll", "--dry-run")
     assert "1 error (S2)" in foreseen.out
 

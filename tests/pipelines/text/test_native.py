@@ -25,11 +25,11 @@ def test_the_ports_are_those_that_the_format_document_gives(tiny_bundle):
         ("cos", "fp16", (1, 1, 8, 12)),
         ("sin", "fp16", (1, 1, 8, 12)),
         ("write_index", "int32", (1,)),
-        ("mask", "fp16", (1, 1, 8, 96)),
+        ("mask", "fp16", (1, 1, 8, 96 + 16)),
     ]
     assert [(state.name, state.shape) for state in first.states + second.states] == [
-        ("kv_cache_1", (4, 2, 96, 32)),
-        ("kv_cache_2", (2, 2, 96, 32)),
+        ("kv_cache_1", (4, 2, 96 + 16, 32)),
+        ("kv_cache_2", (2, 2, 96 + 16, 32)),
     ]
     assert [(port.name, port.shape) for port in head.outputs] == [("logits_0", (1, 8, 277))]
 
@@ -44,6 +44,10 @@ def test_the_ports_are_those_that_the_format_document_gives(tiny_bundle):
         {"separate": True, "cache": "io"},
         {"batch": 1},
         {"batch": 500},
+        {"step": 1},
+        {"step": 16, "batch": 16},
+        {"step": 16, "batch": 16, "separate": True},
+        {"step": 16, "batch": 4},
     ],
     ids=str,
 )

@@ -95,8 +95,7 @@ class ReadOnlyCache:
     def update(self, spec: KVSpec, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Output the new keys and values, and return them after the host's."""
         export_rows(self._ports, spec, keys, values)
-        slots = min(self._rings.get(spec, self._context), self._context)
-        return after_history(self._ports, spec, slots, keys, values)
+        return after_history(self._ports, spec, self._rings.get(spec, self._context), keys, values)
 
 
 def sliding_caches(decoder: Decoder) -> dict[KVSpec, int]:

@@ -1,6 +1,7 @@
 """The surroundings of the blocks in one function: whatever they ask for becomes a port."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 
 from coremill.builder.graph import Tensor
 from coremill.builder.layers.context import EncoderKV, KVSpec, RecurrentState, Table
@@ -32,7 +33,8 @@ def check_positions(table: Table, context: int) -> None:
 class PortContext:
     """A `LayerContext` of ports. `wanted_later` names the KV caches that a later chunk attends over."""
 
-    ring_windows: Collection[int] = ()  # the windows whose caches are ring buffers
+    # The slots of the KV caches under each window's mask, where they are not as many as the context.
+    slots: Mapping[int | None, int] = MappingProxyType({})
 
     def __init__(
         self, bundle: BundleBuilder, ports: Ports, cache: Cache, wanted_later: Collection[KVSpec] = ()
@@ -93,8 +95,8 @@ class PortContext:
             window = None
         if self.bundle.decoder.bidirectional:
             span = "both_ways"
-        history = window if window and window in self.ring_windows else context
-        keys = {"cache": context, "cache+block": history + tokens}.get(span, tokens)
+        history = self.slots.get(window, self.slots.get(None, context))
+        keys = {"cache": history, "cache+block": history + tokens}.get(span, tokens)
         name = "mask" if window is None else f"mask_window_{window}"
         return self.ports.input(name, roles.Mask(span, window), (1, 1, tokens, keys))
 

@@ -11,6 +11,7 @@ from coremill.formats.manifest import roles
 from coremill.formats.manifest.schema import EMBEDDINGS
 from coremill.formats.tensors import Array
 from coremill.runtime.runner import Runner
+from coremill.runtime.session import writable_slots
 from coremill.runtime.step import Step, Tokens, common_prefix
 
 _UNKNOWN = -1  # the id of a vector that is no row of the table
@@ -73,9 +74,14 @@ class HostSequence:
         if (faults := check.faults(slot, valid)) and slot < step.context:
             first, others = faults[0], " ".join(fault.message for fault in faults[1:])
             raise Fault(first.cause, first.call, f"{first.message} {others}".strip(), first.port)
-        if slot + step.width > (context := step.context):
+        context = step.context
+        if slot + valid > context or slot + step.width > writable_slots(self._runner.manifest, step.plan):
             message = f"A block of {step.width} at slot {slot} runs past the context of {context}. "
-            cure = "Feed these singly." if context == self._runner.manifest.context else "Move up the ladder."
+            cure = (
+                "Feed these through decode."
+                if context == self._runner.manifest.context
+                else "Move up the ladder."
+            )
             raise Fault("write_slot", block.given.call, message + cure)
         if 0 < slot < self.filled and self._counts_repeats:
             message = (
@@ -129,9 +135,10 @@ class HostSequence:
         agreed = claimed == filled and not check.faults(filled, 1)
         # None, in the midst of the prompt: the host may have dropped a partial block.
         if not slots and 0 < filled < self.prompt_length - 1 and claimed in (filled - 1, filled):
-            if block.ids == [self.early_choice]:
+            alone = block.ids[:1] if len(set(block.ids[1:])) <= 1 else []  # a decode step may be padded
+            if alone == [self.early_choice]:
                 raise self._lost(block.given.call, "The host starts its reply", self.prompt_length)
-            if block.ids == [self.ids[self.prompt_length - 1]]:
+            if alone == [self.ids[self.prompt_length - 1]]:
                 self._refuse_meant_padding()
                 raise self._lost(block.given.call, "The host skips to the last token", self.prompt_length - 1)
         if not slots:

@@ -124,10 +124,13 @@ class StepReader:
         values = self._required(number, port)
         tokens = values.size // (1 if port.role == roles.TokenIds() else port.shape[-1])
         if fitting := [name for name in starts if plans[name].tokens == tokens]:
-            following = range(number, min(number + 2, len(self._calls)))  # with blocks of 1, both plans fit
-            return max(
-                fitting, key=lambda name: sum(self._resolved(n) in plans[name].calls for n in following)
-            )
+
+            def agreement(name: str) -> int:
+                """Count the calls that are this plan's, less those that are not. Two plans may be equally wide."""
+                pairs = zip(range(number, len(self._calls)), self._split(name)[0], strict=False)
+                return sum(1 if self._resolved(n) == call else -1 for n, call in pairs)
+
+            return max(fitting, key=agreement)
         counts = " or ".join(dict.fromkeys(str(plans[name].tokens) for name in starts))
         message = f"{port.name} holds {tokens} tokens, but it takes {counts}. Pad the last block."
         raise Fault("input", number, message, port.name)

@@ -172,7 +172,8 @@ class _Run:
         session, started = Session(runner), time.perf_counter()
         session.logits(prompt, test.start)
         prefilled, count = time.perf_counter(), min(_TIMED, session.room)
-        session.logits(replace(Tokens.of((test.ids * count)[:count]), given=prompt.given), 0)
+        for id in (test.ids * count)[:count]:
+            session.logits(replace(Tokens.of([id]), given=prompt.given), 0)
         self.trial.prefill_rate = test.start / (prefilled - started)
         self.trial.decode_rate = count / (time.perf_counter() - prefilled)
 

@@ -15,6 +15,7 @@ from coremill.formats.mil import Constant, DataType, Operation, Variable
 from coremill.formats.mil.views import FunctionView, PackageView, argument, layers_in, shape_of
 from coremill.formats.opening import OpenedModel, open_model
 from coremill.formats.tensors import Shape
+from coremill.runtime.rewinding import Rewinding
 from coremill.utils.files import PathLike, size_on_disk
 
 
@@ -129,6 +130,8 @@ class BundleInfo:
     precision: str
     context: int
     vocabulary: int
+    step: int | None  # the tokens that one decode step can check; None if it decodes nothing
+    why_no_proposals: str | None  # what keeps it from speculative decoding
 
 
 @dataclass(frozen=True)
@@ -222,6 +225,7 @@ def _memory(packages: Mapping[str, PackageView], manifest: Manifest | None, host
 
 def _bundle(manifest: Manifest) -> BundleInfo:
     source = manifest.source
+    rewinding = Rewinding.of(manifest) if "decode" in manifest.plans else None
     return BundleInfo(
         manifest.layout,
         source.model,
@@ -229,6 +233,8 @@ def _bundle(manifest: Manifest) -> BundleInfo:
         manifest.precision,
         manifest.context,
         manifest.vocabulary,
+        rewinding.step if rewinding else None,
+        rewinding.why_no_proposals if rewinding else None,
     )
 
 

@@ -17,7 +17,7 @@ class LadderStep:
 
     context: int
     cache_bytes: int  # of its states, and of the arrays that the host keeps
-    multiply_adds: int  # for one decoded token, in projections and attention
+    multiply_adds: int  # for one decode step, in projections and attention
     least_memory_bytes: int  # the cache, and each weight once
     most_memory_bytes: int  # if each loaded function holds its own weights (Q10)
     # What one decode step reads: the layers' matrices, the head's, and the cache with any encoder's keys and values.

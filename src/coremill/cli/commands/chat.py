@@ -10,7 +10,7 @@ import click
 from coremill import ContextFullError, OptionError
 from coremill.cli.console import note, note_error
 from coremill.cli.flags import as_flags
-from coremill.cli.options import engine_options, reply_options, user_message
+from coremill.cli.options import engine_options, reply_options, speculation_options, user_message
 from coremill.cli.replies import note_speed, say_reply
 
 if TYPE_CHECKING:
@@ -69,9 +69,15 @@ def converse(chat: "Chat", images: list[Path]) -> None:
     help="Drop the oldest turns, or refuse the message.",
 )
 @reply_options
+@speculation_options
 @engine_options
 def command(
-    bundle: str, images: tuple[Path, ...], engine: str, compute_units: str | None, **options: Any
+    bundle: str,
+    images: tuple[Path, ...],
+    draft: str | None,
+    engine: str,
+    compute_units: str | None,
+    **options: Any,
 ) -> None:
     """Hold a conversation, keeping the cache between turns.
 
@@ -81,4 +87,8 @@ def command(
     """
     from coremill import load
 
-    converse(load(bundle, engine, compute_units).chat(**options), list(images))
+    model = load(bundle, engine, compute_units)
+    model.set_speculation(
+        None if draft is None else load(draft, engine, compute_units), options.pop("speculate")
+    )
+    converse(model.chat(**options), list(images))

@@ -26,7 +26,7 @@ _GROUPS = {
         "int8 lut group head_lut head_group embedding_bits embedding_group share_embeddings precision fit_range"
     ),
     "Calibration": "calibrate no_calibrate rotate tune",
-    "Packages and the KV cache": "layout batch chunks cache ring separate prefix compile",
+    "Packages and the KV cache": "layout batch step chunks cache ring separate prefix compile",
     "Checks": "dry_run self_test measure",
     "For one kind of model": "patches prompt_length pooling max_questions max_options "
     "sound codec vocoder speaker_encoder voices",

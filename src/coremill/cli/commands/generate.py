@@ -16,6 +16,7 @@ from coremill.cli.options import (
     json_option,
     prompt_options,
     reply_options,
+    speculation_options,
 )
 from coremill.cli.replies import note_speed, say_reply
 
@@ -36,6 +37,7 @@ from coremill.cli.replies import note_speed, say_reply
     help="Show this many of the best first tokens. The reply is then one token by default.",
 )
 @click.option("--expect", metavar="TOKEN", help="Exit 1 unless the first token has this text or this id.")
+@speculation_options
 @engine_options
 @json_option
 def command(
@@ -48,6 +50,7 @@ def command(
     max_tokens: int | None,
     top: int | None,
     expect: str | None,
+    draft: str | None,
     engine: str,
     compute_units: str | None,
     as_json: bool,
@@ -67,6 +70,7 @@ def command(
     if top or expect is not None:
         max_tokens = max_tokens or 1
     bundle = load(bundle_path, engine, compute_units)
+    options["draft"] = None if draft is None else load(draft, engine, compute_units)
     reply = bundle.stream(asked, max_tokens=max_tokens, end_ids=end_ids or None, **options)
     best = reply.best_candidates(top) if top else []
     if not as_json:

@@ -7,7 +7,7 @@ import click
 
 from coremill import CoremillError
 from coremill.cli.console import note
-from coremill.cli.options import COUNT, engine_options
+from coremill.cli.options import COUNT, engine_options, speculation_options
 from coremill.errors import needing_extra
 
 
@@ -60,6 +60,7 @@ def _by_name(sources: tuple[str, ...]) -> dict[str, str]:
     show_default=True,
     help="Conversations whose cache is kept, for each model.",
 )
+@speculation_options
 @engine_options
 def command(
     bundles: tuple[str, ...],
@@ -71,6 +72,8 @@ def command(
     max_body: int,
     max_queue: int,
     prefix_caches: int,
+    draft: str | None,
+    speculate: bool,
     engine: str,
     compute_units: str | None,
 ) -> None:
@@ -81,7 +84,7 @@ def command(
       coremill serve smollm2 --port 8000
       curl http://127.0.0.1:8000/v1/models
     """
-    from coremill import load
+    from coremill import TextModel, load
 
     with needing_extra("serve", "Serving"):
         from coremill.server import access, app, service
@@ -92,6 +95,12 @@ def command(
         opened = {
             name: load(at, engine, compute_units, prefix_caches=prefix_caches) for name, at in named.items()
         }
+        texts = [bundle for bundle in opened.values() if isinstance(bundle, TextModel)]
+        if draft is not None and not texts:
+            raise CoremillError("--draft proposes tokens for a text model, and none of these is one.")
+        small = None if draft is None else load(draft, engine, compute_units, prefix_caches=prefix_caches)
+        for bundle in texts:
+            bundle.set_speculation(small, speculate)
         shared = service.Service(opened, max_body << 20, max_queue)
         app.warm_up(shared)
         address = f"[{host}]" if ":" in host else host

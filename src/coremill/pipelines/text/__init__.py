@@ -12,6 +12,7 @@ PIPELINE = Pipeline(
         "chat": "continue a text",
         "encode": "continue a text",
         "decode": "generate tokens",
+        "set_speculation": "generate text",
         "logits": "generate tokens",
         "logprobs": "generate tokens",
     },

@@ -148,7 +148,7 @@ final class Feeder {
         let places = span == .cacheAndBlock ? perToken - width : 0
         let block = places + max(0, oldest - slot)..<places + token + 1
         switch span {
-        case .cache: return Visible(cache: oldest..<slot + token + 1)
+        case .cache: return Visible(cache: (oldest..<slot + token + 1).clamped(to: 0..<perToken))
         case .block, .bothWays: return Visible(block: block)
         case .cacheAndBlock:
             let first = min(oldest, slot) % places
@@ -157,7 +157,7 @@ final class Feeder {
         }
     }
 
-    /// Writes only the entries that change: for a decode step, one or two.
+    /// Writes only the entries that change: for a decode step, a few in each row.
     private func moveMask(to new: Int, _ span: Role.Span, _ window: Int?, with writer: Tensor.Writer) {
         for token in 0..<width {
             func fill(_ these: Visible, except those: Visible, with value: Float) {

@@ -41,6 +41,8 @@ public struct Generation: Sendable, Equatable, Codable {
     public var toolResults: [Message] = []
     /// Every id that was chosen, with the end token if there was one.
     public var tokens: [Int] = []
+    /// The decode steps that it took: one for each token, less one for each proposal that was right.
+    public var steps = 0
     /// The log-probability of each of `tokens`, if the options ask for them.
     public var logprobs: [Logprob] = []
     /// Why it ended.

@@ -43,13 +43,17 @@ public struct GenerationOptions: Sendable {
     public var templateVariables: [String: JSONValue] = [:] { didSet { given.insert(.templateVariables) } }
     /// Keeps each token's log-probability, and those of this many of the best tokens in its place.
     public var logprobs: Int? { didSet { given.insert(.logprobs) } }
+    /// Whether each step also checks proposed tokens, where the bundle can. That saves steps, and keeps the reply.
+    public var speculates = true { didSet { given.insert(.speculates) } }
+    /// A smaller model with the same tokenizer, to propose tokens. It is left out when the options are encoded.
+    public var draft: ModelBundle? { didSet { given.insert(.draft) } }
 
     private var given: Set<Name> = []
 
     private enum Name: String, CodingKey {
         case maxTokens, temperature, topK, topP, minP, seed, repetitionPenalty, presencePenalty, frequencyPenalty
         case logitBias, logitProcessors, stop, endIDs, tools, toolChoice, maxToolRounds, jsonSchema, templateVariables
-        case logprobs
+        case logprobs, speculates, draft
 
         var field: Field {
             switch self {
@@ -72,6 +76,8 @@ public struct GenerationOptions: Sendable {
             case .jsonSchema: Field(\.jsonSchema)
             case .templateVariables: Field(\.templateVariables)
             case .logprobs: Field(\.logprobs)
+            case .speculates: Field(\.speculates)
+            case .draft: Field(uncoded: \.draft, isEmpty: { _ in true })  // the reply is the same without it
             }
         }
     }
@@ -149,6 +155,7 @@ public struct GenerationOptions: Sendable {
             ),
             (Set(tools.map(\.name)).count == tools.count, "tools must not have a name twice"),
             (!mustCall || !callableTools.isEmpty, "toolChoice must have a tool in tools to call"),
+            (draft == nil || speculates, "draft proposes tokens, so speculates must be true"),
             (maxToolRounds >= 0, "maxToolRounds must be 0 or more"),
             (templateVariables["messages"] == nil, "templateVariables cannot replace the messages"),
             (templateVariables["tools"] == nil, "templateVariables cannot replace the tools"),

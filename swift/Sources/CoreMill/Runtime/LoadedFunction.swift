@@ -3,8 +3,8 @@ import CoreML
 /// One function of a package, loaded. A prediction that the device refuses is tried again on the CPU.
 ///
 /// iOS refuses the GPU to an app in the background, and may refuse the Neural Engine. Its errors do not say so
-/// reliably, so any failure counts as a refusal.
-final class LoadedFunction {
+/// reliably, so any failure counts as a refusal. It may be made on another thread than the one that uses it.
+final class LoadedFunction: @unchecked Sendable {
     /// How many predictions go straight to the CPU after a refusal, before the device is asked again.
     private static let patience = 16
 

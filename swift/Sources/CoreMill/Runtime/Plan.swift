@@ -119,9 +119,9 @@ final class Plan {
         return !pieces.isEmpty
     }
 
-    /// Runs one step, and gives its `result` outputs. Any logits after the last real token go into `logits`.
+    /// Runs one step, and gives its `result` outputs. Any logits after the last real tokens fill the rows of `logits`.
     @discardableResult
-    func run(_ step: Step, on state: HostState, logits: inout [Float], listener: Listener?) throws -> Results {
+    func run(_ step: Step, on state: HostState, logits: inout [[Float]], listener: Listener?) throws -> Results {
         for feeder in feeders { try feeder.update(for: step) }
         var (passed, results) = ([Role: Tensor](), Results())
         for (key, tensor) in step.conditioning.given { passed[.given(key: key)] = tensor }
@@ -143,16 +143,19 @@ final class Plan {
                     kept.assign(tensor)
                 } else if case .result(let key) = port.role {
                     results.tensors[key] = tensor
-                } else if case .logits(let first) = port.role, let count = port.shape.last, !logits.isEmpty {
-                    let row = min(step.ids.count, tensor.count / count) - 1
-                    logits.withUnsafeMutableBufferPointer {
-                        tensor.read(from: row * count, into: .init(rebasing: $0[first..<first + count]))
+                } else if case .logits(let first) = port.role, let count = port.shape.last {
+                    let skipped = min(step.ids.count, tensor.count / count) - logits.count
+                    guard skipped >= 0 else { throw misfit(port.name) }
+                    for row in logits.indices {
+                        logits[row].withUnsafeMutableBufferPointer {
+                            tensor.read(from: (skipped + row) * count, into: .init(rebasing: $0[first..<first + count]))
+                        }
                     }
                 }
             }
         }
         for case (.argmaxIndex(let firsts), let indices) in passed where !logits.isEmpty {
-            try spread(passed[.argmaxValue]?.floats ?? [], at: indices.floats, from: firsts, over: &logits)
+            try spread(passed[.argmaxValue]?.floats ?? [], at: indices.floats, from: firsts, over: &logits[0])
         }
         for case (.newRows(let key), let rows) in passed {
             if let cache = state.arrays[key] { try append(rows, to: cache, named: key, at: step) }

@@ -1,6 +1,4 @@
-import CoreML
 import Foundation
-import Synchronization
 
 /// Predictions block, so they get a queue of their own and leave Swift's shared threads free.
 private final class QueueExecutor: SerialExecutor {
@@ -12,12 +10,22 @@ private final class QueueExecutor: SerialExecutor {
     }
 }
 
-/// The plans for one length of the context.
-final class LadderStep {
+/// The plans for one length of the context. It is used only on its runner.
+final class LadderStep: @unchecked Sendable {
     let decode: Plan
-    let prefill: Plan?
+    /// Nil until it is loaded, or if there is none.
+    fileprivate(set) var prefill: Plan?
+    fileprivate var models: [Manifest.Call: LoadedFunction]
+    /// Loads prefill in the background.
+    fileprivate var loading: Task<Void, Never>?
 
-    init(decode: Plan, prefill: Plan?) { (self.decode, self.prefill) = (decode, prefill) }
+    fileprivate init(decode: Plan, models: [Manifest.Call: LoadedFunction]) {
+        (self.decode, self.models) = (decode, models)
+    }
+
+    var isLoadingPrefill: Bool { loading != nil }
+
+    deinit { loading?.cancel() }
 }
 
 /// Owns a bundle's models and arrays. A step never suspends, so no two steps overlap.
@@ -29,18 +37,12 @@ actor Runner {
         weak var step: LadderStep?
     }
 
-    /// A count that any thread may read.
-    final class Counter: Sendable {
-        let count = Atomic(0)
-    }
-
     let manifest: Manifest
-    /// The predictions that ran on the CPU after a refusal.
-    let fallbacks = Counter()
+    let rewinding: Rewinding
+    let loader: FunctionLoader
     /// The lengths of the context, shortest first.
     let ladder: [Int]
     private let executor = QueueExecutor()
-    private let compiled: [String: URL]
     let tables: [String: Table]
     private let configuration: ModelBundle.Configuration
     /// The models that every context length uses, such as the LM head.
@@ -49,6 +51,10 @@ actor Runner {
     private var latest: LadderStep?
     /// Plans that keep no state, such as an encoder's. Each is loaded at its first use.
     private var passes: [String: Plan] = [:]
+    /// By length, the work that makes Core ML prepare its functions for the device before they are needed.
+    private(set) var preparing: [Int: Task<Void, Never>] = [:]
+
+    nonisolated var fallbacks: FunctionLoader.Counter { loader.fallbacks }
 
     nonisolated var unownedExecutor: UnownedSerialExecutor { executor.asUnownedSerialExecutor() }
 
@@ -56,37 +62,21 @@ actor Runner {
     init(
         _ manifest: Manifest, compiled: [String: URL], tables: [String: Table], configuration: ModelBundle.Configuration
     ) {
-        (self.manifest, self.compiled, self.tables, self.configuration) = (manifest, compiled, tables, configuration)
-        ladder = manifest.plans(of: "decode").map(\.context)
+        (self.manifest, self.tables, self.configuration) = (manifest, tables, configuration)
+        loader = FunctionLoader(manifest: manifest, compiled: compiled, configuration: configuration)
+        (ladder, rewinding) = (manifest.plans(of: "decode").map(\.context), Rewinding(manifest))
     }
 
-    private func load(_ call: Manifest.Call) throws -> LoadedFunction {
-        let names = manifest.packages.first { $0.path == call.package }?.functions.map(\.name)
-        guard let url = compiled[call.package] else { throw CoreMillError.coreML("\(call.package) is not compiled.") }
-        let model = { (units: MLComputeUnits) throws -> MLModel in
-            let settings = MLModelConfiguration()
-            settings.computeUnits = units
-            settings.functionName = names == ["main"] ? nil : call.function
-            do {
-                return try autoreleasing { try MLModel(contentsOf: url, configuration: settings) }
-            } catch {
-                throw CoreMillError.loading(call, on: units, failedWith: error)
-            }
-        }
-        // A second try rewrites the same slots of a KV cache, but would shift a ring in a state twice.
-        let shiftsRing = try manifest.function(call).states?.contains { manifest.rings[$0.name] != nil } ?? false
-        let retries = configuration.fallsBackToCPU && configuration.computeUnits != .cpuOnly && !shiftsRing
-        return LoadedFunction(try model(configuration.computeUnits), loadOnCPU: retries ? { try model(.cpuOnly) } : nil)
-        {
-            [fallbacks] in fallbacks.count.add(1, ordering: .relaxed)
-        }
-    }
+    deinit { for task in preparing.values { task.cancel() } }
 
     /// Whether any function is loaded.
     var isLoaded: Bool { !sharedModels.isEmpty || !passes.isEmpty || loaded.values.contains { $0.step != nil } }
 
     /// Releases every function. A sequence that is running keeps those of its context length until it rests.
-    func unload() { (sharedModels, passes, latest) = ([:], [:], nil) }
+    func unload() {
+        for task in preparing.values { task.cancel() }
+        (sharedModels, passes, latest, preparing) = ([:], [:], nil, [:])
+    }
 
     /// Loads a plan that keeps no state, if it is not loaded.
     @discardableResult
@@ -97,32 +87,82 @@ actor Runner {
         return plan
     }
 
+    private func plan(of phase: String, at context: Int) -> Manifest.Plan? {
+        manifest.plans(of: phase).first { $0.context == context || ladder.count == 1 }?.plan
+    }
+
+    private func prepared(_ plan: Manifest.Plan, with models: [Manifest.Call: LoadedFunction]) throws -> Plan {
+        try Plan(plan, of: manifest, models: models, tables: tables, reusesOutputs: configuration.reusesOutputArrays)
+    }
+
     /// Returns the plans for a context length, loading them if need be. `progress` gets the share that is loaded.
+    ///
+    /// A wide decode step can read a prompt too, so prefill then follows in the background.
     func step(for context: Int, progress: (Double) -> Void = { _ in }) throws -> LadderStep {
         latest = loaded[context]?.step
         if let latest { return latest }
-        let decodes = manifest.plans(of: "decode")
-        let decode = decodes.first { $0.context == context }?.plan
-        let prefill = manifest.plans(of: "prefill").first { $0.context == context || ladder.count == 1 }?.plan
+        let (decode, prefill) = (plan(of: "decode", at: context), plan(of: "prefill", at: context))
+        let waits = !configuration.loadsInBackground || rewinding.step == 1
+        let (decodes, calls) = (
+            manifest.plans(of: "decode"), (decode?.calls ?? []) + (waits ? prefill?.calls ?? [] : [])
+        )
         var models = sharedModels
-        let calls = (decode?.calls ?? []) + (prefill?.calls ?? [])
         for (index, call) in calls.enumerated() where models[call] == nil {
             try Task.checkCancellation()
             progress(Double(index) / Double(calls.count))
-            models[call] = try load(call)
+            models[call] = try loader.load(call)
             if decodes.allSatisfy({ $0.plan.calls.contains(call) }) { sharedModels[call] = models[call] }
         }
-        func prepared(_ plan: Manifest.Plan) throws -> Plan {
-            try Plan(
-                plan, of: manifest, models: models, tables: tables, reusesOutputs: configuration.reusesOutputArrays)
-        }
-        guard let decode = try decode.map(prepared), decode.givesLogits, decode.width == 1 else {
+        guard let decode = try decode.map({ try prepared($0, with: models) }), decode.givesLogits else {
             throw CoreMillError.unsupported("A bundle in the \(manifest.layout) layout generates no tokens.")
         }
-        let step = LadderStep(decode: decode, prefill: try prefill.map(prepared))
+        let step = LadderStep(decode: decode, models: models)
+        let missing = prefill?.calls.filter { models[$0] == nil } ?? []
+        if missing.isEmpty {
+            try loadPrefill(of: step)
+        } else {
+            step.loading = Task { [weak self, weak step, loader] in
+                var models: [Manifest.Call: LoadedFunction] = [:]
+                for call in missing { models[call] = try? await loader.loadInBackground(call) }
+                if let step { await self?.add(models, to: step) }
+            }
+        }
         (latest, loaded[context]) = (step, Loaded(step: step))
         progress(1)
         return step
+    }
+
+    private func add(_ models: [Manifest.Call: LoadedFunction], to step: LadderStep) {
+        step.models.merge(models) { $1 }
+        step.loading = nil
+    }
+
+    /// Loads what a length's prefill still lacks. So a function that failed in the background throws here.
+    private func loadPrefill(of step: LadderStep) throws {
+        guard step.prefill == nil, let plan = plan(of: "prefill", at: step.decode.context) else { return }
+        for call in plan.calls where step.models[call] == nil { step.models[call] = try loader.load(call) }
+        step.prefill = try prepared(plan, with: step.models)
+    }
+
+    /// Returns a length's prefill plan, if it has one, once that has loaded.
+    func prefill(of step: LadderStep) async throws -> Plan? {
+        await step.loading?.value
+        try loadPrefill(of: step)
+        return step.prefill
+    }
+
+    /// Loads and releases each function of the length after `context`, once, in the background.
+    ///
+    /// Core ML keeps what it compiled for the device, so a reply that grows into that length does not wait for it.
+    func prepareLength(after context: Int) {
+        guard configuration.loadsInBackground, let next = ladder.first(where: { $0 > context }), preparing[next] == nil,
+            loaded[next] == nil
+        else { return }
+        let calls = ["decode", "prefill"].flatMap { plan(of: $0, at: next)?.calls ?? [] }
+        let own = calls.indices.filter { sharedModels[calls[$0]] == nil && !calls[..<$0].contains(calls[$0]) }
+        preparing[next] = Task.detached { [loader] in
+            for index in own { _ = try? await loader.loadInBackground(calls[index]) }
+        }
     }
 
     /// Runs a plan that keeps no state. Its results are new arrays, so that they outlast another caller's run.
@@ -130,7 +170,7 @@ actor Runner {
         -> Results
     {
         let plan = try pass(named: name)
-        var logits: [Float] = []
+        var logits: [[Float]] = []
         let step = Step(ids: ids[...], slot: 0, width: plan.width, conditioning: conditioning)
         return try autoreleasing { try plan.run(step, on: HostState(), logits: &logits, listener: listener) }
     }
@@ -140,7 +180,7 @@ actor Runner {
     }
 
     private func pass(_ plan: Manifest.Plan) throws -> Plan {
-        let models = Dictionary(try plan.calls.map { ($0, try load($0)) }) { $1 }
+        let models = Dictionary(try plan.calls.map { ($0, try loader.load($0)) }) { $1 }
         return try Plan(plan, of: manifest, models: models, tables: tables, reusesOutputs: false)
     }
 
@@ -148,24 +188,6 @@ actor Runner {
     func perform<Result: Sendable>(_ work: @Sendable (isolated Runner) async throws -> Result) async rethrows -> Result
     {
         try await work(self)
-    }
-}
-
-extension CoreMillError {
-    /// Makes the error for a function that Core ML did not load, with every cause that it gave and a cure.
-    static func loading(_ call: Manifest.Call, on units: MLComputeUnits, failedWith error: any Error) -> Self {
-        let cause = error.descriptionWithCauses
-        var sentences = ["Core ML could not load \(call.function) of \(call.package): \(cause)"]
-        if cause.contains("functionName") && cause.contains("ML Program") {
-            sentences.append(
-                "The package is an ML Program. Core ML also says this when a device's compiler refuses a function.")
-        }
-        let other = units == .cpuAndGPU ? ".cpuOnly" : ".cpuAndGPU or .cpuOnly"
-        sentences.append(
-            units == .cpuOnly
-                ? "Run `coremill doctor` on the bundle, on a Mac."
-                : "Try other computeUnits in the configuration: \(other).")
-        return .coreML(sentences.joined(separator: " "))
     }
 }
 

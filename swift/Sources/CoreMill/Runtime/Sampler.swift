@@ -177,6 +177,15 @@ extension [Float] {
         }
     }
 
+    /// Returns the softmax's denominator, where `best`, the largest score, has a weight of 1.
+    func sumOfWeights(below best: Float) -> Double {
+        withUnsafeBufferPointer { scores in
+            var total = 0.0
+            for score in scores where best - score < 20 { total += Double(exponential(ofMinus: best - score)) }
+            return total
+        }
+    }
+
     /// Returns the top-k indices, best first, and of equals the first. It leaves out -∞.
     func indicesOfLargest(_ wanted: Int) -> [Int] {
         var (kept, bar) = ([Int](), -Float.infinity)

@@ -37,12 +37,19 @@ extension ModelBundle {
             var (session, errors) = (Session(), [Double]())
             try session.check(test.ids, on: runner)
             session.conditioning = try runner.silentEncoder()
+            session.waitsForPrefill = true
             try await session.prefill(test.ids[..<test.start], on: runner)
-            for (id, (best, expected)) in zip(test.ids[test.start...], zip(test.topIDs, test.topLogits)) {
-                try session.decode(id, on: runner)
-                let squares = zip(best, expected).map { pow(Double(session.logits[$0]) - Double($1), 2) }
-                let isFinite = session.logits.areAllBelow(.infinity, inMagnitude: true)
-                errors.append(isFinite ? (squares.reduce(0, +) / Double(squares.count)).squareRoot() : .infinity)
+            var isFull = false  // steps of one token alternate with full ones, as in a reply
+            while errors.count < test.topIDs.count {
+                let tokens = try test.ids[session.ids.count...].prefix(isFull ? session.capacity(on: runner) : 1)
+                let later = try session.decode(tokens, rows: tokens.count, on: runner)
+                for logits in [session.logits] + later {
+                    let (best, expected) = (test.topIDs[errors.count], test.topLogits[errors.count])
+                    let squares = zip(best, expected).map { pow(Double(logits[$0]) - Double($1), 2) }
+                    let isFinite = logits.areAllBelow(.infinity, inMagnitude: true)
+                    errors.append(isFinite ? (squares.reduce(0, +) / Double(squares.count)).squareRoot() : .infinity)
+                }
+                isFull.toggle()
             }
             return SelfTestResult(errors: errors, tolerance: test.tolerance, promptFaults: promptFaults ?? [])
         }

@@ -1,3 +1,9 @@
+/// Guesses the next tokens of a sequence, for a decode step to check.
+protocol Proposer: AnyObject {
+    /// Returns up to `most` ids that may follow `ids`.
+    func propose(after ids: [Int], most: Int, on runner: isolated Runner) async throws -> [Int]
+}
+
 /// One sequence on its way through a decoder. No token is fed twice, as a recurrence would count it twice.
 ///
 /// Its methods run on the runner, and whoever holds it makes one call at a time.
@@ -6,14 +12,22 @@ final class Session: @unchecked Sendable {
     private(set) var ids: [Int] = []
     /// The logits after the last of `ids`.
     var logits: [Float] = []
+    /// How many times a decode plan has run.
+    private(set) var steps = 0
     var listener: Plan.Listener?
+    /// Whether a prompt waits for prefill to load. Otherwise decode steps read it meanwhile.
+    var waitsForPrefill = false
     /// The vectors of the last prompt's pictures, so that a later turn does not encode them again.
     var pictures: [(picture: RGBImage, vectors: [Float])] = []
     /// The embeddings, positions and other inputs that go with `ids`, and with those to come.
     var conditioning = Conditioning()
     private var state = HostState()
     /// Copies of the state, by length. Masks hide stale keys, but a recurrent state or a wrapped ring needs a copy.
-    private var snapshots: [Int: HostState.Snapshot] = [:]
+    private var snapshots: [Int: (state: HostState.Snapshot, written: Int)] = [:]
+    /// The most tokens that the cache has held, as those that were taken back stay in a ring.
+    private var written = 0
+    /// Rows of logits that are not in use, so that a step allocates none.
+    private var spareRows: [[Float]] = []
     private var step: LadderStep?
 
     func context(on runner: isolated Runner) -> Int { runner.ladder.last ?? 0 }
@@ -37,11 +51,11 @@ final class Session: @unchecked Sendable {
         try check(prompt, on: runner)
         let manifest = runner.manifest
         let rings = manifest.rings
-        let copied = try manifest.recurrentKeys().union(rings.keys)
+        let copied = runner.rewinding.recurrent.union(rings.keys)
         let shared = try keepPrefix(of: prompt.dropLast(), new, on: runner)
         let cached = ids.count
         if manifest.plans["prefill"]?.wholePrompt == true, ids.isEmpty,
-            let prefill = try step(holding: prompt.count, on: runner).prefill, prefill.givesLogits,
+            let prefill = try await runner.prefill(of: step(holding: prompt.count, on: runner)), prefill.givesLogits,
             prefill.width == prompt.count
         {
             try run(prefill, prompt[...], on: runner)
@@ -56,23 +70,46 @@ final class Session: @unchecked Sendable {
             snapshots = snapshots.filter { wanted.contains($0.key) }
             for length in wanted where snapshots[length] == nil {
                 try await prefill(prompt[ids.count..<length], on: runner)
-                snapshots[length] = try state.snapshot(of: copied)
+                snapshots[length] = (try state.snapshot(of: copied), written)
             }
         }
-        try await prefill(prompt[ids.count..<prompt.count - 1], on: runner)
-        try decode(prompt[prompt.count - 1], on: runner)
+        try await extend(prompt[ids.count...], on: runner)
         return cached
+    }
+
+    /// Feeds `tokens` the fastest way, for the logits after the last.
+    func extend(_ tokens: ArraySlice<Int>, on runner: isolated Runner) async throws {
+        // The last token needs a decode step. What is left after whole blocks goes with it, if it fits.
+        let left = (tokens.count - 1) % max(runner.manifest.plans["prefill"]?.tokens ?? 1, 1) + 1
+        var rest = tokens.suffix(left <= runner.rewinding.step ? left : 1)
+        try await prefill(tokens.dropLast(rest.count), on: runner)
+        while !rest.isEmpty {
+            let part = try rest.prefix(capacity(on: runner))
+            try decode(part, on: runner)
+            rest = rest.dropFirst(part.count)
+        }
+    }
+
+    private func canTakeBack(_ count: Int, on runner: isolated Runner) -> Bool {
+        count == 0 || runner.rewinding.allows(ids.count - count, after: max(written, ids.count))
+    }
+
+    /// Forgets the last `count` tokens. Their keys stay in the cache, masked, until others replace them.
+    func takeBack(_ count: Int, on runner: isolated Runner) throws {
+        guard canTakeBack(count, on: runner) else {
+            throw CoreMillError.unsupported("This sequence of \(ids.count) tokens cannot take \(count) back.")
+        }
+        written = max(written, ids.count)
+        ids.removeLast(count)
     }
 
     /// Goes back to the longest prefix of `prompt` that can be reused, and returns how many tokens the two shared.
     @discardableResult
     func keepPrefix(of prompt: ArraySlice<Int>, _ new: Conditioning, on runner: isolated Runner) throws -> Int {
-        let (recurrent, rings) = try (runner.manifest.recurrentKeys(), runner.manifest.rings)
-        let needsCopy = !recurrent.isEmpty || rings.values.contains { ids.count > $0 }
         let shared = (0..<min(ids.count, prompt.count)).prefix {
             ids[$0] == prompt[$0] && new.agrees(with: conditioning, at: $0)
         }
-        try rewind(to: shared.count, restoring: needsCopy ? recurrent.union(rings.keys) : [])
+        try rewind(to: shared.count, on: runner)
         conditioning = new
         return shared.count
     }
@@ -80,6 +117,7 @@ final class Session: @unchecked Sendable {
     /// Frees the KV cache and all that goes with it.
     func clear() {
         (state, ids, snapshots, logits, pictures, conditioning) = (HostState(), [], [:], [], [], Conditioning())
+        (written, spareRows) = (0, [])
     }
 
     /// Copies the KV caches and recurrent states that hold `ids`.
@@ -95,6 +133,7 @@ final class Session: @unchecked Sendable {
         try step(holding: saved.count + 1, on: runner).decode.allocate(in: restored)
         guard try restored.fill(from: arrays, length: saved.count, of: runner.manifest) else { return false }
         (state, ids) = (restored, saved)
+        written = saved.count + runner.rewinding.step - 1  // a ring may hold the last step's rejected proposals
         return true
     }
 
@@ -115,36 +154,61 @@ final class Session: @unchecked Sendable {
         var rest = tokens
         while !rest.isEmpty {
             try Task.checkCancellation()
-            let plan = try block(for: rest.count, on: runner) ?? step(holding: ids.count + 1, on: runner).decode
-            try run(plan, rest.prefix(plan.width), on: runner)
-            rest = rest.dropFirst(plan.width)
+            let before = ids.count
+            if let block = try await block(for: rest.count, on: runner) {
+                try run(block, rest.prefix(block.width), on: runner)
+            } else {
+                try decode(rest.prefix(capacity(on: runner)), on: runner)
+            }
+            rest = rest.dropFirst(ids.count - before)
             await Task.yield()
         }
     }
 
-    /// Returns the prefill plan for the next block, if one fits. It writes its padding too, which the cache must hold.
-    private func block(for waiting: Int, on runner: isolated Runner) throws -> Plan? {
+    /// Returns the prefill plan for the next block, if one fits and is loaded.
+    private func block(for waiting: Int, on runner: isolated Runner) async throws -> Plan? {
         let blocks = runner.manifest.plans(of: "prefill")
         guard let (plan, context) = blocks.first(where: { ids.count + min(waiting, $0.plan.tokens) <= $0.context }),
-            ids.count + plan.tokens <= context, plan.wholePrompt != true || ids.isEmpty && waiting >= plan.tokens,
+            try plan.tokens <= runner.manifest.writableSlots(of: plan) - ids.count,
+            plan.wholePrompt != true || ids.isEmpty && waiting >= plan.tokens,
             plan.fullBlocks != true || waiting >= plan.tokens
         else { return nil }
-        return try step(holding: context, on: runner).prefill
+        let step = try step(holding: context, on: runner)
+        return step.isLoadingPrefill && !waitsForPrefill ? nil : try await runner.prefill(of: step)
     }
 
-    func decode(_ id: Int, on runner: isolated Runner) throws {
+    /// Returns the most real tokens for the next decode step. A slot is decoded at one length, whatever is proposed.
+    func capacity(on runner: isolated Runner) throws -> Int {
+        guard let length = runner.ladder.first(where: { $0 > ids.count }) else {
+            throw CoreMillError.contextFull(needed: ids.count + 1, context: context(on: runner))
+        }
+        return min(runner.rewinding.step, length - ids.count)
+    }
+
+    func decode(_ id: Int, on runner: isolated Runner) throws { try decode([id], on: runner) }
+
+    /// Runs one decode step. Of its last `rows` tokens, `logits` is the first's, and those of the rest are returned.
+    @discardableResult
+    func decode(_ tokens: ArraySlice<Int>, rows: Int = 1, on runner: isolated Runner) throws -> [[Float]] {
         try Task.checkCancellation()
-        try run(step(holding: ids.count + 1, on: runner).decode, [id], on: runner)
+        let plan = try step(holding: ids.count + 1, on: runner).decode
+        if 2 * ids.count >= plan.context { runner.prepareLength(after: plan.context) }
+        steps += 1
+        return try run(plan, tokens, rows: rows, on: runner)
     }
 
     /// Runs the decode loop. `next` chooses a token from the logits, and says if it ends the reply.
     ///
-    /// A token is fed only when the one after it is needed.
+    /// A token is fed only when the one after it is needed, and proposed tokens ride in the same step. Every token
+    /// still comes from `next`: a proposal that equals it only saves a step, so it cannot change the reply.
     func generate(
-        maxTokens: Int?, on runner: isolated Runner,
+        maxTokens: Int?, proposer: (any Proposer)? = nil, on runner: isolated Runner,
         next: (inout [Float]) throws -> (id: Int, ending: Generation.StopReason?)
     ) async throws -> Generation.StopReason {
-        var count = 0
+        let proposer = runner.rewinding.whyNoProposals == nil ? proposer : nil
+        // The proposals that are in the cache, and the logits after each.
+        var (count, proposed, ahead) = (0, [Int](), [[Float]]())
+        defer { spareRows += ahead }
         while true {
             let (id, ending) = try next(&logits)
             count += 1
@@ -152,40 +216,49 @@ final class Session: @unchecked Sendable {
             if count == maxTokens { return .maxTokens }
             if ids.count == context(on: runner) { return .context }
             await Task.yield()  // lets another sequence take a step
-            try decode(id, on: runner)
+            try Task.checkCancellation()
+            if proposed.first == id {
+                ids.append(proposed.removeFirst())
+                spareRows.append(logits)
+                logits = ahead.removeFirst()
+                continue
+            }
+            spareRows += ahead
+            ahead = []
+            let most = try capacity(on: runner) - 1
+            proposed = most == 0 ? [] : try await proposer?.propose(after: ids + [id], most: most, on: runner) ?? []
+            ahead = try decode(([id] + proposed)[...], rows: 1 + proposed.count, on: runner)
+            try takeBack(proposed.count, on: runner)  // at once, as the reply may end at any token
         }
     }
 
-    private func run(_ plan: Plan, _ tokens: ArraySlice<Int>, on runner: isolated Runner) throws {
-        if logits.isEmpty { logits = [Float](repeating: 0, count: runner.manifest.vocabulary) }
+    @discardableResult
+    private func run(_ plan: Plan, _ tokens: ArraySlice<Int>, rows count: Int = 1, on runner: isolated Runner) throws
+        -> [[Float]]
+    {
+        if !logits.isEmpty { spareRows.append(logits) }
+        logits = []
+        var rows = (0..<count).map { _ in spareRows.popLast() ?? Array(repeating: 0, count: runner.manifest.vocabulary)
+        }
         do {
             let step = Step(ids: tokens, slot: ids.count, width: plan.width, conditioning: conditioning)
-            _ = try autoreleasing { try plan.run(step, on: state, logits: &logits, listener: listener) }
-            ids += tokens
+            _ = try autoreleasing { try plan.run(step, on: state, logits: &rows, listener: listener) }
         } catch {
-            (state, ids, snapshots) = (HostState(), [], [:])  // a step that failed may be half written
+            (state, ids, snapshots, written) = (HostState(), [], [:], 0)  // a step that failed may be half written
             throw error
         }
+        ids += tokens
+        logits = rows.removeFirst()
+        return rows
     }
 
-    private func rewind(to length: Int, restoring keys: Set<String>) throws {
-        guard length < ids.count else { return }
+    /// Goes back to `length` tokens, or else to the latest snapshot before that.
+    private func rewind(to length: Int, on runner: isolated Runner) throws {
         snapshots = snapshots.filter { $0.key <= length }
+        if canTakeBack(ids.count - length, on: runner) { return try takeBack(ids.count - length, on: runner) }
         let latest = snapshots.keys.max() ?? 0
-        try state.restore(keys, from: snapshots[latest])
-        ids.removeSubrange((keys.isEmpty ? length : latest)...)
-    }
-}
-
-extension Manifest {
-    /// Returns the keys of the recurrent states: the `memory` arrays that a step replaces whole.
-    fileprivate func recurrentKeys() throws -> Set<String> {
-        let outputs = try (plans["decode"]?.calls ?? []).flatMap { try function($0).outputs }
-        return Set(outputs.compactMap { if case .memory(let key) = $0.role { key } else { nil } })
-    }
-
-    /// The size of each sliding-window KV cache, which is a ring buffer.
-    var rings: [String: Int] {
-        (plans["decode"]?.caches ?? [:]).filter { $0.value < plans["decode"]?.context ?? context }
+        try state.restore(runner.rewinding.recurrent.union(runner.manifest.rings.keys), from: snapshots[latest]?.state)
+        ids.removeSubrange(latest...)
+        written = snapshots[latest]?.written ?? 0
     }
 }

@@ -228,11 +228,12 @@ def mixed_update(view: FunctionView) -> Hits:
 
 
 def _ladder_length(function: Function) -> str | None:
-    """Return the context length that ends a function's name, if its states have it. Each length has its own state."""
+    """Return the context length that ends a function's name, if its states hold it. Each length has its own state."""
     length = function.name.rpartition("_")[2]
-    return (
-        length if all([length] == [*map(str, shape_of(state)[-2:-1])] for state in function.states) else None
-    )
+    if not (length.isdecimal() and len(length) < 10):
+        return None
+    slacks = ((0, 0, *shape_of(state))[-2] - int(length) for state in function.states)
+    return length if all(slack == 0 or 16 <= slack < int(length) + 16 for slack in slacks) else None
 
 
 @rule(

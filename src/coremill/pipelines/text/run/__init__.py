@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any, Unpack
 
 from coremill import Chat, Logprob
-from coremill.bundle import DecoderBundle
+from coremill.bundle import Bundle, DecoderBundle
 from coremill.pipelines.text.run.generation import Generation, TextStream
 from coremill.pipelines.text.run.logprobs import MOST_ALTERNATIVES, score_ids
 from coremill.pipelines.text.run.prompts import ImageReader, PromptSource, template_variables
 from coremill.pipelines.text.run.responder import Responder
-from coremill.pipelines.text.run.settings import ReplyOptions, ReplySettings
+from coremill.pipelines.text.run.settings import ReplyOptions, ReplySettings, Speculation
 from coremill.runtime.messages import Tool
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
@@ -76,6 +76,16 @@ class TextModel(DecoderBundle):
             options: Those of `stream`, for every turn.
         """
         return Chat(self._responder, system, when_full, options)
+
+    def set_speculation(self, draft: Bundle | None = None, speculate: bool = True) -> None:
+        """Set `draft` and `speculate` for the replies that do not give their own.
+
+        Raises:
+            OptionError: This bundle can use no draft, or not that one.
+        """
+        speculation = Speculation(speculate is None or speculate, draft)
+        self._responder.draft_model(draft)
+        self._responder.speculation = speculation
 
     def encode(
         self,

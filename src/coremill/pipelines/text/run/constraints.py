@@ -178,3 +178,10 @@ class GrammarConstraint:
                 for branch in self._branches
                 if (branch.fixed.pop(0) == id if branch.fixed else branch.matcher.consume_token(id))
             ]
+
+    def forced(self) -> list[int]:
+        """Return the tokens that come next whatever the model prefers, once one branch is left."""
+        if self._after or len(self._branches) != 1:
+            return []
+        (branch,) = self._branches
+        return [*branch.fixed, *branch.matcher.compute_ff_tokens()]

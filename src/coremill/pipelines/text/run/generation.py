@@ -7,6 +7,7 @@ from typing import Any
 
 from coremill.formats.tensors import Array
 from coremill.pipelines.text.run.logprobs import Logprob, logprob_of
+from coremill.pipelines.text.run.proposals import DraftModel, Proposals
 from coremill.pipelines.text.run.reading import ReplyReader, ToolCall
 from coremill.runtime.detokenizer import Detokenizer
 from coremill.runtime.runner import UNKNOWN_LOGIT
@@ -32,6 +33,7 @@ class Generation:
         reasoning: The model's thinking, if any.
         tool_calls: The calls that it made, in OpenAI's shape.
         logprobs: One entry for each token, if they were asked for.
+        steps: The decode steps that it took: one for each token, less one for each proposal that was right.
     """
 
     text: str
@@ -45,6 +47,7 @@ class Generation:
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] | None = None
+    steps: int = field(default=0, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -88,6 +91,8 @@ class TextStream:
         reader: ReplyReader | None = None,
         logprobs: int | None = None,
         on_end: Callable[[Generation], None] | None = None,
+        speculate: bool = True,
+        draft: DraftModel | None = None,
     ) -> None:
         runner = session.runner
         self._max_tokens = check_int("max_tokens", max_tokens, 1)
@@ -104,13 +109,16 @@ class TextStream:
         self._deltas: list[Delta] = []
         self._result: Generation | None = None
         self._decode_seconds = 0.0
+        self._steps = 0
         started = time.perf_counter()
         self._first_logits = session.start(prompt)
         self._prompt_seconds = time.perf_counter() - started
         self._cached_tokens = session.cached
         shown = [id for mark in self._reader.marks if (id := self._tokenizer.find(mark)) is not None]
         self._detokenizer = Detokenizer(self._tokenizer, prompt.ids.tolist() if continues else (), shown)
-        steps = session.generate(self._first_logits, self._sampler)
+        longest = len(prompt) + (self._max_tokens or session.context)
+        self._proposals = Proposals(self._sampler, self._end_ids, longest, draft)
+        steps = session.generate(self._first_logits, self._sampler, self._proposals if speculate else None)
         self._running: tuple[Session, Iterator[tuple[int, Array]]] | None = (session, steps)
 
     def _add(self, text: str, logprob: Logprob | None, reason: StopReason | None) -> None:
@@ -139,15 +147,18 @@ class TextStream:
             "".join(delta.reasoning for delta in deltas) or None,
             [call for delta in deltas for call in delta.tool_calls],
             None if self._alternatives is None else [delta.logprob for delta in deltas if delta.logprob],
+            self._steps,
         )
         if running:
             running[0].release()
+            self._proposals.release()
         if self._on_end:
             self._on_end(self._result)
 
     def _step(self, session: Session, steps: Iterator[tuple[int, Array]]) -> None:
-        started = time.perf_counter()
+        started, before = time.perf_counter(), session.steps
         token, logits = next(steps)
+        self._steps += session.steps - before if self._tokens else 1  # the first came with the prompt
         if self._tokens:
             self._decode_seconds += time.perf_counter() - started
         self._tokens.append(token)

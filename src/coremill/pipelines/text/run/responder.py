@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from coremill.bundle import Bundle
 from coremill.errors import OptionError
 from coremill.pipelines.text.run.dialects import BARE_CALL, Dialect
 from coremill.pipelines.text.run.generation import Generation, TextStream
 from coremill.pipelines.text.run.prompts import EncodedPrompt, ImageReader, Prompter
+from coremill.pipelines.text.run.proposals import DraftModel
 from coremill.pipelines.text.run.reading import ReplyReader
-from coremill.pipelines.text.run.settings import ReplySettings
+from coremill.pipelines.text.run.settings import ReplySettings, Speculation
 from coremill.runtime.prefix_cache import PrefixCache
 from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Constraint, Sampler
@@ -31,6 +33,15 @@ class Responder:
         self._blank = Session(runner)  # refuses a bundle with no decoder
         self.prompter = Prompter(runner, images)
         self.context = self._blank.context
+        self.speculation = Speculation(True)  # for the replies that do not say
+
+    def draft_model(self, draft: Bundle | None) -> DraftModel | None:
+        """Check that a bundle can propose tokens for this one."""
+        if draft is None:
+            return None
+        if not hasattr(type(draft), "stream"):
+            raise OptionError(f"The `draft` {draft.folder.name} generates no text.", "draft")
+        return DraftModel(draft._runner, draft._cache, self.runner)
 
     @cached_property
     def _grammars(self) -> "Grammars":
@@ -87,6 +98,9 @@ class Responder:
     ) -> TextStream:
         """Prefill the prompt, and return the reply's stream. Bad input is refused before a KV cache is taken."""
         self._require_logits(settings)
+        asked = settings.speculation
+        speculates = bool(asked.draft or (self.speculation if asked.speculate is None else asked).speculate)
+        draft = self.draft_model(asked.draft or self.speculation.draft)
         dialect, rendered = self._dialect(prompt, settings), prompt.rendered or ""
         check_fit(len(prompt.ids), self.context)
         is_thinking = bool(dialect.thinking and dialect.thinking.is_open_after(rendered))
@@ -105,4 +119,6 @@ class Responder:
             reader=ReplyReader(dialect, settings.tools, settings.stop, is_thinking, rendered),
             logprobs=settings.logprobs,
             on_end=on_end,
+            speculate=speculates,
+            draft=draft,
         )

@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from coremill.bundle import Bundle
 from coremill.errors import OptionError
 from coremill.formats.manifest import TextSettings
 from coremill.pipelines.text.run.dialects import Schemas
@@ -39,6 +40,8 @@ class ReplyOptions(TypedDict, total=False):
     tools: Sequence[Tool] | None
     tool_choice: str | Mapping[str, Any] | None
     template_vars: Mapping[str, Any] | None
+    speculate: bool | None
+    draft: Bundle | None
 
 
 def _sampling(options: Mapping[str, Any], text: TextSettings) -> Sampling:
@@ -74,6 +77,24 @@ def _callable_tools(tools: Any, choice: Any) -> tuple[Schemas, bool]:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    """Whether a reply's steps check proposed tokens, and the model that drafts them. None is the bundle's choice."""
+
+    speculate: bool | None = None
+    draft: Bundle | None = None
+
+    def __post_init__(self) -> None:
+        if self.speculate is not None:
+            object.__setattr__(self, "speculate", check_bool("speculate", self.speculate))
+        if not isinstance(self.draft, Bundle | None):
+            raise option_error("draft", "a bundle that `load()` returned", self.draft)
+        if self.draft and self.speculate is False:
+            raise OptionError(
+                "`draft` proposes tokens, which `speculate=False` turns off. Give one.", "draft"
+            )
+
+
+@dataclass(frozen=True)
 class ReplySettings:
     """A reply's options, checked and with defaults filled in."""
 
@@ -86,6 +107,7 @@ class ReplySettings:
     tools: Schemas
     must_call: bool
     variables: Mapping[str, Any]
+    speculation: Speculation
 
     @staticmethod
     def of(options: Mapping[str, Any], text: TextSettings) -> "ReplySettings":
@@ -106,4 +128,5 @@ class ReplySettings:
             tools,
             must_call,
             template_variables(options["tools"] if tools else None, options.get("template_vars")),
+            Speculation(options.get("speculate"), options.get("draft")),
         )

@@ -60,7 +60,7 @@ class OcrPage(Generation):
         """Join the replies for a page's parts, and add what was `found` in them."""
         cut_short = next((reply for reply in replies if reply.stop_reason != "eos"), replies[0])
         values = {each.name: getattr(cut_short, each.name) for each in fields(Generation)}
-        for name in ("prompt_tokens", "prompt_seconds", "decode_seconds"):
+        for name in ("prompt_tokens", "steps", "prompt_seconds", "decode_seconds"):
             values[name] = sum(getattr(reply, name) for reply in replies)
         values |= {"tokens": [id for reply in replies for id in reply.tokens], "logprobs": None}
         return OcrPage(**values | found, image_bbox=(0, 0, *page.picture.size))

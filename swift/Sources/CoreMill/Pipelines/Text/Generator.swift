@@ -94,6 +94,11 @@ struct Generator: Sendable {
         let endIDs = options.endIDs ?? Set(runner.manifest.text.endIDs ?? [])
         let matcher = try matcher(for: prompt, options: options, isThinking: parser.isThinking, endIDs: endIDs)
         var sampler = Sampler(options, prompt: prompt.ids, tokenless: bundle.tokenless, constraint: matcher)
+        let longest = prompt.ids.count + min(options.maxTokens ?? .max, bundle.contextLength)
+        let proposals =
+            options.speculates
+            ? try Proposals(for: bundle, constraint: matcher, endIDs: endIDs, longest: longest, draft: options.draft)
+            : nil
         var (reply, reason, started) = (Generation(), Generation.StopReason.cancelled, ContinuousClock.now)
         func show(_ piece: String) {
             if let think, let thought = parser.takeNewThought() { think(thought) }
@@ -108,7 +113,10 @@ struct Generator: Sendable {
             let conditioning = try prompt.conditioning(for: session, on: runner)
             reply.cachedTokens = try await session.start(prompt.ids, conditioning, on: runner)
             (reply.promptDuration, started) = (.now - started, .now)
-            reason = try await session.generate(maxTokens: options.maxTokens, on: runner) { scores in
+            let before = session.steps - 1  // the first token's step came with the prompt
+            reason = try await session.generate(maxTokens: options.maxTokens, proposer: proposals, on: runner) {
+                scores in
+                reply.steps = session.steps - before
                 try scored?(scores)
                 let unchanged = options.logprobs == nil ? [] : scores
                 let id = try sampler.choose(from: &scores)
@@ -119,6 +127,7 @@ struct Generator: Sendable {
                 return (id, parser.hasStopped ? .stop : nil)
             }
         } catch is CancellationError {}
+        await proposals?.release(on: runner)
 
         show(parser.finish(with: detokenizer?.finish() ?? "", isCut: reason != .endOfSequence))
         (reply.reasoning, reply.toolCalls) = (parser.reasoning, parser.toolCalls)

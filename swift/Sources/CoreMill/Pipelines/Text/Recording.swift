@@ -26,9 +26,12 @@ extension ModelBundle {
         let (session, recorder) = (Session(), try Recorder(folder: folder, for: manifest))
         let prompt = try prepare(recorder, runner)
         (recorder.index.promptIDs, session.listener) = (prompt.ids, recorder.add)
+        session.waitsForPrefill = true
+        var options = GenerationOptions(maxTokens: maxTokens)
+        options.speculates = false
         do {
             let reply = try await generator.reply(
-                to: prompt, options: .init(maxTokens: maxTokens), in: session, on: runner, scored: recorder.add)
+                to: prompt, options: options, in: session, on: runner, scored: recorder.add)
             try Task.checkCancellation()
             recorder.index.tokens = reply.tokens
             try recorder.finish()

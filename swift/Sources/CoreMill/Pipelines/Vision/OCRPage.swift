@@ -127,6 +127,7 @@ extension OCRPage {
                 generation.stopReason = reply.stopReason
             }
             generation.tokens += reply.tokens
+            generation.steps += reply.steps
             generation.promptTokens += reply.promptTokens
             generation.promptDuration += reply.promptDuration
             generation.decodeDuration += reply.decodeDuration
