@@ -7,13 +7,16 @@ import PackageDescription
     // so that the library compiles unchanged and can be tested.
     let packages: [Package.Dependency] = []
     let imports: [Target.Dependency] = ["Compression", "CoreML", "CryptoKit", "Jinja"]
+    let bridgeImports: [Target.Dependency] = ["FoundationModels"]
     let linuxOnly: [Target] = [
         .target(name: "PythonBridge", path: "swift/StandIns/PythonBridge", exclude: ["server.py", "swift_jinja.py"]),
         .target(name: "Compression", dependencies: ["PythonBridge"], path: "swift/StandIns/Compression"),
         .target(name: "CoreML", dependencies: ["PythonBridge"], path: "swift/StandIns/CoreML"),
         .target(name: "CryptoKit", path: "swift/StandIns/CryptoKit"),
+        .target(name: "FoundationModels", path: "swift/StandIns/FoundationModels"),
         .target(name: "Jinja", dependencies: ["PythonBridge"], path: "swift/StandIns/Jinja"),
         .executableTarget(name: "host-benchmark", dependencies: ["CoreMill"], path: "swift/Benchmark"),
+        .executableTarget(name: "schema-benchmark", dependencies: ["CoreMill"], path: "swift/SchemaBenchmark"),
         .executableTarget(name: "tokenizer-benchmark", dependencies: ["CoreMill"], path: "swift/TokenizerBenchmark"),
     ]
 #else
@@ -21,6 +24,7 @@ import PackageDescription
         .package(url: "https://github.com/huggingface/swift-jinja.git", from: "2.4.2")
     ]
     let imports: [Target.Dependency] = [.product(name: "Jinja", package: "swift-jinja")]
+    let bridgeImports: [Target.Dependency] = []
     let linuxOnly: [Target] = []
 #endif
 
@@ -29,12 +33,18 @@ let package = Package(
     platforms: [.iOS(.v18), .macOS(.v15)],
     products: [
         .library(name: "CoreMill", targets: ["CoreMill"]),
+        .library(name: "CoreMillFoundationModels", targets: ["CoreMillFoundationModels"]),
         .executable(name: "coremill-swift", targets: ["coremill-swift"]),
     ],
     dependencies: packages,
     targets: linuxOnly + [
         .target(name: "CoreMill", dependencies: imports, path: "swift/Sources/CoreMill"),
+        .target(
+            name: "CoreMillFoundationModels", dependencies: ["CoreMill"] + bridgeImports,
+            path: "swift/Sources/CoreMillFoundationModels"),
         .executableTarget(name: "coremill-swift", dependencies: ["CoreMill"], path: "swift/Sources/coremill-swift"),
-        .testTarget(name: "CoreMillTests", dependencies: ["CoreMill"], path: "swift/Tests/CoreMillTests"),
+        .testTarget(
+            name: "CoreMillTests", dependencies: ["CoreMill", "CoreMillFoundationModels"],
+            path: "swift/Tests/CoreMillTests"),
     ]
 )

@@ -26,6 +26,10 @@ class State(ABC):
     def write_state(self, name: str, value: Array) -> None:
         """Overwrite the tensor `name` with `value`, which must have its shape."""
 
+    def restore_state(self, name: str, value: Array) -> None:
+        """Put back what `read_state` gave. An engine that holds more precision than the declared type keeps it."""
+        self.write_state(name, value)
+
 
 class Executable(ABC):
     """One function, ready to run."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from coremill.formats.manifest import StateEntry
 from coremill.formats.tensors import Array
-from coremill.runtime.runner import Runner
+from coremill.runtime.runner import HostState, Runner
 from coremill.runtime.session import Session, check_fit
 from coremill.runtime.step import Tokens, common_prefix
 from coremill.utils import progress
@@ -144,6 +144,17 @@ class ReusableSession(Session):
                 progress.report(_READING, goal, goal)
         self._next_position = int(prompt.positions.max()) + 1
         return logits
+
+    def keep_prefix(self, prompt: Tokens) -> None:
+        """Go back to the longest prefix of `prompt` that can be reused, and feed nothing."""
+        self._go_back(self.reusable([*_identities(prompt), None]))
+
+    def resume(self, ids: list[int], state: HostState, prompt: Tokens) -> None:
+        """Become a saved sequence. As far as its ids are those of `prompt`, so are its pictures."""
+        self.ids, self.state = ids, state
+        self._prompt = _identities(prompt)[: common_prefix(ids, prompt.ids.tolist())]
+        # Tokens that were taken back may have used up a ring's slack.
+        self._written = len(ids) + (0 if self._recurrent else self.rewinding.ring_slack)
 
     def release(self) -> None:
         """Give the session back to its prefix cache."""

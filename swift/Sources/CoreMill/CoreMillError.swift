@@ -10,6 +10,8 @@ public enum CoreMillError: Error, Sendable, Equatable {
     case invalidInput(String)
     /// The input needs more tokens than the context holds.
     case contextFull(needed: Int, context: Int)
+    /// A typed reply ended before its value did. `partial` has the JSON so far, with what was open closed.
+    case incomplete(partial: JSONValue?, reason: Generation.StopReason)
     /// The model's chat template is missing, or refused the messages.
     case chatTemplate(String)
     /// Core ML could not compile, load or run a package.
@@ -20,7 +22,7 @@ public enum CoreMillError: Error, Sendable, Equatable {
     case overflow(in: String)
     /// The hub refused, the connection failed, or a file arrived damaged. Trying again resumes.
     case download(String)
-    /// A file could not be written or deleted.
+    /// A file could not be read, written or deleted.
     case storage(String)
 }
 
@@ -32,6 +34,12 @@ extension CoreMillError: LocalizedError {
         case .contextFull(let needed, let context):
             "The prompt has \(needed) tokens, but this bundle's context is \(context). "
                 + "Shorten it, or convert again with a larger context."
+        case .incomplete(_, .toolCalls):
+            "The model called a tool that the chat did not run, and gave no value. "
+                + "Give each tool a body, or raise maxToolRounds."
+        case .incomplete(_, let reason):
+            "The reply ended before its value was whole, with the stop reason \(reason.rawValue). "
+                + "Allow it more tokens, or bound the schema's strings and arrays."
         case .notFinite:
             "The model's logits are not finite, most likely from an fp16 overflow. "
                 + "`coremill verify` names the op; converting with --fit-range usually cures it."

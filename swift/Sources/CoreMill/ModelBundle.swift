@@ -18,6 +18,8 @@ public final class ModelBundle: Sendable {
         public var reusesOutputArrays = true
         /// Whether a prediction that fails, as one may in the background, is tried again on the CPU.
         public var fallsBackToCPU = true
+        /// Whether the bundle frees memory when the system is short of it: see ``ModelBundle/MemoryPressure``.
+        public var respondsToMemoryPressure = true
 
         /// Creates a configuration. The defaults suit an app on an iPhone.
         public init(
@@ -48,14 +50,18 @@ public final class ModelBundle: Sendable {
 
     /// How many tokens a prompt and its reply may have together.
     public let contextLength: Int
+    /// The tokenizer, as for counting tokens and cutting text. A bundle that takes only ids has none.
+    public let tokenizer: (any TextTokenizer)?
     let runner: Runner
-    let tokenizer: (any TextTokenizer)?
     /// The rows of the LM head that have no token. Heads are often padded.
     let tokenless: [Int]
     let folder: BundleFolder
     private let configuration: Configuration
     private let lease: Storage.Lease
-    private let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
+    let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
+    let cacheHolders = Mutex<[WeakCacheHolder]>([])
+    private let watcher = MemoryWatcher()
+    private let hash = Mutex<String?>(nil)
     private let idle = Mutex<Session?>(nil)
     private let index = Mutex<TokenIndex?>(nil)
     private let fingerprint = Mutex<Int?>(nil)
@@ -74,6 +80,7 @@ public final class ModelBundle: Sendable {
         contextLength = runner.ladder.last ?? folder.manifest.context
         let rows = 0..<(runner.ladder.isEmpty ? 0 : folder.manifest.vocabulary)
         tokenless = tokenizer.map { known in rows.filter { known.kind(of: $0) == nil } } ?? []
+        if configuration.respondsToMemoryPressure { watcher.notify(self) }
     }
 
     /// Loads the bundle in a folder. Its packages are compiled on the first load only.
@@ -169,6 +176,20 @@ public final class ModelBundle: Sendable {
             index = made
             return made
         }
+    }
+
+    /// The hash of the packages and tables. Nil if the manifest lists none, and they cannot be read.
+    var contentHash: String? {
+        hash.withLock { hash in
+            hash = try? hash ?? folder.contentHash()
+            return hash
+        }
+    }
+
+    func dropSpareMemory() {
+        idle.withLock { $0 = nil }
+        index.withLock { $0 = nil }
+        routed.withLock { $0?.model }?.dropSpareMemory()
     }
 
     /// Lends `work` the KV cache of the last call, whose prompt the next may start with, or else a new one.

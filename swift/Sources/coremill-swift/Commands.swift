@@ -9,7 +9,7 @@ enum Commands {
 
         Commands:
           generate             Stream a reply to one prompt.
-          chat                 Talk with the model, a line at a time.
+          chat                 Talk with the model, a line at a time. --resume FILE, --save FILE
           embed TEXT...        --file FILE, --prompt, --prompt-name, --dimensions, --[no-]normalize, --truncate
           transcribe SOUND...  --language, --context-text, --[no-]translate, --word-times, --no-timestamps,
                                --no-fallback, --carry-text, --route, --temperature, --max-tokens
@@ -82,12 +82,29 @@ enum Commands {
 
     static func chat(_ arguments: inout Arguments) async throws {
         let system = try arguments.value("--system", as: String.self)
+        let (source, target) = try (
+            arguments.value("--resume", as: String.self), arguments.value("--save", as: String.self)
+        )
+        guard system == nil || source == nil else { throw UsageError("A resumed chat has its own --system message.") }
+        let asJSON = try arguments.has("--json")
+        if let target { _ = try Output(target, inputs: []) }
         let (bundle, options) = try await arguments.bundleWithOptions()
-        let chat = bundle.makeChat(system: system, options: options)
+        var chat = bundle.makeChat(system: system, options: options)
+        if let source { chat = try await bundle.resumeChat(from: URL(fileURLWithPath: source), options: options) }
+        let losses: [Chat.Resumption: String] = [.otherBundle: "was saved with another bundle", .damaged: "is damaged"]
+        if let cause = chat.resumption.flatMap({ losses[$0] }) {
+            Console.note("\(source ?? "") \(cause). Its history is kept, and is read again.")
+        }
+        func save() async throws {
+            if let target { try await chat.save(to: URL(fileURLWithPath: target)) }
+        }
         var droppedBefore = 0
         while let line = readLine() {
             do {
-                let dropped = try await show(chat.stream(line)).droppedMessages
+                let reply = try await asJSON ? chat.send(line) : show(chat.stream(line))
+                if asJSON { Console.say("\(reply.json)\n") }
+                try await save()
+                let dropped = reply.droppedMessages
                 if dropped > droppedBefore {
                     Console.note("The context is full, so the oldest \(dropped) messages have left the prompt.")
                 }
@@ -97,6 +114,7 @@ enum Commands {
                 Console.note(error.localizedDescription)
             }
         }
+        if chat.messages.allSatisfy({ $0.role == .system }) { try await save() }
     }
 
     static func record(_ arguments: inout Arguments) async throws {

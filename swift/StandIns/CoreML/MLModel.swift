@@ -59,17 +59,25 @@ public final class MLState: Sendable {
     }
 }
 
+/// Not in Core ML: the state of the device, for tests.
+public enum StandInDevice {
+    /// While it is set, a prediction fails unless its model was loaded for the CPU alone, as iOS may make it.
+    public static let isInBackground = Atomic(false)
+}
+
 /// Runs on coremill's `portable` engine, whatever the compute units.
 open class MLModel: NSObject {
     private static let packageName = "source.mlpackage"
     private let handle: PythonBridge.Handle
     private let predictions = Atomic(0)
+    private let computeUnits: MLComputeUnits
 
     public init(contentsOf url: URL, configuration: MLModelConfiguration) throws {
         let package = url.appendingPathComponent(Self.packageName)
         guard url.pathExtension == "mlmodelc", FileManager.default.fileExists(atPath: package.path) else {
             throw BridgeError("\(url.path) is not a compiled model.")
         }
+        computeUnits = configuration.computeUnits
         handle = try .init("load_model", ["path": package.path, "function": configuration.functionName ?? NSNull()])
     }
 
@@ -122,6 +130,9 @@ open class MLModel: NSObject {
     private func predict(_ input: any MLFeatureProvider, _ state: MLState?, _ options: MLPredictionOptions) throws
         -> any MLFeatureProvider
     {
+        guard computeUnits == .cpuOnly || !StandInDevice.isInBackground.load(ordering: .relaxed) else {
+            throw BridgeError("The device refuses work from the background.")
+        }
         var (listed, payload) = ([PythonBridge.Fields](), Data())
         for name in input.featureNames {
             guard let array = input.featureValue(for: name)?.multiArrayValue else { continue }

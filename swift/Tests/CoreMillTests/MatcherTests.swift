@@ -68,7 +68,7 @@ private struct TestVocabulary {
 private func accepts(_ schema: JSONSchema, _ text: String) throws -> Bool {
     var grammar = Grammar()
     let start = try grammar.add(schema: schema.json)
-    var recognizer = try #require(Recognizer(grammar, start: start))
+    var recognizer = try Recognizer(grammar, start: start)
     return recognizer.take(Array(text.utf8)) && recognizer.isAccepting
 }
 

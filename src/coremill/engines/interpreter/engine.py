@@ -78,6 +78,10 @@ class ArrayState(State):
         with np.errstate(over="ignore"):
             buffer[...] = np.asarray(value).astype(type.dtype.numpy)
 
+    def restore_state(self, name: str, value: Array) -> None:
+        """Overwrite one array, with no rounding."""
+        self._buffer(name)[...] = value
+
 
 @cache
 def _libraries() -> list[Any]:

@@ -10,6 +10,7 @@ PIPELINE = Pipeline(
         "generate": "continue a text",
         "stream": "continue a text",
         "chat": "continue a text",
+        "resume_chat": "continue a text",
         "encode": "continue a text",
         "decode": "generate tokens",
         "set_speculation": "generate text",

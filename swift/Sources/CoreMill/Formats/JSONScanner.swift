@@ -4,7 +4,10 @@ import Foundation
 struct JSONScanner {
     private var rest: ArraySlice<UInt8>
 
-    init(_ text: String) { rest = Array(text.utf8)[...] }
+    /// Whether the text may end anywhere. What is open then is closed, and an unfinished key or number is left out.
+    private let isPartial: Bool
+
+    init(_ text: String, isPartial: Bool = false) { (rest, self.isPartial) = (Array(text.utf8)[...], isPartial) }
 
     private static func isSpace(_ byte: UInt8) -> Bool { byte == 32 || (9...13).contains(byte) }
 
@@ -22,7 +25,7 @@ struct JSONScanner {
     private mutating func list<Item>(until closing: Unicode.Scalar, _ item: (inout JSONScanner) -> Item?) -> [Item]? {
         var items: [Item] = []
         while !skip(closing) {
-            guard items.isEmpty || skip(","), let next = item(&self) else { return nil }
+            guard items.isEmpty || skip(","), let next = item(&self) else { return isPartial && isAtEnd ? items : nil }
             items.append(next)
         }
         return items
@@ -36,7 +39,9 @@ struct JSONScanner {
             if byte == UInt8(ascii: "\"") { return try? JSONDecoder().decode(String.self, from: Data(json)) }
             if byte == UInt8(ascii: "\\"), let escaped = rest.popFirst() { json.append(escaped) }
         }
-        return nil
+        // The longest escape is a surrogate pair, of 12 bytes.
+        let closed = (0..<12).lazy.map { Data(json.dropLast($0) + [UInt8(ascii: "\"")]) }
+        return isPartial ? closed.compactMap { try? JSONDecoder().decode(String.self, from: $0) }.first : nil
     }
 
     /// Reads one value, or returns nil if none comes next.
@@ -53,7 +58,7 @@ struct JSONScanner {
         let word = rest.prefix { $0 > 32 && !",:[]{}\"".utf8.contains($0) }
         rest = rest[word.endIndex...]
         let text = String(decoding: word, as: UTF8.self)
-        if let number = try? JSONDecoder().decode(Double.self, from: Data(word)) {
+        if !(isPartial && rest.isEmpty), let number = try? JSONDecoder().decode(Double.self, from: Data(word)) {
             return Int(text).map(JSONValue.integer) ?? .number(number)
         }
         return text == "null" ? JSONValue.null : Bool(text).map(JSONValue.bool)

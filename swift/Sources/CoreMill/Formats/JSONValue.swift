@@ -114,4 +114,11 @@ extension JSONValue {
         guard let value = scanner.value(), scanner.isAtEnd else { return nil }
         self = value
     }
+
+    /// Parses the start of some JSON. What is open is closed, and a key or a number that may be unfinished is left out.
+    public init?(partial text: String) {
+        var scanner = JSONScanner(text, isPartial: true)
+        guard let value = scanner.value(), scanner.isAtEnd else { return nil }
+        self = value
+    }
 }

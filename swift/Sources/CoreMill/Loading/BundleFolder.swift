@@ -73,6 +73,23 @@ struct BundleFolder {
         return SHA256.name(for: hashes.joined(separator: "\n"))
     }
 
+    /// Returns a hash of the packages and tables, which is the same for bundles that compute the same KV cache.
+    ///
+    /// docs/bundle-format.md defines it, and Python has it too.
+    func contentHash() throws -> String {
+        var lines: Set<String> = []
+        for path in manifest.packages.map(\.path) + manifest.tables.values.compactMap(\.file) {
+            var hashes = listedFiles(under: path).map { (name: $0.key, hash: $0.value.sha256) }
+            if hashes.isEmpty {
+                let within = url.appendingPathComponent(path).filesWithin.map { path + "/" + $0.path }
+                hashes = try (within.isEmpty ? [path] : within).map { ($0, try hash(of: $0)) }
+            }
+            lines.formUnion(hashes.filter { $0.name != path + "/Manifest.json" }.map { "\($0.name) \($0.hash)\n" })
+        }
+        let sorted = lines.sorted { $0.utf8.lexicographicallyPrecedes($1.utf8) }
+        return SHA256.hexadecimal(of: Data(sorted.joined().utf8))
+    }
+
     /// Checks that a package's program and weights have the hashes that the manifest lists.
     func checkHashes(ofPackage path: String) throws {
         for (name, listed) in listedFiles(under: path + "/Data") where try hash(of: name) != listed.sha256 {

@@ -55,9 +55,13 @@ extension URL {
 extension SHA256 {
     fileprivate var hexadecimal: String { finalize().map { String(format: "%02x", $0) }.joined() }
 
-    static func name(for text: String) -> String {
+    static func hexadecimal(of data: Data) -> String {
         var hash = SHA256()
-        hash.update(data: Data(text.utf8))
-        return String(hash.hexadecimal.prefix(24))
+        for start in stride(from: 0, to: data.count, by: 1 << 20) {
+            hash.update(data: data.dropFirst(start).prefix(1 << 20))
+        }
+        return hash.hexadecimal
     }
+
+    static func name(for text: String) -> String { String(hexadecimal(of: Data(text.utf8)).prefix(24)) }
 }

@@ -47,11 +47,30 @@ public struct HubRepository: Sendable {
     public func download(to storage: URL = .coreMillStorage, progress: @escaping @Sendable (Double) -> Void = { _ in })
         async throws -> URL
     {
+        try checkID()
+        return try await Self.turns.run { try await fetchAll(into: storage, progress: progress) }
+    }
+
+    /// Fetches only the manifest, and describes the bundle from it. Nothing is kept on the device.
+    /// - Throws: ``CoreMillError``, or `CancellationError`.
+    public func info() async throws -> BundleInfo {
+        try checkID()
+        let file = FileManager.default.temporaryDirectory.appendingPathComponent("CoreMill-\(UUID().uuidString).json")
+        defer { try? FileManager.default.removeItem(at: file) }
+        return BundleInfo(try await fetchManifest(to: file))
+    }
+
+    private func checkID() throws {
         let parts = id.components(separatedBy: "/")
         guard parts.count == 2, [id, revision, subfolder ?? "x"].allSatisfy(Manifest.staysInside) else {
             throw CoreMillError.invalidInput("\"\(id)\" at \"\(revision)\" is not a hub id such as owner/name.")
         }
-        return try await Self.turns.run { try await fetchAll(into: storage, progress: progress) }
+    }
+
+    private func fetchManifest(to file: URL) async throws -> Manifest {
+        try await fetch(Manifest.fileName, to: file, limit: 1 << 26) { _ in }
+        let json = try translating(to: CoreMillError.storage, "Cannot read \(file.path)") { try Data(contentsOf: file) }
+        return try Manifest(json: json, origin: id)
     }
 
     /// How often a request is repeated when the hub asks to wait, and the most seconds that are waited each time.
@@ -71,8 +90,7 @@ public struct HubRepository: Sendable {
         try onDisk { try arriving.makeLastingFolder() }
         try Storage(storage).note(self)
         try? system.removeItem(at: newManifest)
-        try await fetch(Manifest.fileName, to: newManifest, limit: 1 << 26) { _ in }
-        let manifest = try Manifest(json: onDisk { try Data(contentsOf: newManifest) }, origin: id)
+        let manifest = try await fetchManifest(to: newManifest)
         guard let files = manifest.files?.sorted(by: { $0.key < $1.key }), !files.isEmpty else {
             throw CoreMillError.unsupported(
                 "The manifest of \(id) lists no files, so they cannot be checked. Convert the model again.")

@@ -81,9 +81,11 @@ struct Storage: Sendable {
     }
 
     /// Lists a bundle's download, its partial files and its compiled models.
-    func files(of name: String) -> [URL] {
+    func files(of name: String) -> [URL] { downloadedFiles(of: name) + compiledModels(of: name) }
+
+    func compiledModels(of name: String) -> [URL] {
         let keys = keys(of: name)
-        return downloadedFiles(of: name) + entries(of: compiled).filter { keys.contains($0.name) }.map(\.url)
+        return entries(of: compiled).filter { keys.contains($0.name) }.map(\.url)
     }
 
     /// Writes a record only if it changes, so a bundle that needs nothing here leaves nothing.

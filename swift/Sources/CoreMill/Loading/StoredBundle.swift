@@ -43,7 +43,17 @@ public struct StoredBundle: Sendable, Identifiable {
     public var files: [URL] { storage.files(of: id) }
 
     /// The size of ``files``, in bytes.
-    public var size: Int { files.flatMap { $0.filesWithin }.reduce(0) { $0 + ($1.url.size ?? 0) } }
+    public var size: Int { Self.size(of: files) }
+
+    /// The part of ``size`` that its compiled models take.
+    public var compiledSize: Int { Self.size(of: storage.compiledModels(of: id)) }
+
+    /// What its manifest says. It is nil while a first download is unfinished, or if the app's folder is gone.
+    public var info: BundleInfo? { try? BundleInfo(contentsOf: folder) }
+
+    private static func size(of folders: [URL]) -> Int {
+        folders.flatMap { $0.filesWithin }.reduce(0) { $0 + ($1.url.size ?? 0) }
+    }
 
     /// Deletes ``files``, but for what another bundle shares. A folder that the app supplied is never deleted.
     ///

@@ -7,6 +7,27 @@ enum Pipelines {
             replyMarks: ReplyFormat(manifest.text).marks, image: vision.map { ($0.imageId, $0.framedPlaceholder) })
     }
 
+    /// Returns what a bundle can be asked for.
+    static func capabilities(of manifest: Manifest) -> Set<BundleInfo.Capability> {
+        switch manifest.pipeline {
+        case "text", VisionRecipe.pipeline:
+            guard !manifest.plans(of: "decode").isEmpty else { return [] }
+            let (format, chats) = (ReplyFormat(manifest.text), manifest.text.chatTemplate != nil)
+            let hasLogits = (try? manifest.requireLogits(for: "A schema")) != nil
+            let found: [BundleInfo.Capability: Bool] = [
+                .generate: true, .chat: chats, .schemas: hasLogits, .tools: chats && format.calls != nil,
+                .thinking: format.thinking != nil, .pictures: manifest.pipeline == VisionRecipe.pipeline,
+            ]
+            return Set(found.filter(\.value).keys)
+        case EmbedRecipe.pipeline: return [.embed]
+        case WhisperRecipe.pipeline, Qwen3ASRRecipe.pipeline: return [.transcribe]
+        case PlapreRecipe.pipeline:
+            return (try? manifest.recipe(PlapreRecipe.self, to: "speak"))?.codec == nil ? [] : [.speak]
+        case D1ARecipe.pipeline: return [.decide]
+        default: return []
+        }
+    }
+
     /// Makes the bundle's speech recogniser.
     static func transcriber(for bundle: ModelBundle, _ options: Transcript.Options) throws -> any Transcriber {
         bundle.manifest.pipeline == WhisperRecipe.pipeline

@@ -9,7 +9,7 @@ struct Rewinding {
     /// The slots of the shortest ring, if there is one.
     private let ringSlots: Int?
     /// How many tokens a ring that has wrapped can take back.
-    private let ringSlack: Int
+    let ringSlack: Int
 
     init(_ manifest: Manifest) {
         let functions = (manifest.plans["decode"]?.calls ?? []).compactMap { try? manifest.function($0) }

@@ -133,7 +133,8 @@ final class Session: @unchecked Sendable {
         try step(holding: saved.count + 1, on: runner).decode.allocate(in: restored)
         guard try restored.fill(from: arrays, length: saved.count, of: runner.manifest) else { return false }
         (state, ids) = (restored, saved)
-        written = saved.count + runner.rewinding.step - 1  // a ring may hold the last step's rejected proposals
+        // Tokens that were taken back may have used up a ring's slack.
+        written = saved.count + (runner.rewinding.recurrent.isEmpty ? runner.rewinding.ringSlack : 0)
         return true
     }
 

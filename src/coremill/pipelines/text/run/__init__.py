@@ -14,6 +14,7 @@ from coremill.pipelines.text.run.settings import ReplyOptions, ReplySettings, Sp
 from coremill.runtime.messages import Tool
 from coremill.runtime.session import Session
 from coremill.runtime.step import Embeds, Tokens
+from coremill.utils.files import PathLike
 from coremill.utils.keywords import check_int
 
 
@@ -76,6 +77,23 @@ class TextModel(DecoderBundle):
             options: Those of `stream`, for every turn.
         """
         return Chat(self._responder, system, when_full, options)
+
+    def resume_chat(
+        self, path: PathLike, *, when_full: str = "drop", **options: Unpack[ReplyOptions]
+    ) -> Chat:
+        """Resume a chat that `Chat.save` or Swift saved. `Chat.resumption` says whether its cache came back.
+
+        Args:
+            path: The saved chat, which is only read.
+            when_full: As for `chat`.
+            options: As for `chat`. Tools and template variables are part of the prompt, so give the same again.
+
+        Raises:
+            CoremillError: The file is missing, is of a newer version, or has no whole copy of its history.
+        """
+        chat = Chat(self._responder, None, when_full, options)
+        chat._resume(path)
+        return chat
 
     def set_speculation(self, draft: Bundle | None = None, speculate: bool = True) -> None:
         """Set `draft` and `speculate` for the replies that do not give their own.

@@ -18,6 +18,12 @@ struct History {
         }
     }
 
+    /// Returns a stand-in for what comes next: the results that the last reply waits for, or else a user's message.
+    func sequel(_ text: String) -> [Message] {
+        let calls = messages.last?.toolCalls ?? []
+        return calls.isEmpty ? [.user(text)] : calls.map { .tool(text, answering: $0) }
+    }
+
     /// Returns the last `count` turns of the history with `new` added, after all earlier system messages.
     func recent(_ count: Int, adding new: [Message]) -> [Message] {
         let added = new.indices.filter { new[$0].role == .user }

@@ -19,8 +19,11 @@ extension ModelBundle {
 
     /// Streams a reply. Replies that run at once take turns, each with a KV cache of its own.
     public func stream(_ prompt: Prompt, options: GenerationOptions = .init()) -> TextStream {
-        TextStream { [self] emit in
-            try await reply(to: generator.encode(prompt, options: options), options: options, emit: emit)
+        TextStream(after: TaskQueue()) { [self] emit in
+            let encoded = try generator.encode(prompt, options: options)
+            return try await withSession {
+                try await generator.reply(to: encoded, options: options, in: $0, on: runner, events: emit)
+            }
         }
     }
 
@@ -42,6 +45,6 @@ extension ModelBundle {
     ///   - options: For every reply. A turn can set some of them anew.
     /// - Returns: The chat, which has run nothing yet.
     public func makeChat(system: String? = nil, history: [Message] = [], options: GenerationOptions = .init()) -> Chat {
-        Chat(self, messages: (system.map { [.system($0)] } ?? []) + history, options: options)
+        Chat(self, history: History((system.map { [.system($0)] } ?? []) + history), options: options)
     }
 }

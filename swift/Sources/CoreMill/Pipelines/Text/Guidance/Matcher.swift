@@ -43,10 +43,7 @@ final class Matcher: Constraint {
                 let spaced = grammar.add(.sequence([grammar.literal(" "), start]))
                 start = grammar.add(.choice([start, spaced]))
             }
-            guard let recognizer = Recognizer(grammar, start: start) else {
-                throw CoreMillError.invalidInput("The schema cannot be enforced: no value meets it.")
-            }
-            branches.append(Branch(opening: opening, recognizer: recognizer))
+            branches.append(Branch(opening: opening, recognizer: try Recognizer(grammar, start: start)))
         }
 
         if let schema { try addBranch(after: nil) { try $0.add(schema: schema.json) } }

@@ -49,10 +49,12 @@ struct Recognizer {
     private var step = 1
     private var now = Place()
 
-    /// Returns nil if `start` matches no text.
-    init?(_ grammar: Grammar, start: Int) {
+    /// Refuses a `start` that matches no text.
+    init(_ grammar: Grammar, start: Int) throws {
         (rules, productive) = (grammar.rules, grammar.productiveRules())
-        guard productive[start] else { return nil }
+        guard productive[start] else {
+            throw CoreMillError.invalidInput("The schema cannot be enforced: no value meets it.")
+        }
         latest = Array(repeating: (0, 0), count: rules.count)
         begin(start, for: Waiter(rule: Self.none, call: Self.none, progress: Self.done))
         _ = settle(from: 0)
