@@ -26,7 +26,10 @@ if (_GPL := Path("/usr/share/common-licenses/GPL-3")).exists():  # as Debian shi
 RECIPES = {
     "": (150, 0.005),
     "--lut 8": (None, None),
+    "--lut 8 --group 32": (None, None),
     "--lut 6": (None, None),
+    "--lut 6 --group 32": (None, None),
+    "--lut 4 --group 32": (None, None),
     "--lut 4 --no-calibrate": (None, None),
     "--lut 4": (100, 0.095),
     "--max-size 92 --context 1024": (92, 0.045),
@@ -117,5 +120,5 @@ def report(bundles: list[Path], conversions: Sequence[Measured]) -> Iterator[Fig
         yield Figure("Its peak", converted.peak_mib, "MiB", at_most=4096)
         yield Figure("Its folder", point.megabytes, "MB", at_most=most_megabytes)
         yield from losses(found, read_manifest(Path(found[0].bundle)).loss, most_kl)
-        points.append(point)
+        points += [point] * ("--group" not in recipe)
     draw([*points, *PEERS], "SmolLM2-135M", "quality.png")

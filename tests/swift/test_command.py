@@ -1,5 +1,6 @@
 """`coremill-swift` beside `coremill`. The library's own tests are in swift/Tests."""
 
+import csv
 import os
 import pty
 import re
@@ -51,12 +52,17 @@ def test_proposals_take_pythons_steps(swift, tmp_path, family, options):
     assert all(reply["tokens"] == plain["tokens"] and reply["steps"] < 70 for reply in others)
 
 
-def test_bench_prints_one_row(swift, tiny_bundle):
-    heading, _, row = swift("bench", tiny_bundle).out.splitlines()
-    assert heading.count("|") == row.count("|") and "stand-in for Core ML" in row
-    report = swift("bench", tiny_bundle, "--json").json
-    figures = ["first_load", "later_load", "prefill_rate", "decode_rate", "tokens_per_step", "peak_memory"]
-    assert report.keys() == {"device", "bundle", *figures} and all(report[name] > 0 for name in figures)
+def test_bench_prints_one_row(swift, tiny_llama, tiny_bundle):
+    (row,) = csv.DictReader(swift("bench", tiny_bundle).out.splitlines())
+    assert list(row) == list(swift("bench", tiny_bundle, "--json").json) and "stand-in" in row["runtime"]
+    assert all(
+        float(row[name]) > 0 for name in ("first_load_s", "later_load_s", "prefill_tok_s", "decode_tok_s")
+    )
+    assert re.fullmatch(r"\d\.\d\d tokens a step on an edit; peak [1-9]\d* MB", row["note"])
+    layers = sum(p.numel() for p in tiny_llama[1].model.layers.parameters() if p.ndim == 2)
+    expected = {"layer_weights_M": layers / 1e6, "bits": 16, "head_bits": 16, "context": 96, "step_tokens": 4}
+    expected["attention_MB"] = 3 * 2 * 4 * 112 * 12 * 2 / 1e6  # 3 layers' keys and values, for 4 query heads
+    assert {name: float(row[name]) for name in expected} == pytest.approx(expected, rel=0.001)
 
 
 @pytest.mark.hub

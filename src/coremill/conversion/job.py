@@ -20,7 +20,7 @@ from coremill.builder.layers.rotary import Rotary
 from coremill.builder.layouts.bundle import BundleBuilder, find_layout
 from coremill.builder.options import SOUND_OPTIONS, ConvertOptions
 from coremill.builder.reading import open_checkpoint, read_network
-from coremill.checks.inspection.ladder import memory_by_context
+from coremill.checks.inspection.ladder import memory_by_context, shortest_step
 from coremill.conversion.calibration.resuming import resumable_spill
 from coremill.conversion.compression_report import NARROW_CURE, final_settings, idle_options, quantise_tables
 from coremill.conversion.provenance import declared_license
@@ -205,7 +205,8 @@ class Job:
         listed = {"plans": bundle.plans, "tables": table_entries(bundle), "packages": tuple(bundle.packages)}
         manifest = replace(self._manifest, context=bundle.context, settings=bundle.settings, options=used)
         manifest = replace(manifest, **listed).with_recipe(bundle.recipe)
-        manifest = replace(manifest, memory=memory_by_context(manifest, bundle.programs))
+        memory, step = memory_by_context(manifest, bundle.programs), shortest_step(manifest, bundle.programs)
+        manifest = replace(manifest, memory=memory, step_size=step)
         others = {name: source.folder for name, source in self._sources.items()}
         return LaidOut(bundle, manifest, compressor, quantised, others, self._layout.is_foreign)
 

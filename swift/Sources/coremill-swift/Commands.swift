@@ -136,10 +136,7 @@ enum Commands {
         let folder = URL(fileURLWithPath: try arguments.word("BUNDLE"))
         try arguments.finish()
         let report = try await SpeedReport.measure(contentsOf: folder, configuration: configuration)
-        let encoder = JSONEncoder()
-        (encoder.keyEncodingStrategy, encoder.outputFormatting) = (.convertToSnakeCase, .sortedKeys)
-        let json = String(decoding: try encoder.encode(report), as: UTF8.self)
-        Console.say(asJSON ? json + "\n" : "\(SpeedReport.heading)\n\(report.row)\n")
+        Console.say(asJSON ? "\(report.json)\n" : report.csv)
     }
 
     static func selfTest(_ arguments: inout Arguments) async throws {

@@ -1,13 +1,13 @@
 """What each length of a context ladder costs, by arithmetic."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from coremill.formats.coreml.blobs import belongs_in_blob
 from coremill.formats.manifest import Call, Manifest, roles
-from coremill.formats.manifest.schema import MemoryEntry
-from coremill.formats.mil import Constant, DataType, Function, Program
+from coremill.formats.manifest.schema import MemoryEntry, StepSize
+from coremill.formats.mil import Constant, DataType, Function, Operation, Program
 from coremill.formats.mil.views import FunctionView, argument, layer_of, layers_in
 
 
@@ -31,27 +31,26 @@ class LadderStep:
         return self.layer_bytes + self.head_bytes + self.attention_bytes
 
 
-def _multiply_adds(function: Function) -> Iterator[int]:
-    for operation in function.operations:
-        if operation.type in ("conv", "linear", "matmul") and (result := operation.outputs[0].type).is_static:
-            if operation.type == "matmul":
-                flags = operation.inputs.get("transpose_x", ())
-                is_transposed = any(flag.array() for flag in flags if isinstance(flag, Constant))
-                yield result.size * operation.inputs["x"][0].type.static_shape[-1 - is_transposed]
-            else:
-                yield result.size * math.prod(operation.inputs["weight"][0].type.static_shape[1:])
+def _multiply_adds(operation: Operation) -> int:
+    if (
+        operation.type not in ("conv", "linear", "matmul")
+        or not (result := operation.outputs[0].type).is_static
+    ):
+        return 0
+    if operation.type != "matmul":
+        return result.size * math.prod(operation.inputs["weight"][0].type.static_shape[1:])
+    flags = operation.inputs.get("transpose_x", ())
+    is_transposed = any(flag.array() for flag in flags if isinstance(flag, Constant))
+    return result.size * operation.inputs["x"][0].type.static_shape[-1 - is_transposed]
 
 
 def _functions(programs: Mapping[str, Program], calls: Iterable[Call]) -> list[Function]:
     return list(filter(None, (programs[call.package].functions.get(call.function) for call in calls)))
 
 
-def _matrix_bytes(
-    manifest: Manifest, programs: Mapping[str, Program], calls: Iterable[Call]
-) -> tuple[int, int]:
-    """Return the stored bytes of the matrices that `calls` multiply by: the layers', and the head's."""
-    sizes = [0, 0]
-    for call in calls:
+def _step_size(manifest: Manifest, programs: Mapping[str, Program], plan: str) -> StepSize:
+    weights, sizes, products = [0, 0], [0, 0], 0  # the layers', and the head's
+    for call in manifest.plans[plan].calls:
         entry = manifest.function(call)
         has_head = any(isinstance(port.role, roles.Logits | roles.ArgmaxIndex) for port in entry.outputs)
         for function in _functions(programs, [call]):
@@ -62,10 +61,18 @@ def _matrix_bytes(
                 parts = {part for step in view.decompression(operation) for part in step.arguments()}
                 parts -= {argument(operation, "bias")}
                 stored = (part for part in parts if isinstance(part, Constant) and belongs_in_blob(part))
-                sizes[has_head and layer_of(operation) is None] += sum(
-                    part.type.byte_count for part in stored
-                )
-    return sizes[0], sizes[1]
+                is_head = has_head and layer_of(operation) is None
+                sizes[is_head] += sum(part.type.byte_count for part in stored)
+                if weight := argument(operation, "weight"):
+                    weights[is_head] += weight.type.size
+                else:
+                    products += _multiply_adds(operation)
+    return StepSize(weights[0], weights[1], sizes[0], sizes[1], 2 * products // manifest.plans[plan].tokens)
+
+
+def shortest_step(manifest: Manifest, programs: Mapping[str, Program]) -> StepSize | None:
+    """Return the manifest's `step_size`. A bundle that decodes nothing has none."""
+    return next((_step_size(manifest, programs, name) for name in manifest.plans_of("decode")), None)
 
 
 def _port_bytes(manifest: Manifest, plan: str, kind: type) -> int:
@@ -95,9 +102,12 @@ def ladder_steps(manifest: Manifest, programs: Mapping[str, Program]) -> list[La
         calls = manifest.plans[name].calls
         states = {state for call in calls for state in manifest.function(call).states}
         size = sum(2 * math.prod(state.shape) for state in states) + _port_bytes(manifest, name, roles.Memory)
-        work = sum(sum(_multiply_adds(function)) for function in _functions(programs, calls))
+        work = sum(
+            _multiply_adds(op) for function in _functions(programs, calls) for op in function.operations
+        )
         memory = _memory(manifest, programs, manifest.context_of(name), size)
-        read = *_matrix_bytes(manifest, programs, calls), size + _port_bytes(manifest, name, roles.Given)
+        step = _step_size(manifest, programs, name)
+        read = step.layer_bytes, step.head_bytes, size + _port_bytes(manifest, name, roles.Given)
         steps.append(LadderStep(memory.context, size, work, memory.least, memory.most, *read))
     return steps
 

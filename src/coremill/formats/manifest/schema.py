@@ -267,6 +267,19 @@ class MemoryEntry(Record, frozen=True):
     most: int
 
 
+class StepSize(Record, frozen=True):
+    """The weights and bytes that a decode step reads at the shortest length, for a host to report beside its speed.
+
+    `attention_bytes` counts keys and values once for each query head, as published measurements of devices do.
+    """
+
+    layer_weights: int
+    head_weights: int
+    layer_bytes: int
+    head_bytes: int
+    attention_bytes: int
+
+
 @dataclass(frozen=True)
 class Loss:
     """How far compression moved a model from its source, on a short sample that was not used to calibrate it.
@@ -312,6 +325,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     files: dict[str, FileEntry] = {}  # all that was written but the manifest, by path
     self_test: SelfTest | None = None
     memory: tuple[MemoryEntry, ...] = ()  # for each length of the context, shortest first
+    step_size: StepSize | None = None
     loss: Loss | None = None  # None if nothing is compressed, or it was not measured
 
     def __post_init__(self) -> None:

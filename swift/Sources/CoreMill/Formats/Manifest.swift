@@ -132,6 +132,7 @@ struct Manifest: Decodable, Sendable {
 
     struct Source: Decodable, Sendable {
         let model: String
+        let architecture: String?
     }
 
     struct File: Decodable, Sendable {
@@ -168,6 +169,8 @@ struct Manifest: Decodable, Sendable {
     let files: [String: File]?
     let selfTest: SelfTest?
     let memory: [MemoryNeed]?
+    /// The weights and bytes that a decode step reads, by name.
+    let stepSize: [String: Double]?
     let loss: CompressionLoss?
     /// The recipe, which its own pipeline decodes. So a bad one fails only the task that needs it.
     private(set) var recipeJSON: Data?
@@ -178,6 +181,7 @@ struct Manifest: Decodable, Sendable {
         case pipeline, routes, layout, source, precision, context, vocabulary, text, plans, tables, packages, files
         case memory, loss
         case selfTest = "self_test"
+        case stepSize = "step_size"
     }
 
     /// Returns the plans for a phase such as "decode", one for each context length, shortest first.

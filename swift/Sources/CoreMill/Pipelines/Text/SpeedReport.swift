@@ -1,11 +1,8 @@
+import CoreML
 import Foundation
 
 /// How fast a text bundle loads and runs on this device, as one row of a table that others can be added to.
-public struct SpeedReport: Sendable, Codable, Equatable {
-    /// The device's model, and its system.
-    public var device: String
-    /// The bundle's folder name, and the compute units.
-    public var bundle: String
+public struct SpeedReport: Sendable, Equatable {
     /// The seconds that compiling and loading take, with nothing kept from before.
     public var firstLoad: Double
     /// The seconds that loading takes after that.
@@ -18,18 +15,34 @@ public struct SpeedReport: Sendable, Codable, Equatable {
     public var tokensPerStep: Double
     /// The most bytes that the process has had resident. The system may hold more for the Neural Engine.
     public var peakMemory: Int
+    /// The columns that describe the device and the bundle.
+    private let described: JSONValue
 
-    /// The heading of a Markdown table of rows.
-    public static let heading = """
-        | Device | Bundle | First load, s | Later load, s | Prefill, tokens/s | Decode, tokens/s | Tokens a step | Peak, MB |
-        |---|---|---|---|---|---|---|---|
-        """
+    /// The row by column, in order. A value that is not known is null.
+    public var json: JSONValue {
+        let note = String(format: "%.2f tokens a step on an edit; peak %d MB", tokensPerStep, peakMemory / 1_000_000)
+        let measured: [(key: String, value: JSONValue)] = [
+            ("decode_tok_s", Self.rounded(decodeRate)), ("prefill_tok_s", Self.rounded(prefillRate)),
+            ("first_load_s", Self.rounded(firstLoad)), ("later_load_s", Self.rounded(laterLoad)), ("in_fit", .null),
+            ("source", "CoreMill's SpeedReport"), ("note", .string(note)),
+        ]
+        return .object((described.members ?? []) + measured)
+    }
 
-    /// The figures as a row of a Markdown table.
-    public var row: String {
-        let figures = [firstLoad, laterLoad, prefillRate, decodeRate, tokensPerStep]
-        let cells = [device, bundle] + figures.map { String(format: $0 < 10 ? "%.2f" : "%.0f", $0) }
-        return "| \(cells.joined(separator: " | ")) | \(peakMemory / 1_000_000) |"
+    /// The names of the columns and the row, as two lines of CSV.
+    public var csv: String {
+        let columns = json.members ?? []
+        let cells = columns.map { column -> String in
+            guard case .string(let text) = column.value else { return column.value == .null ? "" : "\(column.value)" }
+            let needsQuotes = text.contains { $0 == "," || $0 == "\"" || $0.isNewline }
+            return needsQuotes ? "\"\(text.replacingOccurrences(of: "\"", with: "\"\""))\"" : text
+        }
+        return [columns.map(\.key), cells].map { $0.joined(separator: ",") + "\n" }.joined()
+    }
+
+    private static func rounded(_ value: Double?) -> JSONValue {
+        guard let value, value.isFinite else { return .null }
+        return .number(Double(String(format: "%.4g", value)) ?? value)
     }
 
     private static let request = """
@@ -77,35 +90,52 @@ public struct SpeedReport: Sendable, Codable, Equatable {
         #endif
         getrusage(process, &usage)
         return SpeedReport(
-            device: deviceName, bundle: "\(folder.lastPathComponent), \(name(of: configuration))", firstLoad: firstLoad,
-            laterLoad: laterLoad,
+            firstLoad: firstLoad, laterLoad: laterLoad,
             prefillRate: Double(timed.promptTokens - timed.cachedTokens) / (timed.promptDuration / .seconds(1)),
             decodeRate: Double(timed.tokens.count - 1) / (timed.decodeDuration / .seconds(1)),
-            tokensPerStep: Double(edited.tokens.count) / Double(edited.steps), peakMemory: usage.ru_maxrss * unit)
+            tokensPerStep: Double(edited.tokens.count) / Double(edited.steps), peakMemory: usage.ru_maxrss * unit,
+            described: try describe(bundle.manifest, at: room, on: configuration.computeUnits))
     }
 
-    private static func name(of configuration: ModelBundle.Configuration) -> String {
-        switch configuration.computeUnits {
-        case .cpuOnly: "cpu-only"
-        case .cpuAndGPU: "cpu-and-gpu"
-        case .cpuAndNeuralEngine: "cpu-and-ne"
-        default: "all"
+    private static func describe(_ manifest: Manifest, at context: Int, on units: MLComputeUnits) throws -> JSONValue {
+        let (size, decode) = (manifest.stepSize ?? [:], try manifest.plan(named: "decode"))
+        func millions(_ keys: String...) -> JSONValue {
+            rounded(size.isEmpty ? nil : keys.reduce(0) { $0 + size[$1, default: 0] } / 1e6)
         }
+        func bits(_ part: String) -> JSONValue {
+            rounded(size["\(part)_bytes"].map { 8 * $0 / size["\(part)_weights", default: 0] })
+        }
+        let model = manifest.source?.model ?? ""  // an older bundle may name a path, and the row is for sharing
+        let hasState = try decode.calls.contains { try !(manifest.function($0).states ?? []).isEmpty }
+        let names: [MLComputeUnits: String] = [
+            .cpuOnly: "cpu-only", .cpuAndGPU: "cpu-and-gpu", .cpuAndNeuralEngine: "cpu-and-ne",
+        ]
+        #if os(macOS)
+            let (device, chip, runtime) = (system("hw.model"), system("machdep.cpu.brand_string"), "Core ML")
+        #elseif canImport(Darwin)
+            let (device, chip, runtime) = (system("hw.machine"), JSONValue.null, "Core ML")
+        #else
+            let (device, chip, runtime) = (JSONValue.string("Linux"), JSONValue.null, "a stand-in for Core ML")
+        #endif
+        let columns: [(key: String, value: JSONValue)] = [
+            ("device", device), ("chip", chip), ("runtime", .string(runtime)), ("unit", .string(names[units] ?? "all")),
+            ("model", .string(model.hasPrefix("/") ? "a local folder" : model)),
+            ("shape", .string(manifest.source?.architecture ?? "")),
+            ("layer_weights_M", millions("layer_weights")), ("head_weights_M", millions("head_weights")),
+            ("bits", bits("layer")), ("head_bits", bits("head")), ("context", .integer(context)),
+            ("step_tokens", .integer(decode.tokens)), ("calls", .integer(decode.calls.count)),
+            ("cache", .string(hasState ? "state" : "io")), ("weight_MB", millions("layer_bytes", "head_bytes")),
+            ("attention_MB", millions("attention_bytes")),
+            ("cache_MB", rounded(manifest.memory?.first.map { Double($0.cache) / 1e6 })),
+        ]
+        return .object(columns)
     }
 
-    private static var deviceName: String {
-        #if canImport(Darwin)
-            #if os(macOS)
-                let key = "hw.model"
-            #else
-                let key = "hw.machine"
-            #endif
-            var (bytes, size) = ([UInt8](repeating: 0, count: 64), 64)
-            sysctlbyname(key, &bytes, &size, nil, 0)
-            let model = String(decoding: bytes.prefix { $0 != 0 }, as: UTF8.self)
-            return "\(model), \(ProcessInfo.processInfo.operatingSystemVersionString)"
-        #else
-            "Linux, the interpreter behind a stand-in for Core ML"
-        #endif
-    }
+    #if canImport(Darwin)
+        private static func system(_ key: String) -> JSONValue {
+            var (bytes, size) = ([UInt8](repeating: 0, count: 128), 128)
+            guard sysctlbyname(key, &bytes, &size, nil, 0) == 0 else { return .null }
+            return .string(String(decoding: bytes.prefix { $0 != 0 }, as: UTF8.self))
+        }
+    #endif
 }
