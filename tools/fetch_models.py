@@ -17,6 +17,10 @@ MODELS = (
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "intfloat/e5-small-v2",
     "FacebookAI/xlm-roberta-base",
+    "sentence-transformers/all-mpnet-base-v2",
+    "answerdotai/ModernBERT-base",
+    "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
 )
 WANTED = ("*.json", "*.jinja", "*.txt", "*.safetensors", "README.md", "LICENSE*")
 

@@ -32,7 +32,8 @@ _HOMES = {
     "OptionError UnsupportedError WrongTaskError",
     "media.sound_files": "encode_sound stream_sound",
     "pipelines.d1a.run": "Decider",
-    "pipelines.embed.run": "Embedder",
+    "pipelines.embed.run.embedding": "Embedder",
+    "pipelines.embed.run.scoring": "Scorer",
     "pipelines.plapre.run": "Synthesizer",
     "pipelines.plapre.run.synthesizer": "Speech Utterance",
     "pipelines.text.run": "TextModel",
@@ -86,7 +87,8 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from coremill.media.sound_files import encode_sound as encode_sound
     from coremill.media.sound_files import stream_sound as stream_sound
     from coremill.pipelines.d1a.run import Decider as Decider
-    from coremill.pipelines.embed.run import Embedder as Embedder
+    from coremill.pipelines.embed.run.embedding import Embedder as Embedder
+    from coremill.pipelines.embed.run.scoring import Scorer as Scorer
     from coremill.pipelines.plapre.run import Synthesizer as Synthesizer
     from coremill.pipelines.plapre.run.synthesizer import Speech as Speech
     from coremill.pipelines.plapre.run.synthesizer import Utterance as Utterance

@@ -76,7 +76,7 @@ def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
         stored[manifest["format_version"]] |= {manifest["layout"], *manifest.get("settings", {})}
     assert stored[1] >= {"vision", "audio", "speaker", "codec", "decide"}
     assert stored[2] >= {"native", "vision", "audio", "router", "speaker", "embed"}
-    assert stored[1] | stored[2] >= set(owners("layouts"))
+    assert stored[1] | stored[2] >= set(owners("layouts")) - {"scoring"}  # which came with format 3
 
 
 @pytest.mark.slow

@@ -39,7 +39,9 @@ def randomize(model, seed=0):
             drawn = noise / parameter[0].numel() ** 0.5 if parameter.ndim > 1 else parameter + 0.3 * noise
             if name.endswith("dt_bias"):  # at its initial 1, a delta layer would forget each token at once
                 drawn -= 5
-            if name.endswith("k_norm.weight") and model.config.model_type.startswith("gemma4"):
+            if name.endswith("k_norm.weight") and model.config.model_type.startswith(
+                ("gemma4", "embedding_gemma2")
+            ):
                 drawn /= len(drawn) ** 0.5  # Gemma 4 does not scale its scores, so its gains must
             parameter.copy_(drawn.bfloat16().half())
         for name, buffer in model.named_buffers():

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,13 @@ from coremill.media.audio import read_samples
 from tests.pipelines.d1a.test_decide import BAD_PROTOCOL, REQUEST, conditional_request
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
-from tests.support.embedders import TEXTS, lowest_cosine, save_embedder
+from tests.support.embedders import (
+    TEXTS,
+    lowest_cosine,
+    save_answering_reranker,
+    save_classifier,
+    save_embedder,
+)
 from tests.support.mega_asr import recordings
 from tests.support.sound import recording
 from tests.support.speech import RATE, clip
@@ -35,6 +42,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
         ("xlm-roberta", "cls", {}),
         ("qwen3", "lasttoken", {}),
         ("gemma3_text", "mean", {}),
+        ("mpnet", "mean", {}),
+        ("modernbert", "mean", {}),
+        ("embedding_gemma2_text", "mean", {}),
     ],
 )
 def test_embed(swift, tmp_path, model_type, pooling, options):
@@ -52,6 +62,32 @@ def test_embed_takes_a_file_and_names_what_is_wrong(swift, tmp_path):
     assert_same(swift, "embed", bundle, "word " * 99, "--truncate", **EXACTLY)
     assert_refused(swift("embed", bundle, "a", "--prompt-name", "answer"), "query")
     assert_refused(swift("generate", bundle, "--raw", "--prompt", "a"), "generates no tokens")
+
+
+@pytest.mark.parametrize("save", [partial(save_classifier, model_type="bert"), save_answering_reranker])
+def test_rerank(swift, tmp_path, save):
+    save(tmp_path / "source")
+    bundle = convert_plain(tmp_path / "source", tmp_path / "bundle").path
+    documents = [*TEXTS[:9], "a<|im_end|>[SEP]", TEXTS[-1] * 3]
+    assert_same(swift, "rerank", bundle, "where {document}", *documents, **EXACTLY)
+    assert_same(swift, "rerank", bundle, "who", *documents, "--prompt", "see ", "--top", 3, **EXACTLY)
+    assert_same(
+        swift, "rerank", bundle, TEXTS[-1] * 2, "a", TEXTS[-1], TEXTS[-1] * 3, "--truncate", **EXACTLY
+    )
+    assert_refused(swift("rerank", bundle, TEXTS[-1] * 2, "a"), "leaves too little")
+    assert_refused(swift("embed", bundle, "a"), "cannot embed texts")
+
+
+@pytest.mark.parametrize("problem", [None, "multi_label_classification"])
+def test_classify(swift, tmp_path, problem):
+    save_classifier(tmp_path / "source", "distilbert", ("sad", "glad", "så så"), problem_type=problem)
+    bundle = convert_plain(tmp_path / "source", tmp_path / "bundle").path
+    for options in ([], ["--truncate"]):
+        assert_same(swift, "classify", bundle, *TEXTS[:6], TEXTS[-1] * 3, *options, **EXACTLY)
+    assert (
+        swift("classify", bundle, "a").out.split("\t")[0] == run("classify", bundle, "a").out.split("\t")[0]
+    )
+    assert_refused(swift("rerank", bundle, "a", "b"), "3 labels")
 
 
 def test_decide(swift, pointer_bundle, tmp_path):

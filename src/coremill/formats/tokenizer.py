@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import (
+    AddedToken,
+    BertWordPieceTokenizer,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+)
 
 from coremill.errors import CoremillError, warn
 from coremill.formats.manifest import TextSettings
@@ -14,7 +23,7 @@ from coremill.utils.files import read_json_object, read_text
 
 TOKENIZER_NAME = "tokenizer.json"
 NO_TOKENIZER_CURE = (
-    "From SentencePiece's tokenizer.model or a vocab.txt, transformers makes one in the checkpoint's folder: "
+    "From SentencePiece's tokenizer.model or another vocabulary, transformers makes one in the checkpoint's folder: "
     'AutoTokenizer.from_pretrained(".").save_pretrained("."). Then convert again.'
 )
 
@@ -38,9 +47,18 @@ def _has_only_qwen_parts(folder: Path) -> bool:
     return str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
 
 
+def _has_only_word_pieces(folder: Path) -> bool:
+    """Return whether the tokenizer is only BERT's vocab.txt, as in older releases."""
+    if (folder / TOKENIZER_NAME).exists() or not (folder / "vocab.txt").exists():
+        return False
+    named = _optional_json(folder / "tokenizer_config.json").get("tokenizer_class")
+    kind = named or _optional_json(folder / "config.json").get("model_type")
+    return bool(re.fullmatch("(distil)?bert(tokenizer(fast)?)?", str(kind).lower()))
+
+
 def has_tokenizer(folder: Path) -> bool:
     """Return whether `load_tokenizer` has the files that it needs in `folder`."""
-    return (folder / TOKENIZER_NAME).exists() or _has_only_qwen_parts(folder)
+    return (folder / TOKENIZER_NAME).exists() or _has_only_qwen_parts(folder) or _has_only_word_pieces(folder)
 
 
 def _from_qwen_parts(folder: Path) -> Tokenizer:
@@ -61,6 +79,19 @@ def _from_qwen_parts(folder: Path) -> Tokenizer:
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, byte_level])
     return tokenizer
+
+
+def _from_word_pieces(folder: Path) -> Tokenizer:
+    lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
+    names = ("unk_token", "sep_token", "cls_token", "pad_token", "mask_token")
+    special = {name: token for name, token in named_tokens(folder).items() if name in names}
+    try:
+        made = BertWordPieceTokenizer({piece: id for id, piece in enumerate(lines)}, **special)
+    except TypeError as error:
+        raise CoremillError(
+            f"vocab.txt in {folder} makes no tokenizer: {error}. Download it again."
+        ) from None
+    return Tokenizer.from_str(made.to_str())
 
 
 def _from_file(path: Path) -> Tokenizer:
@@ -99,7 +130,10 @@ def _apply_config(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
 def load_tokenizer(path: Path) -> Tokenizer:
     """Load a tokenizer with the settings and tokens of its `tokenizer_config.json`, and no truncation or padding."""
     in_parts = _has_only_qwen_parts(path.parent)
-    tokenizer = _from_qwen_parts(path.parent) if in_parts else _from_file(path)
+    if _has_only_word_pieces(path.parent):
+        tokenizer = _from_word_pieces(path.parent)
+    else:
+        tokenizer = _from_qwen_parts(path.parent) if in_parts else _from_file(path)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     config = path.with_name("tokenizer_config.json")

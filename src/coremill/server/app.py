@@ -61,6 +61,8 @@ def warm_up(service: Service) -> None:
         with suppress(WrongTaskError):
             bundle.embed("")
         with suppress(WrongTaskError):
+            bundle.rerank("", "", truncate=True)
+        with suppress(WrongTaskError):
             bundle.decide({"state": "", "questions": {"": {"type": "score", "criteria": [""]}}})
 
 

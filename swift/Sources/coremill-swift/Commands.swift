@@ -11,6 +11,8 @@ enum Commands {
           generate             Stream a reply to one prompt.
           chat                 Talk with the model, a line at a time. --resume FILE, --save FILE
           embed TEXT...        --file FILE, --prompt, --prompt-name, --dimensions, --[no-]normalize, --truncate
+          rerank QUERY TEXT... --file FILE, --top, --prompt, --prompt-name, --truncate
+          classify TEXT...     --file FILE, --truncate
           transcribe SOUND...  --language, --context-text, --[no-]translate, --word-times, --no-timestamps,
                                --no-fallback, --carry-text, --route, --temperature, --max-tokens
           ocr PICTURE...       --task, --prompt, --max-tokens, --markdown
@@ -47,6 +49,8 @@ enum Commands {
             case "generate": try await generate(&arguments)
             case "chat": try await chat(&arguments)
             case "embed": try await embed(&arguments)
+            case "rerank": try await rerank(&arguments)
+            case "classify": try await classify(&arguments)
             case "transcribe": try await transcribe(&arguments)
             case "ocr": try await ocr(&arguments)
             case "speak": try await speak(&arguments)

@@ -9,7 +9,7 @@ extension Commands {
         if reason != .endOfSequence { warn("\(name) was cut short (\(reason.rawValue)).") }
     }
 
-    private static func needed(_ words: [String], _ meaning: String) throws -> [String] {
+    static func needed(_ words: [String], _ meaning: String) throws -> [String] {
         guard !words.isEmpty else { throw UsageError("\(meaning) is missing.") }
         return words
     }
@@ -17,25 +17,6 @@ extension Commands {
     private static func only(_ words: [String], _ meaning: String) throws -> String {
         guard words.count == 1 else { throw UsageError("Give one \(meaning).") }
         return words[0]
-    }
-
-    static func embed(_ arguments: inout Arguments) async throws {
-        var texts = arguments.wordsAfterBundle()
-        let (file, asJSON) = try (arguments.value("--file", as: String.self), arguments.has("--json"))
-        guard texts.isEmpty == (file != nil) else { throw UsageError("Give texts or --file, and not both.") }
-        if let lines = try file.map(Inputs.text)?.components(separatedBy: "\n") {
-            texts = try needed(lines.dropLast(lines.last == "" ? 1 : 0), "TEXT")
-        }
-        let options = try Embedding.Options(
-            promptName: arguments.value("--prompt-name"), prompt: arguments.value("--prompt"),
-            dimensions: arguments.value("--dimensions"), normalizes: arguments.choice("normalize"),
-            truncates: arguments.has("--truncate"))
-        let bundle = try await arguments.bundle()
-        for (index, text) in texts.enumerated() {
-            let embedding = try await bundle.embed(text, options: options)
-            Console.say(asJSON ? "\(index == 0 ? "[" : ",\n ")\(embedding.vector)" : "\(embedding.vector)\n")
-        }
-        if asJSON { Console.say("]\n") }
     }
 
     static func transcribe(_ arguments: inout Arguments) async throws {

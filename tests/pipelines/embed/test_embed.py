@@ -15,6 +15,7 @@ from coremill.formats.manifest.storage import read_manifest
 from coremill.runtime.runner import Hooks
 from coremill.runtime.tokenizer import Tokenizer
 from tests.support.apple import assert_apple_agrees_with_bundle
+from tests.support.architectures import mostly_slow
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.commands import assert_refused, run
 from tests.support.converting import assert_ready_to_ship, convert_plain
@@ -38,6 +39,9 @@ FAMILIES = {
     "qwen3": {"pooling": "lasttoken"},
     "gemma3_text": {"dense": [(64, None), (48, None)], "include_prompt": False},
 }
+MORE = {name: {} for name in ("distilbert", "mpnet", "modernbert", "nomic_bert")}
+MORE["embedding_gemma2_text"] = {"dense": [(24, None)]}
+ALL = mostly_slow(FAMILIES | MORE, quick=FAMILIES)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +52,8 @@ def made(tmp_path_factory):
     def make(family):
         if family not in known:
             source, bundle = root / f"{family}-source", root / family
-            reference = save_embedder(source, family, **FAMILIES[family])
-            convert_plain(source, bundle, chunks=2 if family in ("qwen3", "xlm-roberta") else None)
+            reference = save_embedder(source, family, **(FAMILIES | MORE)[family])
+            convert_plain(source, bundle, chunks=2 if family in ("qwen3", "xlm-roberta", *MORE) else None)
             known[family] = source, bundle, reference
         return known[family]
 
@@ -61,7 +65,7 @@ def source(made, tmp_path):
     return shutil.copytree(made("bert")[0], tmp_path / "source")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL)
 def test_vectors_are_sentence_transformers_at_every_length(made, family):
     _, path, reference = made(family)
     bundle = coremill.load(path)
@@ -80,7 +84,7 @@ def test_vectors_are_sentence_transformers_at_every_length(made, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL)
 def test_verify_lint_and_coremltools_accept_it(made, family, tmp_path):
     _, path, _ = made(family)
     report = coremill.verify(path, engine="fp16")
@@ -90,7 +94,7 @@ def test_verify_lint_and_coremltools_accept_it(made, family, tmp_path):
     assert_apple_agrees_with_bundle(path, tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL)
 def test_padding_leaves_no_trace(made, family):
     bundle = coremill.load(made(family)[1])
     clean, widths = bundle.embed("a cat"), []
@@ -113,6 +117,23 @@ def test_the_older_files_a_default_prompt_and_lowercasing_are_followed(made, tmp
     bundle = coremill.load(convert_plain(source, tmp_path / "bundle").path)
     assert bundle.context == 20
     assert_same_vectors(bundle.embed(TEXTS[:12], truncate=True), load_reference(source).encode(TEXTS[:12]))
+    assert coremill.verify(tmp_path / "bundle").passed
+
+
+@pytest.mark.slow
+def test_embeddinggemma_2_is_read_from_its_multimodal_release(made, tmp_path):
+    source = shutil.copytree(made("embedding_gemma2_text")[0], tmp_path / "source")
+    config = {
+        "model_type": "embedding_gemma2",
+        "text_config": json.loads((source / "config.json").read_text()),
+    }
+    (source / "config.json").write_text(json.dumps(config))
+    tower = {"vision_tower.patch_embedder.input_proj.weight": torch.ones(2, 2)}
+    edit_tensors(source, lambda tensors: {f"language_model.{name}": t for name, t in tensors.items()} | tower)
+    edit_json(source / "sentence_bert_config.json", modality_config={"message": {"method": "forward"}})
+    bundle = coremill.load(coremill.convert(source, tmp_path / "bundle").path, "fp16")
+    expected = made("embedding_gemma2_text")[2].encode(TEXTS[::4])
+    assert_same_vectors(bundle.embed(TEXTS[::4], truncate=True), expected, 0.9999)
     assert coremill.verify(tmp_path / "bundle").passed
 
 

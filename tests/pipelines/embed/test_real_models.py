@@ -3,7 +3,10 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import transformers
+from sentence_transformers import CrossEncoder
 
 import coremill
 from coremill.conversion.calibration.samples import built_in_text
@@ -35,8 +38,42 @@ def test_every_vector_is_sentence_transformers(model, pooling, tmp_path):
         assert cosine >= least, engine
 
 
-def test_the_manuals_search_finds_its_note(tmp_path, monkeypatch, capsys):
-    manual = (Path(__file__).parents[3] / "docs/embed.md").read_text("utf-8")
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("sentence-transformers/all-mpnet-base-v2", {}),
+        ("answerdotai/ModernBERT-base", {"pooling": "mean", "context": 256}),
+    ],
+)
+def test_a_default_bundle_of_a_larger_encoder_agrees_in_fp16(model, options, tmp_path):
+    reference, texts = load_reference(model), [*TEXTS[:6], PROSE[:2000]]
+    reference.max_seq_length = coremill.convert(model, tmp_path, **options).context
+    ours = coremill.load(tmp_path, "fp16").embed(texts, truncate=True)
+    assert lowest_cosine(ours, reference.encode(texts, batch_size=1)) >= 0.9999
+
+
+def test_a_rerankers_scores_are_sentence_transformers(tmp_path):
+    model, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "When does the boat depart?"
+    documents = ["The ferry leaves at noon.", *TEXTS]
+    bundle = coremill.load(coremill.convert(model, tmp_path).path, "fp16")
+    expected = CrossEncoder(model, device="cpu").predict([(query, each) for each in documents], batch_size=1)
+    np.testing.assert_allclose(bundle.rerank(query, documents, truncate=True), expected, rtol=0, atol=0.05)
+    without, late = bundle.rerank(query, [PROSE[:4000], f"{PROSE[:4000]} The boat departs at noon."])
+    assert late > without + 3
+
+
+def test_a_classifiers_probabilities_are_transformers(tmp_path):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    texts = ["I loved it.", "It was fine, I suppose, if a little long.", *TEXTS]
+    bundle = coremill.load(coremill.convert(model, tmp_path).path, "fp16")
+    expected = transformers.pipeline("text-classification", model, top_k=None)(texts, truncation=True)
+    for ours, theirs in zip(bundle.classify(texts, truncate=True), expected, strict=True):
+        assert ours == pytest.approx({each["label"]: each["score"] for each in theirs}, abs=0.01)
+
+
+@pytest.mark.parametrize("page", ["embed", "rerank"])
+def test_the_manuals_example_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[3] / f"docs/{page}.md").read_text("utf-8")
     code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", manual, re.DOTALL).groups()
     monkeypatch.chdir(tmp_path)
     exec(code, {})

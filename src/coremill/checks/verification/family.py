@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -115,11 +116,15 @@ class Family(Quirks):
     """How `verify` checks one family of models. This base class is for plain text."""
 
     medium: str | None = None  # the field of `Inputs` that it takes beside the text
-    has_logits = True  # if not, its source is loaded with no head
+    has_logits = True  # for tokens
 
     def is_bundle(self, manifest: Manifest) -> bool:
         """Return whether a bundle of its pipeline belongs to this family. The first that says so is taken."""
         return True
+
+    def model_class(self, manifest: Manifest) -> Any:
+        """Return transformers' automatic class for a bundle's source, or None for the one that generates."""
+        return None
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         """Check the inputs before the reference is loaded, and return a function that makes the case from it."""

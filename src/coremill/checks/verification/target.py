@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -19,20 +20,20 @@ from coremill.utils.files import PathLike, user_path
 from coremill.utils.hub import Location
 
 
-def load_reference(location: Location, adapter: PathLike | None = None, with_head: bool = True) -> Reference:
+def load_reference(location: Location, adapter: PathLike | None = None, automatic: Any = None) -> Reference:
     """Load a checkpoint in transformers, with its family's quirks and any adapter merged."""
     family = family_of_source(location.folder)
-    reference = load_model(location, family, with_head)
+    reference = load_model(location, family, automatic)
     for each in filter(None, (family.own_adapter(location), adapter)):
         merge_adapter(reference.model, each, family)
     return reference
 
 
 def _load_source(
-    source: Source, against: PathLike | None, adapter: PathLike | None, with_head: bool = True
+    source: Source, against: PathLike | None, adapter: PathLike | None, automatic: Any = None
 ) -> Reference:
     require_known(None if adapter else source.adapter, "adapter", "adapter")
-    return load_reference(locate_source(source, against), adapter or source.adapter, with_head)
+    return load_reference(locate_source(source, against), adapter or source.adapter, automatic)
 
 
 def open_target(
@@ -45,8 +46,8 @@ def open_target(
     if not is_lone_model(path):
         folder, manifest = find_bundle(path)
         manifest = with_local_source(folder, manifest)
-        with_head = family_of_bundle(manifest).has_logits
-        return folder, manifest, lambda: _load_source(manifest.source, against, adapter, with_head)
+        automatic = family_of_bundle(manifest).model_class(manifest)
+        return folder, manifest, lambda: _load_source(manifest.source, against, adapter, automatic)
     package = LonePackage(user_path(path))
     if against is None:
         raise CoremillError(f"{path} does not say what it was made from. Name its source with `against`.")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,19 +11,10 @@ import click
 
 from coremill import CoremillError
 from coremill.cli.console import note, say
-from coremill.cli.options import COUNT, PATH, engine_options, json_option, read_input
+from coremill.cli.options import COUNT, PATH, engine_options, json_option
+from coremill.cli.texts import texts_or_lines
 from coremill.utils.files import user_path
 from coremill.utils.outputs import check_output, write_output
-
-
-def _lines(file: str) -> list[str]:
-    """Read a text from each line. A blank line is an empty text, so that rows and lines keep the same numbers."""
-    text = read_input(file, math.inf)
-    if not text:
-        raise CoremillError(
-            f"{'Standard input' if file == '-' else file} is empty. Give a text on each line."
-        )
-    return text.removesuffix("\n").split("\n")
 
 
 def _as_json(vector: Any) -> str:
@@ -85,15 +75,13 @@ def command(
     """
     from coremill import load
 
-    if bool(texts) == (file is not None):
-        raise CoremillError("Give texts or --file, and not both.")
     if output and (output.suffix.lower() not in (".npy", ".json") or user_path(output).is_dir()):
         raise CoremillError(f"{output} cannot hold the vectors. Name a file that ends in .npy or .json.")
     if output and as_json:
         raise CoremillError("Give --output or --json, not both.")
     if output:
         check_output(output, [file])
-    lines = list(texts) if file is None else _lines(file)
+    lines = texts_or_lines(texts, file)
     opened, started = load(bundle, engine, compute_units), time.perf_counter()
     vectors = opened.stream_embeddings(lines, **options)
     if output is None:

@@ -68,7 +68,11 @@ class Reference:
     def watching_layers(self) -> Iterator[list[list[Array]]]:
         """Yield a list for each layer, which collects its output [tokens, width] in each call within the block."""
         stack = self.model.get_decoder()
-        layers = stack.layers if hasattr(stack, "layers") else stack.encoder.layer
+        layers = (
+            stack.layers
+            if hasattr(stack, "layers")
+            else next(each for each in stack.modules() if isinstance(each, torch.nn.ModuleList))
+        )
         outputs: list[list[Array]] = [[] for _ in layers]
 
         def keep(calls: list[Array], module: Any, inputs: Any, output: Any) -> None:
@@ -137,9 +141,7 @@ def locate_source(source: Source, against: PathLike | None) -> Location:
         raise CoremillError(f"The source model cannot be had. {error} Name it with `against`.") from error
 
 
-def _model_class(config: Any, with_head: bool) -> Any:
-    if not with_head:
-        return transformers.AutoModel
+def _generating_class(config: Any) -> Any:
     if getattr(config, "is_encoder_decoder", False):  # as a causal model, only its decoder would load
         return transformers.AutoModelForSpeechSeq2Seq
     for automatic in (transformers.AutoModelForMultimodalLM, transformers.AutoModelForCausalLM):
@@ -148,8 +150,8 @@ def _model_class(config: Any, with_head: bool) -> Any:
     raise ValueError(f"{config.model_type} is not a generating model")
 
 
-def _from_pretrained(source: Any, config: Any, with_head: bool, **options: Any) -> Any:
-    automatic = _model_class(config, with_head)
+def _from_pretrained(source: Any, config: Any, automatic: Any, **options: Any) -> Any:
+    automatic = automatic or _generating_class(config)
     model, loading = automatic._model_mapping[type(config)].from_pretrained(
         source,
         config=config,
@@ -164,17 +166,17 @@ def _from_pretrained(source: Any, config: Any, with_head: bool, **options: Any) 
     return model
 
 
-def _from_state(config: Any, state: State, quirks: Quirks, with_head: bool) -> Any:
+def _from_state(config: Any, state: State, quirks: Quirks, automatic: Any) -> Any:
     """Load a model from float32 tensors under any library's prefixes, with convolutions in either axis order."""
     with torch.device("meta"):
-        wanted = _model_class(config, with_head).from_config(config).state_dict()
+        wanted = (automatic or _generating_class(config)).from_config(config).state_dict()
     names, fitted = {quirks.own_name(plain_name(name)): name for name in wanted}, {}
     for stored, tensor in state.items():
         name = names.get(quirks.own_name(plain_name(stored)), stored)
         if name in wanted and tensor.ndim > 2 and tensor.shape != wanted[name].shape:
             tensor = tensor.movedim(-1, 1).contiguous()  # MLX keeps the channels last
         fitted[name] = tensor
-    return _from_pretrained(None, config, with_head, state_dict=fitted)
+    return _from_pretrained(None, config, automatic, state_dict=fitted)
 
 
 def _without_quantization(config: Any, state: State, quirks: Quirks) -> Any:
@@ -186,12 +188,13 @@ def _without_quantization(config: Any, state: State, quirks: Quirks) -> Any:
     has_towers = any(word in name for name in state for word in ("visual", "vision", "audio"))
     if has_towers and not quirks.unused_modules:
         return config
-    text.tie_word_embeddings = getattr(config, "tie_word_embeddings", text.tie_word_embeddings)
+    if hasattr(config, "tie_word_embeddings"):
+        text.tie_word_embeddings = config.tie_word_embeddings
     return text
 
 
-def load_model(location: Location, quirks: Quirks, with_head: bool = True) -> Reference:
-    """Load a checkpoint in transformers, in fp32, dequantising it first if need be."""
+def load_model(location: Location, quirks: Quirks, automatic: Any = None) -> Reference:
+    """Load a checkpoint in transformers, in fp32, dequantising it first if need be. By default, to generate."""
     files = TemporaryDirectory(prefix="coremill-")
     folder = Path(files.name)
     try:
@@ -202,9 +205,9 @@ def load_model(location: Location, quirks: Quirks, with_head: bool = True) -> Re
             text.vocab_size = stored_vocabulary(folder) or text.vocab_size
             if needs_translating(folder, quirks):
                 state = read_state(folder, quirks)
-                model = _from_state(_without_quantization(config, state, quirks), state, quirks, with_head)
+                model = _from_state(_without_quantization(config, state, quirks), state, quirks, automatic)
             else:
-                model = _from_pretrained(folder, config, with_head)
+                model = _from_pretrained(folder, config, automatic)
     except Exception as error:  # transformers raises many kinds
         files.cleanup()
         raise CoremillError(f"transformers cannot load {location.name} as the reference: {error}") from error

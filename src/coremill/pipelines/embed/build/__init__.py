@@ -1,7 +1,7 @@
-"""Convert embedding models: the encoders, sentence-transformers' modules, the layout, and calibration samples."""
+"""Convert embedders, rerankers and classifiers: the encoders, their heads, the layouts, and calibration samples."""
 
 from coremill.conversion.calibration.samples import Samples
-from coremill.pipelines.embed.recipe import EmbedRecipe
+from coremill.pipelines.embed.recipe import PassRecipe
 from coremill.runtime.tokenizer import Tokenizer
 
 _WINDOW = 128  # tokens
@@ -12,5 +12,5 @@ class EmbedSamples(Samples):
 
     def frame(self, tokenizer: Tokenizer) -> tuple[int, list[list[int]], list[int]]:
         """Return the width of a window, its opening and its ending."""
-        recipe: EmbedRecipe = self.manifest.recipe
+        recipe: PassRecipe = self.manifest.recipe
         return min(_WINDOW, self.manifest.context), [list(recipe.leading_ids)], list(recipe.trailing_ids)

@@ -1,8 +1,6 @@
 """The `embedding` layout: a text's vector in one pass, with functions of a few lengths that share weights."""
 
-from pathlib import Path
-
-from tokenizers import normalizers
+from tokenizers import Tokenizer, normalizers
 
 from coremill.builder.graph import Tensor
 from coremill.builder.layouts.bundle import BundleBuilder, Layout
@@ -20,7 +18,7 @@ from coremill.builder.options import ConvertOptions
 from coremill.errors import CoremillError, OptionError, warn
 from coremill.formats.manifest import Plan, roles
 from coremill.formats.tokenizer import NO_TOKENIZER_CURE, TOKENIZER_NAME, has_tokenizer, load_tokenizer
-from coremill.pipelines.embed.build.sentence_transformers import PoolingHead
+from coremill.pipelines.embed.build.heads import EmbeddingHead, PooledHead
 from coremill.pipelines.embed.recipe import POOL_WEIGHTS, VECTOR, EmbedRecipe, Pooling
 
 _SHORTEST = 16
@@ -33,7 +31,7 @@ def _lengths(context: int) -> list[int]:
     return [*(length for length in doubled if length * 5 <= context * 4), context][-_MOST_LENGTHS:]
 
 
-def _pooling(bundle: BundleBuilder, head: PoolingHead, named: Pooling | None) -> Pooling:
+def _pooling(bundle: BundleBuilder, head: PooledHead, named: Pooling | None) -> Pooling:
     if head.pooling and named not in (None, head.pooling):
         raise OptionError(
             f"`pooling` is {named!r}, but {bundle.source.model} was made for {head.pooling!r}. Leave it out.",
@@ -48,8 +46,12 @@ def _pooling(bundle: BundleBuilder, head: PoolingHead, named: Pooling | None) ->
     )
 
 
-def _frame(bundle: BundleBuilder, folder: Path, lowercase: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Return the ids that the tokenizer puts before and after a text, and add any lowercasing to the bundle's."""
+def prepare_tokenizer(
+    bundle: BundleBuilder, lowercase: bool
+) -> tuple[Tokenizer, tuple[int, ...], tuple[int, ...]]:
+    """Return the tokenizer and the ids that it puts before and after a text, and add any lowercasing to it."""
+    folder = bundle.folder
+    assert folder
     if not has_tokenizer(folder):
         raise CoremillError(f"{bundle.source.model} has no {TOKENIZER_NAME}. {NO_TOKENIZER_CURE}")
     tokenizer = load_tokenizer(folder / TOKENIZER_NAME)
@@ -64,10 +66,11 @@ def _frame(bundle: BundleBuilder, folder: Path, lowercase: bool) -> tuple[tuple[
         raise CoremillError(
             f"The tokenizer of {bundle.source.model} makes no token of 'a'. Download it again."
         )
-    return tuple(probe.ids[: places[0]]), tuple(probe.ids[places[-1] + 1 :])
+    return tokenizer, tuple(probe.ids[: places[0]]), tuple(probe.ids[places[-1] + 1 :])
 
 
-def _check_context(bundle: BundleBuilder, head: PoolingHead, added: int) -> None:
+def check_context(bundle: BundleBuilder, head: PooledHead, added: int) -> None:
+    """Refuse a context that the model cannot take, or that the `added` tokens fill. Warn of a short one."""
     context, most = bundle.context, bundle.decoder.positions
     if context <= added or (most and context > most):
         span = f"{added + 1} to {most}" if most else f"at least {added + 1}"
@@ -75,38 +78,49 @@ def _check_context(bundle: BundleBuilder, head: PoolingHead, added: int) -> None
     if head.limit and context < head.limit:
         warn(
             f"The model reads {head.limit} tokens of a text, and this bundle will read {context} at once. Longer "
-            "texts are read in windows, and get other vectors than the source gives. `context` sets the limit."
+            "texts are read in windows, and get other results than the source gives. `context` sets the limit."
         )
 
 
-def _build_chunk(bundle: BundleBuilder, head: PoolingHead, layers: range, tokens: int) -> Ports:
-    ports = bundle.function(f"embed_{tokens}", tokens)
+def add_passes(
+    bundle: BundleBuilder,
+    options: ConvertOptions,
+    head: PooledHead,
+    name: str,
+    context: type[PortContext] = PortContext,
+) -> tuple[tuple[str, ...], int]:
+    """Add the model's packages and a plan for each length. Return the plans' names, and the result's width."""
 
-    def pool(x: Tensor) -> Tensor:
-        return head(x, ports.input(POOL_WEIGHTS, roles.Given(POOL_WEIGHTS), (1, 1, 1, tokens)))
+    def build_chunk(layers: range, tokens: int) -> Ports:
+        ports = bundle.function(f"{name}_{tokens}", tokens)
 
-    ctx = PortContext(bundle, ports, NoCache(), wanted_after(bundle, layers))
-    return build_pass(ctx, layers, ScaledHiddenLink(), VECTOR, pool)
+        def pool(x: Tensor) -> Tensor:
+            return head(x, ports.input(POOL_WEIGHTS, roles.Given(POOL_WEIGHTS), (1, 1, 1, tokens)))
 
+        ctx = context(bundle, ports, NoCache(), wanted_after(bundle, layers))
+        return build_pass(ctx, layers, ScaledHiddenLink(), VECTOR, pool)
 
-def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
-    """Add the encoder's packages, a plan for each length, and the recipe."""
-    assert bundle.folder
-    head = bundle.network.find(PoolingHead) or PoolingHead()
-    pooling = _pooling(bundle, head, options.pooling)
-    leading, trailing = _frame(bundle, bundle.folder, head.lowercase)
-    _check_context(bundle, head, len(leading + trailing))
     lengths = _lengths(bundle.context)
     runs = choose_chunks(bundle, options.chunks)
     calls = []
     for number, layers in enumerate(runs, 1):
-        functions = [_build_chunk(bundle, head, layers, tokens) for tokens in lengths]
+        functions = [build_chunk(layers, tokens) for tokens in lengths]
         calls.append(bundle.add_package(core_package(number, len(runs)), *functions))
     for tokens, own in zip(lengths, zip(*calls, strict=True), strict=True):
         bundle.plans[own[0].function] = Plan(tokens, own)
+    return tuple(call.function for call in calls[0]), functions[0].outputs[roles.Result(VECTOR)].shape[-1]
+
+
+def lay_out(bundle: BundleBuilder, options: ConvertOptions) -> None:
+    """Add the encoder's packages, a plan for each length, and the recipe."""
+    head = bundle.network.find(EmbeddingHead) or EmbeddingHead()
+    pooling = _pooling(bundle, head, options.pooling)
+    _, leading, trailing = prepare_tokenizer(bundle, head.lowercase)
+    check_context(bundle, head, len(leading + trailing))
+    plans, width = add_passes(bundle, options, head, "embed")
     bundle.recipe = EmbedRecipe(
-        plans=tuple(call.function for call in calls[0]),
-        width=functions[0].outputs[roles.Result(VECTOR)].shape[-1],
+        plans=plans,
+        width=width,
         leading_ids=leading,
         trailing_ids=trailing,
         pooling=pooling,

@@ -1,14 +1,12 @@
 """Read what sentence-transformers adds to any model: `modules.json`, its prompts and its length limit."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.checkpoint.shards import open_tensors
-from coremill.builder.graph import Tensor
 from coremill.builder.layers.decoder import Layer
-from coremill.builder.layers.linear import Linear, to_rows
+from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import gelu
 from coremill.builder.layers.network import Network
 from coremill.builder.options import ConvertOptions
@@ -16,52 +14,25 @@ from coremill.builder.readers import read_linear
 from coremill.builder.reading import Variant
 from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.mil.weights import Part
+from coremill.pipelines.embed.build.cross_encoder import answer_head, classifier_head, score_activation
+from coremill.pipelines.embed.build.encoder import unchanged
+from coremill.pipelines.embed.build.heads import EmbeddingHead, ScoringHead, is_classifier, relu, tanh
 from coremill.pipelines.embed.recipe import Pooling
 from coremill.utils.files import inside, read_json
 from coremill.utils.hub import Location
 
 _LIST = "modules.json"
-_KINDS = ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
+_KINDS = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore", "Dropout")
 _POOLINGS: dict[str, Pooling] = {"mean": "mean", "cls": "first", "lasttoken": "last"}
 _OLD_POOLING_KEYS = {"cls_token": "cls", "mean_tokens": "mean"}  # after "pooling_mode_"
 _ACTIVATIONS: dict[str, Layer] = {
-    "Identity": lambda x: x,
-    "Tanh": lambda x: x.apply("tanh"),
-    "ReLU": lambda x: x.apply("relu"),
+    "Identity": unchanged,
+    "Tanh": tanh,
+    "ReLU": relu,
     "GELU": gelu,
 }
 _LOADING_KEYS = ("model_args", "model_kwargs", "config_args", "config_kwargs", "processing_kwargs")
 _LONGEST_DEFAULT = 2048  # a pass holds a score for each pair of tokens
-
-
-@dataclass(frozen=True)
-class Projection:
-    """A Dense module: a linear layer and its activation."""
-
-    linear: Linear
-    activation: Layer
-
-
-@dataclass(frozen=True)
-class PoolingHead:
-    """Pools a text's token vectors into one, and projects it. The fields after `projections` are for the host."""
-
-    pooling: Pooling | None = None  # None if the checkpoint does not say
-    projections: tuple[Projection, ...] = ()
-    normalize: bool = False
-    prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None
-    pools_prompt: bool = True
-    lowercase: bool = False
-    limit: int | None = None  # the tokens of a text that the source reads
-
-    def __call__(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Return the pooled vector, [1, 1, width]. `weights` (1, 1, 1, T) add up to 1, so no sum overflows fp16."""
-        _, width, _, tokens = x.shape
-        x = x.reshape(1, 1, width, tokens).matmul(weights, transpose_y=True).reshape(1, width, 1, 1)
-        for projection in self.projections:
-            x = projection.activation(projection.linear(x))
-        return to_rows(x)
 
 
 def _optional(file: Path) -> Config:
@@ -69,7 +40,7 @@ def _optional(file: Path) -> Config:
 
 
 def _modules(location: Location) -> list[tuple[str, str]]:
-    """Return each module's kind and folder, from the pooling on. A bare checkpoint has none."""
+    """Return each module's kind and folder, from after the transformer. A bare checkpoint has none."""
     file = location.folder / _LIST
     if not file.exists():
         return []
@@ -88,10 +59,11 @@ def _modules(location: Location) -> list[tuple[str, str]]:
             modules.append((kind, entry.text("path", "")))
     kinds = [kind for kind, _ in modules]
     ending = ["Normalize"] * ("Normalize" in kinds)
-    if kinds != ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), *ending]:
+    embedder = ["Transformer", "Pooling", *["Dense"] * kinds.count("Dense"), *ending]
+    if kinds not in (embedder, ["Transformer"], ["Transformer", "LogitScore"]):
         raise UnsupportedError(
             f"{file} lists {', '.join(kinds) or 'nothing'}. coremill builds Transformer and Pooling, then any "
-            "Dense layers, then Normalize."
+            "Dense layers, then Normalize; or for a reranker, Transformer and any LogitScore."
         )
     if modules[0][1] not in ("", "."):
         raise UnsupportedError(
@@ -105,10 +77,14 @@ def _check_modules(location: Location) -> None:
     _modules(location)
 
 
-def _module_config(location: Location, path: str) -> Config:
+def _module_file(location: Location, path: str) -> Config:
     folder = inside(location.folder, path, location.folder / _LIST)
     location.fetch([f"{path}/config.json"])
-    config = Config.read(folder / "config.json")
+    return Config.read(folder / "config.json")
+
+
+def _module_config(location: Location, path: str) -> Config:
+    config = _module_file(location, path)
     for key in ("module_input_name", "module_output_name"):
         config.choice(key, ["sentence_embedding"], "sentence_embedding")
     return config
@@ -122,7 +98,7 @@ def _read_pooling(config: Config) -> Pooling:
     return _POOLINGS[config.with_values(pooling_mode=mode).choice("pooling_mode", _POOLINGS)]
 
 
-def _read_dense(location: Location, path: str, columns: int) -> Projection:
+def _read_dense(location: Location, path: str, columns: int) -> tuple[Linear, Layer]:
     config = _module_config(location, path)
     config.refuse("use_residual", "a residual around a dense layer")
     name = config.text("activation_function", "torch.nn.Tanh")
@@ -138,18 +114,27 @@ def _read_dense(location: Location, path: str, columns: int) -> Projection:
     weights = Weights(stored, str(folder))
     linear = read_linear(weights / "linear", config.size("out_features"), columns, config.flag("bias", True))
     weights.check_no_unused()
-    return Projection(replace(linear, part=Part.EXACT), activation)
+    return replace(linear, part=Part.EXACT), activation
 
 
-def _transformer_settings(checkpoint: Checkpoint) -> Config:
+def _transformer_settings(checkpoint: Checkpoint, scores: bool) -> Config:
     """Read the Transformer module's settings, and refuse any that would change the stock model's output."""
     file = min(checkpoint.folder.glob("sentence_*_config.json"), default=checkpoint.folder / "-")
-    settings = _optional(file)
-    settings.choice("transformer_task", ["feature-extraction"], "feature-extraction")
-    for key in _LOADING_KEYS:
-        settings.refuse(key, "a change to how the model is loaded or fed")
-    settings.section("modality_config", {}).refuse("message", "a chat template around each text")
-    checkpoint.config.section("auto_map", {}).refuse("AutoModel", "the model's own code")
+    settings, model_type = _optional(file), checkpoint.config.text("model_type")
+    tasks = ["feature-extraction", *["sequence-classification", "text-generation"] * scores]
+    settings.choice("transformer_task", tasks, tasks[0])
+    changes = {key: settings.values.get(key) for key in _LOADING_KEYS}
+    if scores:  # a reranker's chat template is followed
+        processing = settings.section("processing_kwargs", {}).values
+        changes["processing_kwargs"] = processing.keys() - {"chat_template"}
+    elif model_type != "embedding_gemma2":  # whose template is only for media, and leaves a text as it is
+        settings.section("modality_config", {}).refuse("message", "a chat template around each text")
+    for key in changes:
+        settings.with_values(**changes).refuse(key, "a change to how the model is loaded or fed")
+    if model_type != "nomic_bert":  # whose own code is the architecture that is built here
+        own_code = checkpoint.config.section("auto_map", {})
+        own_code.refuse("AutoModel", "the model's own code")
+        own_code.refuse("AutoModelForSequenceClassification", "the model's own code")
     if not checkpoint.config.flag("is_causal", True):
         raise UnsupportedError(
             f"{checkpoint.config.describe('is_causal')} asks for attention in both directions, which coremill "
@@ -168,45 +153,77 @@ def _limit(checkpoint: Checkpoint, settings: Config) -> int:
     return int(stated) if isinstance(stated, int | float) and 0 < stated < trained else trained
 
 
-def _read_head(checkpoint: Checkpoint, modules: list[tuple[str, str]], width: int) -> PoolingHead:
-    location, projections = checkpoint.location, []
+def _embedding_head(network: Network, location: Location, modules: list[tuple[str, str]]) -> EmbeddingHead:
+    """Return the architecture's own head, if it has one, followed by the modules."""
+    assert network.decoder
+    head = network.find(EmbeddingHead) or EmbeddingHead()
+    if not modules:
+        return head
+    layers = list(head.layers)
     for path in (path for kind, path in modules if kind == "Dense"):
-        projections.append(_read_dense(location, path, width))
-        width = projections[-1].linear.weight.shape[0]
+        widths = [layer.weight.shape[0] for layer in layers if isinstance(layer, Linear)]
+        layers += _read_dense(location, path, widths[-1] if widths else network.decoder.hidden_size)
     pooling = _module_config(location, modules[0][1])
-    general = _optional(location.folder / "config_sentence_transformers.json")
-    general.refuse("truncate_dim", "shorter vectors by default")
-    stated = general.section("prompts", {})
-    prompts = {name: stated.text(name, "") for name in stated.values}
-    default = general.choice("default_prompt_name", prompts) if general.has("default_prompt_name") else None
-    return PoolingHead(
-        _read_pooling(pooling),
-        tuple(projections),
-        normalize=modules[-1][0] == "Normalize",
-        prompts=prompts,
-        default_prompt=default,
-        pools_prompt=pooling.flag("include_prompt", True),
+    normalize, pools_prompt = modules[-1][0] == "Normalize", pooling.flag("include_prompt", True)
+    return EmbeddingHead(
+        _read_pooling(pooling), tuple(layers), normalize=normalize, pools_prompt=pools_prompt
     )
 
 
+def _scoring_head(
+    network: Network, checkpoint: Checkpoint, modules: list[tuple[str, str]]
+) -> ScoringHead | None:
+    """Return the head of a classifier or a reranker, or None if the model is to embed or to generate."""
+    head, kinds = classifier_head(network, checkpoint), dict(modules)
+    if "Pooling" in kinds or checkpoint.options.layout == "embedding":
+        return None
+    if "LogitScore" in kinds:
+        return answer_head(network, checkpoint, _module_file(checkpoint.location, kinds["LogitScore"]))
+    if head is None and checkpoint.options.layout == "scoring":
+        return answer_head(network, checkpoint, None)
+    return head
+
+
 def _needs_no_head(checkpoint: Checkpoint) -> Checkpoint:
-    """Tie the embeddings of a decoder that was published without an LM head, as embedding models often are."""
-    if not _modules(checkpoint.location) or checkpoint.weights.has("lm_head.weight"):
+    """Tie the embeddings of a decoder that was published without an LM head, as embedders and classifiers are."""
+    pools = "Pooling" in dict(_modules(checkpoint.location)) or is_classifier(checkpoint)
+    if not pools or checkpoint.weights.has("lm_head.weight"):
         return checkpoint
     return replace(checkpoint, config=checkpoint.config.with_values(tie_word_embeddings=True))
 
 
-def _with_pooling_head(network: Network, checkpoint: Checkpoint) -> Network:
-    """Add a pooling head to an embedding model. A bare encoder gets one too, with its pooling left to be named."""
+def _with_head(network: Network, checkpoint: Checkpoint) -> Network:
+    """Add a head to a model that embeds or scores. A bare encoder gets one too, with its pooling left to be named."""
     decoder, modules = network.decoder, _modules(checkpoint.location)
-    if decoder is None or not (modules or decoder.bidirectional):
+    if decoder is None:
         return network
-    settings = _transformer_settings(checkpoint)
-    head = _read_head(checkpoint, modules, decoder.hidden_size) if modules else PoolingHead()
+    scorer = _scoring_head(network, checkpoint, modules)
+    modules = modules if "Pooling" in dict(modules) else []
+    if not (scorer or modules or decoder.bidirectional):
+        return network
+    settings = _transformer_settings(checkpoint, scores=bool(scorer) or not modules)
+    general = _optional(checkpoint.folder / "config_sentence_transformers.json")
+    general.refuse("truncate_dim", "shorter vectors by default")
+    if scorer:
+        variables = settings.section("processing_kwargs", {}).section("chat_template", {}).values
+        activation = score_activation(checkpoint.config, general)
+        scorer = replace(scorer, score_activation=activation, template_variables=variables)
+    stated = general.section("prompts", {})
+    prompts = {name: stated.text(name, "") for name in stated.values}
     limit = _limit(checkpoint, settings)
     limit = min(limit, decoder.positions or limit)
-    head = replace(head, limit=limit, lowercase=settings.flag("do_lower_case"))
-    preferences = ConvertOptions(layout="embedding", context=min(limit, _LONGEST_DEFAULT))
+    head = replace(
+        scorer or _embedding_head(network, checkpoint.location, modules),
+        prompts=prompts,
+        default_prompt=general.choice("default_prompt_name", prompts)
+        if general.has("default_prompt_name")
+        else None,
+        lowercase=settings.flag("do_lower_case"),
+        limit=limit,
+    )
+    preferences = ConvertOptions(
+        layout="scoring" if scorer else "embedding", context=min(limit, _LONGEST_DEFAULT)
+    )
     generates = not decoder.bidirectional and (
         checkpoint.config.flag("tie_word_embeddings") or checkpoint.weights.has("lm_head.weight")
     )
@@ -214,4 +231,4 @@ def _with_pooling_head(network: Network, checkpoint: Checkpoint) -> Network:
     return Network(decoder, heads, preferences=preferences.over(network.preferences))
 
 
-VARIANT = Variant(None, _with_pooling_head, side_config=_check_modules, prepare=_needs_no_head)
+VARIANT = Variant(None, _with_head, ("vocab.txt",), side_config=_check_modules, prepare=_needs_no_head)

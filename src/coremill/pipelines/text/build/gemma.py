@@ -51,13 +51,13 @@ class SandwichBlock:
 
 @dataclass(frozen=True)
 class PerLayerInput:
-    """Gemma 4's per-layer input: a projection of the token's embedding, plus its row of a second table.
+    """Gemma 4's per-layer input: a projection of the token's embedding, plus its row of any second table.
 
     The projection and the table cover all layers, and `share` is this layer's columns. Each layer computes
     only those, so a chunk needs the host's rows and nothing from the chunk before it.
     """
 
-    table: Table
+    table: Table | None
     project: Linear
     norm: Layer
     share: range
@@ -67,6 +67,8 @@ class PerLayerInput:
         last = self.share.stop
         embeddings = ctx.embeddings()
         projected = self.project.rows(first, last)(embeddings) * embeddings.shape[1] ** -0.5
+        if self.table is None:
+            return self.norm(projected)
         return (self.norm(projected) + ctx.rows(self.table).slice(1, first, last)) * 2**-0.5
 
 

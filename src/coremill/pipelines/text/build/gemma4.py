@@ -27,7 +27,7 @@ def _norm(config: Config, width: int, weights: Weights) -> RmsNorm:
     return read_rms_norm(weights, width, config.number("rms_norm_eps"))
 
 
-def _with_geometry_of(config: Config, layer: int, layer_type: str) -> Config:
+def with_geometry_of(config: Config, layer: int, layer_type: str) -> Config:
     """Return the config with one layer's head sizes. New configs list them by layer, and old ones by type."""
     if config.has("per_layer_config"):
         listed = config.section("per_layer_config")
@@ -45,9 +45,10 @@ def _with_geometry_of(config: Config, layer: int, layer_type: str) -> Config:
     return config.with_values(head_dim=config.size("global_head_dim", 512))
 
 
-def _read_attention(
+def read_layer_attention(
     config: Config, weights: Weights, layer: int, layer_type: str, shared: KVSpec | None
 ) -> Attention:
+    """Read one layer's attention, over its own keys and values or over the `shared` ones."""
     hidden = config.size("hidden_size")
     num_heads, num_kv_heads, head_dim = head_geometry(config)
     linear = partial(read_linear, bias=config.flag("attention_bias"))
@@ -75,6 +76,18 @@ def _read_attention(
     )
 
 
+def read_branch(config: Config, weights: Weights, source: PerLayerInput) -> PerLayerBranch:
+    """Read the residual branch that adds a layer's per-layer input."""
+    hidden, width = config.size("hidden_size"), len(source.share)
+    return PerLayerBranch(
+        read_linear(weights / "per_layer_input_gate", width, hidden),
+        gemma.read_gemma_activation(config),
+        source,
+        read_linear(weights / "per_layer_projection", hidden, width),
+        _norm(config, hidden, weights / "post_per_layer_input_norm"),
+    )
+
+
 def _read_per_layer_branch(config: Config, weights: Weights, layer: int) -> PerLayerBranch | None:
     if not config.values["hidden_size_per_layer_input"]:
         return None
@@ -87,13 +100,7 @@ def _read_per_layer_branch(config: Config, weights: Weights, layer: int) -> PerL
         _norm(config, width, weights / "per_layer_projection_norm"),
         range(layer * width, (layer + 1) * width),
     )
-    return PerLayerBranch(
-        read_linear(own / "per_layer_input_gate", width, hidden),
-        gemma.read_gemma_activation(config),
-        source,
-        read_linear(own / "per_layer_projection", hidden, width),
-        _norm(config, hidden, own / "post_per_layer_input_norm"),
-    )
+    return read_branch(config, own, source)
 
 
 def read_text_model(config: Config, weights: Weights) -> Network:
@@ -115,11 +122,11 @@ def read_text_model(config: Config, weights: Weights) -> Network:
     latest: dict[str, KVSpec] = {}
     blocks: list[Mixer] = []
     for layer, layer_type in enumerate(types):
-        own, settings = weights / "layers" / layer, _with_geometry_of(config, layer, layer_type)
+        own, settings = weights / "layers" / layer, with_geometry_of(config, layer, layer_type)
         shared = latest[layer_type] if layer >= first_shared else None
         if shared and config.flag("use_double_wide_mlp"):
             settings = settings.with_values(intermediate_size=2 * config.size("intermediate_size"))
-        attention = _read_attention(settings, own / "self_attn", layer, layer_type, shared)
+        attention = read_layer_attention(settings, own / "self_attn", layer, layer_type, shared)
         latest[layer_type] = attention.kv
         core = gemma.read_sandwich_block(settings, own, attention, norm)
         blocks.append(

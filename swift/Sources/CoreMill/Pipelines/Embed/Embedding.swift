@@ -38,21 +38,17 @@ extension ModelBundle {
     /// A text that is longer than the bundle takes runs in windows, whose vectors are averaged by their token counts.
     /// - Throws: ``CoreMillError``, or `CancellationError`.
     public func embed(_ text: String, options: Embedding.Options = .init()) async throws -> Embedding {
-        let recipe = try manifest.recipe(EmbedRecipe.self, to: "embed texts")
+        let passes = try Passes<EmbedRecipe>(self, to: "embed texts")
+        let recipe = passes.recipe
         let width = options.dimensions ?? recipe.width
         guard (1...recipe.width).contains(width) else {
             throw CoreMillError.invalidInput("The option dimensions must be from 1 to \(recipe.width).")
         }
-        let windows = try TextWindows(text, options, recipe, self)
-        var total = [Float](repeating: 0, count: width)
-        for window in windows.all {
-            let pooled = try await runner.perform { try windows.pool(window.ids, width: width, on: $0) }
-            for index in total.indices { total[index] += pooled[index] * Float(window.weight) }
-        }
-        let count = Float(windows.all.reduce(0) { $0 + $1.weight })
-        let vector = total.map { $0 / count }
-        guard vector.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.overflow(in: "encoder") }
-        let norm = options.normalizes ?? recipe.normalize ? vector.reduce(0) { $0 + $1 * $1 }.squareRoot() : 1
-        return Embedding(vector: vector.map { $0 / max(norm, 1e-12) }, isTruncated: windows.isTruncated)
+        let (windows, isTruncated) = try passes.windows(
+            of: text, prompt: recipe.prompt(options.prompt, named: options.promptName),
+            poolsPrompt: passes.own.poolsPrompt, truncates: options.truncates)
+        let vector = windows.mean(of: try await passes.results(of: windows)).prefix(width)
+        let norm = options.normalizes ?? passes.own.normalize ? vector.reduce(0) { $0 + $1 * $1 }.squareRoot() : 1
+        return Embedding(vector: vector.map { $0 / max(norm, 1e-12) }, isTruncated: isTruncated)
     }
 }
