@@ -62,6 +62,37 @@ def save_tiny_qwen(folder, seed=0):
     return model
 
 
+def save_tiny_qwen3_vl(folder):
+    """Qwen3-VL, with deepstack features from two of its tower's three blocks."""
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 100.0,
+        "mrope_section": [4, 2, 2],
+        "mrope_interleaved": True,
+    }
+    tower = {
+        "depth": 3,
+        "hidden_size": 32,
+        "num_heads": 2,
+        "intermediate_size": 48,
+        "num_position_embeddings": 36,
+    }
+    config = transformers.Qwen3VLConfig(
+        text_config={**TINY, "num_hidden_layers": 4, "head_dim": 16, "rope_parameters": rope},
+        vision_config={**tower, "out_hidden_size": TINY["hidden_size"], "deepstack_visual_indexes": [0, 1]},
+        vision_start_token_id=START,
+        vision_end_token_id=END,
+        image_token_id=IMAGE,
+        video_token_id=0,
+        tie_word_embeddings=True,
+    )
+    model = _random(transformers.Qwen3VLForConditionalGeneration, config, 0)
+    model.save_pretrained(folder)
+    qwen_processor().save_pretrained(folder)
+    save_tokenizer(folder, QWEN_TOKENS)
+    return model
+
+
 def qwen_case(model, picture, before, after, processor=None):
     """Ids with the picture between `before` and `after` text tokens, and transformers' logits for them."""
     inputs = (processor or qwen_processor())(picture, return_tensors="pt")

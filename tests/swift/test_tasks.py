@@ -27,7 +27,7 @@ from tests.support.mega_asr import recordings
 from tests.support.sound import recording
 from tests.support.speech import RATE, clip
 from tests.support.surya import ruled_page
-from tests.support.vision import noise, save_tiny_idefics
+from tests.support.vision import noise, save_tiny_idefics, save_tiny_qwen3_vl
 from tests.swift.comparing import EXACTLY, assert_same, ppm, stored, wav
 from tests.swift.draws import swifts_draws
 from tests.swift.input_fixtures import receipt
@@ -121,6 +121,14 @@ def test_ocr_on_a_grid(swift, qwen_bundle, surya_bundle, tmp_path):
     assert_same(swift, "ocr", qwen_bundle, *files, "--prompt", "Read <|im_end|>", "--max-tokens", 8)
     assert_same(swift, "ocr", surya_bundle, files[0], "--task", "block", "--max-tokens", 4)
     assert_refused(swift("ocr", qwen_bundle, files[0], "--task", "poem"), "layout")
+
+
+def test_qwen3_vl_gets_its_deepstack_features(swift, tmp_path):
+    save_tiny_qwen3_vl(tmp_path / "source")
+    bundle = convert_plain(tmp_path / "source", tmp_path / "bundle", context=192, batch=8, chunks=2).path
+    file = ppm(tmp_path / "a.ppm", noise(160, 128))
+    assert_same(swift, "ocr", bundle, file, "--prompt", "Read", "--max-tokens", 8)
+    assert_same(swift, "generate", bundle, "--image", file, "--prompt", "What?", "--max-tokens", 8)
 
 
 def test_suryas_blocks_and_tables(swift, taught_bundle, tmp_path):

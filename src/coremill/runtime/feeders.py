@@ -38,13 +38,15 @@ def visible_keys(role: Mask, step: Step, keys: int) -> Array:
     return np.asarray(visible & (distance < role.window) if role.window else visible)
 
 
-def _with_input_embeddings(rows: Array, step: Step) -> Array:
-    for index, vector in step.tokens.vectors.items():
-        if vector.shape != rows.shape[1:]:
+def _with_own_vectors(rows: Array, step: Step, index: int = 0) -> Array:
+    """Put in row `index` of each token's own vectors. A token has one, its input embedding, or a stack of them."""
+    for token, vectors in step.tokens.vectors.items():
+        if vectors.shape[-1] != rows.shape[1]:
             raise CoremillError(
-                f"The vectors are {len(vector)} wide, but this model's are {rows.shape[1]} wide."
+                f"The vectors are {vectors.shape[-1]} wide, but this model's are {rows.shape[1]} wide."
             )
-        rows[index] = vector
+        if index < len(stack := np.atleast_2d(vectors)):
+            rows[token] = stack[index]
     return rows
 
 
@@ -67,7 +69,9 @@ def feed(port: Port, step: Step, tables: Tables) -> Array:
         case roles.TokenIds():
             return tokens.ids
         case roles.Embeddings():
-            return _with_input_embeddings(tables.rows(EMBEDDINGS, tokens.ids), step)
+            return _with_own_vectors(tables.rows(EMBEDDINGS, tokens.ids), step)
+        case roles.ExtraEmbeddings(index):
+            return _with_own_vectors(np.zeros((step.width, per_token), np.float32), step, index)
         case roles.TableRows(table):
             return tables.rows(table, tokens.ids)
         case roles.RotaryRows():

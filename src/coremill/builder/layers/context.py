@@ -71,6 +71,9 @@ class LayerContext(Protocol):
     def embeddings(self) -> Tensor:
         """Return the input embeddings."""
 
+    def extra_embeddings(self, index: int) -> Tensor:
+        """Return the vector that a task gives each token as its `index`-th beside its embedding, from 1, or zeros."""
+
     def rows(self, table: Table) -> Tensor:
         """Return each token's row of `table`, as (1, width, 1, T)."""
 

@@ -57,6 +57,11 @@ class PortContext:
         """Declare the input for the input embeddings."""
         return self._table_input(self.bundle.decoder.embedding, roles.Embeddings())
 
+    def extra_embeddings(self, index: int) -> Tensor:
+        """Declare the input for a further vector of each token."""
+        shape = (1, self.ports.tokens, self.bundle.decoder.hidden_size)
+        return to_channels(self.ports.input(f"extra_embeddings_{index}", roles.ExtraEmbeddings(index), shape))
+
     def rows(self, table: Table) -> Tensor:
         """Declare the input for each token's row of `table`."""
         return self._table_input(table, roles.TableRows(table.name))

@@ -33,8 +33,11 @@ class _Seen:
     values: Array
 
 
+_VECTORS = roles.Embeddings, roles.ExtraEmbeddings
+
+
 def _seen(step: HostStep) -> Iterator[_Seen]:
-    computed = (roles.Link, roles.Memory, roles.NewRows, roles.TableRows, roles.Embeddings, roles.Given)
+    computed = (roles.Link, roles.Memory, roles.NewRows, roles.TableRows, roles.Given, *_VECTORS)
     for call in (*step.calls, *step.head):
         yield from (
             _Seen(call.number, "in", p, v) for p, v in call.inputs.items() if isinstance(p.role, computed)
@@ -164,7 +167,7 @@ class Replay:
         if isinstance(role, roles.Logits) and (other := _piece_held(seen, ours, step.valid)):
             message = f"The logits pieces are out of order: {name} holds {other}. Order them by number."
             return Fault("logits_order", seen.call, message, name)
-        if role == roles.Embeddings() and step.tokens.vectors:
+        if isinstance(role, _VECTORS) and step.tokens.vectors:
             return wrong_vectors(seen.call, name)
         if isinstance(role, roles.TableRows):
             return wrong_table(self._runner.manifest.tables[role.table], seen.call, name)

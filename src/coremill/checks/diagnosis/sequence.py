@@ -50,7 +50,8 @@ class HostSequence:
     def _ids_of_rows(self, rows: Array) -> list[int]:
         """Find each embedding's token id. The likely ids are tried first, so the whole table is seldom read."""
         table, found = self._runner.tables[EMBEDDINGS], np.full(len(rows), _UNKNOWN)
-        for slot, vector in self._prompt.vectors.items():  # each stands for its placeholder
+        for slot, own in self._prompt.vectors.items():  # each stands for its placeholder
+            vector = np.atleast_2d(own)[0]
             is_near = np.linalg.norm(rows - vector, axis=1) <= ROUNDING_LIMIT * np.linalg.norm(vector)
             found[is_near] = self.ids[slot]
         everything = np.arange(table.shape[0])

@@ -3,7 +3,7 @@
 T is the plan's token count and C the context. A port may add axes of size 1 to the shapes given here.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -21,6 +21,12 @@ class TokenIds(_Role, frozen=True, tag="token_ids"):
 
 class Embeddings(_Role, frozen=True, tag="embeddings"):
     """[T, width]: input embeddings. They are rows of the `embeddings` table, or the task's own vectors."""
+
+
+class ExtraEmbeddings(_Role, frozen=True, tag="extra_embeddings"):
+    """[T, width]: row `index` of the task's own vectors for each token, whose row 0 is its embedding. Else zeros."""
+
+    index: Annotated[int, msgspec.Meta(ge=1)]
 
 
 class TableRows(_Role, frozen=True, tag="table_rows"):
@@ -130,6 +136,7 @@ HIDDEN_STATE = Link("hidden")  # the residual stream, from one package to the ne
 Role = (
     TokenIds
     | Embeddings
+    | ExtraEmbeddings
     | TableRows
     | RotaryRows
     | Positions

@@ -9,7 +9,11 @@ PIPELINE = Pipeline(
     methods={"ocr": "read images", "stream_ocr": "read images"},
     recipe="recipe:VisionRecipe",
     migrate="recipe:migrate",
-    architectures={"idefics3": "build.idefics3:read", "qwen3_5": "build.qwen3_5:read"},
+    architectures={
+        "idefics3": "build.idefics3:read",
+        "qwen3_5": "build.qwen3_5:read",
+        "qwen3_vl": "build.qwen3_vl:read",
+    },
     layouts={"surya": "build.surya:LAYOUT"},
     samples="build.samples:VisionSamples",
     families="check:FAMILIES",

@@ -112,7 +112,9 @@ class VisionFamily(Family):
                 ) from error
             try:
                 output = model(input_ids=prompt, use_cache=True, **inputs)
-                vectors = _copy(torch.cat(list(output.image_outputs.pooler_output)))
+                encoded = output.image_outputs
+                parts = encoded.pooler_output, *(getattr(encoded, "deepstack_features", None) or ())
+                vectors = _copy(torch.cat([torch.cat(list(part)) for part in parts], dim=1))
             except (ValueError, RuntimeError, AttributeError, TypeError) as error:
                 raise CoremillError(
                     f"{reference.location.name} does not read {page.name} as this bundle does: {error}. "
@@ -169,7 +171,7 @@ class Idefics3Family(VisionFamily):
 
 
 class Qwen35Family(VisionFamily):
-    """Qwen3.5 with its vision tower."""
+    """Qwen3.5 with its vision tower, and Qwen3-VL."""
 
     def is_bundle(self, manifest: Manifest) -> bool:
         """Whether the bundle reads a picture as one grid."""

@@ -91,6 +91,7 @@ class GridRecipe(_VisionRecipe, frozen=True, tag="grid"):
     turn: str  # around the user's {content}, for a model with no chat template
     fixed_size: tuple[Side, Side] | None = None  # height, width
     windows: tuple[Count, ...] = ()  # smaller counts of patches that have a plan of their own
+    deepstack: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0  # the `extra_embeddings` that follow each vector
 
     def window_for(self, patches: int) -> tuple[str, int]:
         """Return the smallest plan that holds so many patches, and how many it takes."""

@@ -8,6 +8,7 @@ enum Role: Hashable, Sendable {
 
     case tokenIDs
     case tableRows(table: String)
+    case extraEmbeddings(index: Int)
     case rotaryRows(table: String, axes: [Int])
     case positions
     case writeIndex
@@ -54,6 +55,7 @@ extension Role: Decodable {
         switch kind {
         case "token_ids": self = .tokenIDs
         case "embeddings": self = .tableRows(table: "embeddings")
+        case "extra_embeddings": self = .extraEmbeddings(index: try field("index"))
         case "table_rows": self = .tableRows(table: try field("table"))
         case "rotary_rows":
             self = .rotaryRows(table: try field("table"), axes: fields.contains("axes") ? try field("axes") : [])

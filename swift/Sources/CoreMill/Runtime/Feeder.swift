@@ -25,6 +25,7 @@ final class Feeder {
             table = tables[name]
             fits = fits && perToken == table?.width && [0, perToken].contains(axes.count)
             fits = fits && axes.allSatisfy((0..<3).contains)
+        case .extraEmbeddings(let index): fits = fits && (1...64).contains(index)
         case .writeIndex: fits = tensor.count == 1
         case .writeMask: fits = fits && perToken >= context
         case .mask(let span, let window):
@@ -50,6 +51,7 @@ final class Feeder {
             case .writeIndex: writer.fill(0..<1, with: Float(step.slot))
             case .valid: writer.set(0..<width) { $0 < step.ids.count ? 1 : 0 }
             case .tableRows(let name): try writeRows(of: step, replaceable: name == "embeddings", with: writer)
+            case .extraEmbeddings(let index): writeExtraRows(of: step, index, with: writer)
             case .rotaryRows(_, let axes): writeRotaryRows(of: step, axes, with: writer)
             case .writeMask: moveWriteMask(to: step.slot, with: writer)
             case .mask(let span, let window) where span == .bothWays || !step.conditioning.segments.isEmpty:
@@ -76,16 +78,32 @@ final class Feeder {
         try withRow { values in
             for token in 0..<width {
                 if replaceable, token < step.ids.count, let own = step.conditioning.vectors[step.slot + token] {
-                    guard own.count == perToken else {
+                    guard own.count >= perToken, own.count.isMultiple(of: perToken) else {
                         throw CoreMillError.damagedBundle("An encoder's vectors are not \(perToken) wide.")
                     }
-                    _ = values.initialize(from: own)
+                    _ = values.initialize(from: own.prefix(perToken))
                 } else if (0..<table.rows).contains(step.id(at: token)) {
                     table.read(row: step.id(at: token), into: values)
                 } else {
                     throw CoreMillError.invalidInput("Id \(step.id(at: token)) has no row in a table of \(table.rows).")
                 }
                 writer.copy(values, to: token * perToken)
+            }
+        }
+    }
+
+    /// Writes row `index` of each token's own vectors, or zeros where it has none.
+    private func writeExtraRows(of step: Step, _ index: Int, with writer: Tensor.Writer) {
+        for token in 0..<width {
+            let own = token < step.ids.count ? step.conditioning.vectors[step.slot + token] ?? [] : []
+            let (first, start) = (token * perToken, index * perToken)
+            if own.count < start + perToken {
+                writer.fill(first..<first + perToken, with: 0)
+            } else {
+                withRow { values in
+                    _ = values.initialize(from: own[start..<start + perToken])
+                    writer.copy(values, to: first)
+                }
             }
         }
     }

@@ -2,7 +2,7 @@
 ///
 /// It may cross threads, as its tensors are never written after they are made.
 struct Conditioning: @unchecked Sendable {
-    /// Input embeddings that replace those of the tokens, by slot.
+    /// Input embeddings that replace those of the tokens, by slot. Any extra embeddings follow each, and are as wide.
     var vectors: [Int: [Float]] = [:]
     /// Multimodal RoPE positions (time, row, column) of the first slots. Later ones go on from the last one's highest.
     var positions: [SIMD3<Int>] = []

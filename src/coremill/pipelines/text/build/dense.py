@@ -49,8 +49,9 @@ def read_attention(
     bias: bool = False,
     output_bias: bool = False,
     output: str = "o_proj",
+    rotary: Rotary | None = None,
 ) -> Attention:
-    """Read a Llama-style attention layer. `output` is the name of its output projection."""
+    """Read a Llama-style attention layer. `output` names its output projection, and `rotary` replaces the config's."""
     hidden = config.size("hidden_size")
     num_heads, num_kv_heads, head_dim = head_geometry(config)
     return assemble_attention(
@@ -59,7 +60,7 @@ def read_attention(
         read_linear(weights / "k_proj", num_kv_heads * head_dim, hidden, bias),
         read_linear(weights / "v_proj", num_kv_heads * head_dim, hidden, bias),
         read_linear(weights / output, hidden, num_heads * head_dim, output_bias),
-        read_rotary(rope_section(config), head_dim),
+        rotary or read_rotary(rope_section(config), head_dim),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
 from coremill.builder.layers.attention import Attention
 from coremill.builder.layers.network import Network
+from coremill.builder.layers.rotary import Rotary
 from coremill.builder.readers import read_rms_norm
 from coremill.pipelines.text.build.dense import (
     late_layer_windows,
@@ -14,13 +15,13 @@ from coremill.pipelines.text.build.dense import (
 )
 
 
-def read_text_model(config: Config, weights: Weights) -> Network:
-    """Read a Qwen3 decoder from its text config."""
+def read_text_model(config: Config, weights: Weights, rotary: Rotary | None = None) -> Network:
+    """Read a Qwen3 decoder from its text config. `rotary` replaces the config's RoPE."""
     config = config.with_defaults(head_dim=128)
     windows, bias = late_layer_windows(config), config.flag("attention_bias")
 
     def attention(weights: Weights, layer: int) -> Attention:
-        plain = read_attention(config, weights, layer, bias, output_bias=bias)
+        plain = read_attention(config, weights, layer, bias, output_bias=bias, rotary=rotary)
         head_dim, epsilon = plain.kv.head_dim, config.number("rms_norm_eps", 1e-6)
         norms = (read_rms_norm(weights / name, head_dim, epsilon) for name in ("q_norm", "k_norm"))
         return replace(with_head_norms(plain, *norms), window=windows[layer])

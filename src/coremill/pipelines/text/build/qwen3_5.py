@@ -12,7 +12,6 @@ from coremill.builder.layers.decoder import Decoder, PreNormBlock
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.network import Network
 from coremill.builder.layers.norms import OnePlusRmsNorm, RmsNorm
-from coremill.builder.layers.rotary import Rotary
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import (
     language_model,
@@ -22,7 +21,7 @@ from coremill.builder.readers import (
     read_linear,
     read_rms_norm,
 )
-from coremill.errors import CoremillError, UnsupportedError
+from coremill.errors import CoremillError
 from coremill.formats.mil.weights import Part
 from coremill.pipelines.text.build.dense import (
     assemble_attention,
@@ -31,7 +30,7 @@ from coremill.pipelines.text.build.dense import (
     with_head_norms,
 )
 from coremill.pipelines.text.build.gated_delta import GatedDelta
-from coremill.pipelines.text.build.rotary import read_rotary, rope_section
+from coremill.pipelines.text.build.rotary import read_three_axis_rotary, rope_section
 from coremill.pipelines.text.build.short_conv import ShortConv
 
 # S13: graphs like the delta rule's have failed to load beside a state.
@@ -58,16 +57,6 @@ def _saved_by_mlx(delta_layer: Weights) -> bool:
     return len(shape) == 3 and shape[2] == 1 and shape[1] > 1
 
 
-def _three_axis_rotary(config: Config, head_dim: int) -> Rotary:
-    """Read interleaved M-RoPE: frequencies cycle through time, row and column, until a section is used up."""
-    rope = rope_section(config)
-    rotary, sections = read_rotary(rope, head_dim), rope.numbers("mrope_section", [11, 11, 10])
-    if len(sections) != 3 or not rope.flag("mrope_interleaved", True):
-        raise UnsupportedError(f"{rope.describe('mrope_section')} must be three interleaved sections.")
-    dims = range(len(rotary.frequencies))
-    return replace(rotary, axes=tuple(dim % 3 if dim // 3 < sections[dim % 3] else 0 for dim in dims))
-
-
 def _read_attention(config: Config, weights: Weights, layer: int, norm: ReadNorm) -> GatedAttention:
     hidden = config.size("hidden_size")
     num_heads, num_kv_heads, head_dim = head_geometry(config)
@@ -84,7 +73,7 @@ def _read_attention(config: Config, weights: Weights, layer: int, norm: ReadNorm
         read_linear(weights / "k_proj", num_kv_heads * head_dim, hidden, bias),
         read_linear(weights / "v_proj", num_kv_heads * head_dim, hidden, bias),
         read_linear(weights / "o_proj", hidden, num_heads * head_dim, bias),
-        _three_axis_rotary(config, head_dim),
+        read_three_axis_rotary(rope_section(config), head_dim, [11, 11, 10]),
     )
     norms = norm(weights / "q_norm", head_dim), norm(weights / "k_norm", head_dim)
     return GatedAttention(with_head_norms(plain, *norms), half("gates", 1))

@@ -9,7 +9,7 @@ import numpy as np
 from coremill.builder.checkpoint import Checkpoint, Config
 from coremill.builder.layers.rotary import Rotary
 from coremill.builder.reading import Variant
-from coremill.errors import CoremillError, warn
+from coremill.errors import CoremillError, UnsupportedError, warn
 from coremill.formats.tensors import Array
 
 _ALSO_AT_TOP_LEVEL = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
@@ -140,6 +140,15 @@ def read_rotary(rope: Config, head_dim: int) -> Rotary:
     """Return the RoPE frequencies that a config section describes."""
     kind = rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
     return _KINDS[kind](rope, head_dim)
+
+
+def read_three_axis_rotary(rope: Config, head_dim: int, usual_sections: list[int]) -> Rotary:
+    """Read interleaved M-RoPE: frequencies cycle through time, row and column, until a section is used up."""
+    rotary, sections = read_rotary(rope, head_dim), rope.numbers("mrope_section", usual_sections)
+    if len(sections) != 3 or not rope.flag("mrope_interleaved", True):
+        raise UnsupportedError(f"{rope.describe('mrope_section')} must be three interleaved sections.")
+    dims = range(len(rotary.frequencies))
+    return replace(rotary, axes=tuple(dim % 3 if dim // 3 < sections[dim % 3] else 0 for dim in dims))
 
 
 VARIANT = Variant(None, prepare=_warn_of_two_bases)

@@ -22,6 +22,7 @@ from coremill.pipelines.text.build.qwen3_5 import read_text_model
 from coremill.pipelines.vision.build.towers import (
     USUAL_PATCHES,
     GridEncoder,
+    Tap,
     Tower,
     head_count,
     read_patch_projection,
@@ -98,11 +99,35 @@ def _read_recipe(checkpoint: Checkpoint, tower: Config) -> GridRecipe:
     )
 
 
-def _read_encoder(checkpoint: Checkpoint, weights: Weights, text_width: int) -> GridEncoder:
+def read_encoder(checkpoint: Checkpoint, deepstack: list[int] | None = None) -> GridEncoder | None:
+    """Read the vision tower, if there is one. `deepstack` has the usual blocks of a model that takes such features."""
+    stored = {name.partition(".")[0] for name in checkpoint.weights.tensors}
+    prefix = next(
+        (name for name in ("visual", "vision_tower") if name in stored), None
+    )  # transformers', and MLX's
+    if prefix is None:
+        return None  # mlx-lm keeps the config and drops the tower
+    weights, text_width = checkpoint.weights / prefix, checkpoint.config.text_section().size("hidden_size")
     config = checkpoint.config.section("vision_config").with_defaults(**_TOWER_DEFAULTS)
-    config.refuse("deepstack_visual_indexes", "image features in later layers")
+    if deepstack is None:
+        config.refuse("deepstack_visual_indexes", "image features in later layers")
+    tapped = config.numbers("deepstack_visual_indexes", deepstack or [])
+    if tapped != sorted({*tapped} & {*range(config.layer_count("depth"))}):
+        raise CoremillError(
+            f"{config.describe('deepstack_visual_indexes')} must name blocks of the tower, in order."
+        )
     recipe, width = _read_recipe(checkpoint, config), config.size("hidden_size")
     inner, merged = config.size("intermediate_size"), recipe.merge**2
+
+    def merger(weights: Weights) -> Mlp:
+        return Mlp(
+            read_linear(weights / "linear_fc1", merged * width, merged * width, True),
+            read_linear(weights / "linear_fc2", text_width, merged * width, True),
+            gelu,
+        )
+
+    def tap(block: int, weights: Weights) -> Tap:
+        return Tap(block, read_layer_norm(weights / "norm", merged * width, _EPSILON), merger(weights))
 
     blocks = read_encoder_blocks(
         weights / "blocks",
@@ -119,26 +144,23 @@ def _read_encoder(checkpoint: Checkpoint, weights: Weights, text_width: int) -> 
         blocks,
         read_layer_norm(weights / "merger.norm", width, _EPSILON),
         merged,
-        Mlp(
-            read_linear(weights / "merger.linear_fc1", merged * width, merged * width, True),
-            read_linear(weights / "merger.linear_fc2", text_width, merged * width, True),
-            gelu,
+        merger(weights / "merger"),
+        tuple(
+            tap(int(block), weights / "deepstack_merger_list" / index) for index, block in enumerate(tapped)
         ),
     )
     rows = config.size("num_position_embeddings")
     table = weights.take("pos_embed.weight", rows, width)
-    return GridEncoder(tower, table.rows(0, math.isqrt(rows) ** 2), recipe)
+    return GridEncoder(tower, table.rows(0, math.isqrt(rows) ** 2), recipe).with_recipe(deepstack=len(tapped))
 
 
 def read(checkpoint: Checkpoint) -> Network:
     """Read a Qwen3.5 checkpoint, with its vision tower if it has one."""
-    text = checkpoint.config.text_section()
-    network = read_text_model(text, checkpoint.weights)
-    for prefix in ("visual", "vision_tower"):  # transformers' name, and MLX's
-        if any(name.startswith(f"{prefix}.") for name in checkpoint.weights.tensors):
-            encoder = _read_encoder(checkpoint, checkpoint.weights / prefix, text.size("hidden_size"))
-            if encoder.recipe.ocr == SURYA_OCR:
-                return replace(network, components=(encoder,), ladder=_SURYA_LADDER)
-            preferences = ConvertOptions(context=4096).over(network.preferences)
-            return replace(network, components=(encoder,), preferences=preferences)
-    return network  # mlx-lm keeps this config and drops the tower
+    network = read_text_model(checkpoint.config.text_section(), checkpoint.weights)
+    encoder = read_encoder(checkpoint)
+    if encoder is None:
+        return network
+    if encoder.recipe.ocr == SURYA_OCR:
+        return replace(network, components=(encoder,), ladder=_SURYA_LADDER)
+    preferences = ConvertOptions(context=4096).over(network.preferences)
+    return replace(network, components=(encoder,), preferences=preferences)

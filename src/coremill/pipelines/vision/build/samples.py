@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from PIL import Image, ImageDraw
 from coremill.builder.layers.network import Component
 from coremill.conversion.calibration.samples import MOST_CALLS, CallInputs, Samples, built_in_text
 from coremill.errors import without_warnings
+from coremill.formats.tensors import Array
 from coremill.media.images import Page, read_pages
 from coremill.pipelines.vision.build.towers import GridEncoder, TileEncoder
-from coremill.pipelines.vision.run.views import view_of
+from coremill.pipelines.vision.run.views import view_of, with_deepstack
 from coremill.runtime.tables import Tables
 
 _PATCHES = 1024  # the weights are the same at any size, and attention's cost is not
@@ -51,3 +53,11 @@ class VisionSamples(Samples):
         calls = [list(view.inputs(tables)) for view in views]
         # A tiled picture's last call is the whole of it, so the calls are taken from the end.
         return component, [given for each in calls for given in each[-(MOST_CALLS // len(calls)) :]]
+
+    def add_results(self, component: Component, results: Sequence[Array]) -> None:
+        """Add a window for each of the tower's results, with any deepstack features apart."""
+        super().add_results(component, results)
+        self.steps, self.range_steps = (
+            [replace(step, tokens=with_deepstack(step.tokens, self.manifest.recipe)) for step in steps]
+            for steps in (self.steps, self.range_steps)
+        )

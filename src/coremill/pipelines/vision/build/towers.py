@@ -7,10 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from coremill.builder.checkpoint import Checkpoint, Config, Weights
-from coremill.builder.graph import Tensor
+from coremill.builder.graph import Tensor, concat
 from coremill.builder.layers.context import Table
 from coremill.builder.layers.decoder import Layer
-from coremill.builder.layers.encoder_block import EncoderBlock, Rotation, run_blocks
+from coremill.builder.layers.encoder_block import EncoderBlock, Rotation
 from coremill.builder.layers.linear import Linear, to_channels, to_rows
 from coremill.builder.layers.network import DeclareInput
 from coremill.builder.layouts.bundle import POSITION_TABLES, BundleBuilder
@@ -46,6 +46,15 @@ def _working_bytes(function: Function) -> int:
 
 
 @dataclass(frozen=True)
+class Tap:
+    """A projector on the output of one of a tower's blocks, for a deepstack feature. Its norm sees joined patches."""
+
+    block: int
+    norm: Layer
+    project: Layer
+
+
+@dataclass(frozen=True)
 class Tower:
     """A vision transformer, with the projector that merges its patches into the decoder's input embeddings."""
 
@@ -54,13 +63,24 @@ class Tower:
     norm: Layer
     merged: int  # this many neighbouring patches are joined before `project`
     project: Layer
+    taps: tuple[Tap, ...] = ()
+
+    def _joined(self, x: Tensor) -> Tensor:
+        return to_channels(to_rows(x).reshape(-1, self.merged * x.shape[1]))
 
     def __call__(
         self, pixels: Tensor, positions: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None
     ) -> Tensor:
-        """Encode patches. `pixels` and `positions` have a row for each."""
-        x = run_blocks(self.blocks, self.embed(to_channels(pixels)) + to_channels(positions), mask, rotation)
-        return self.project(to_channels(to_rows(self.norm(x)).reshape(-1, self.merged * x.shape[1])))
+        """Encode patches, of which `pixels` and `positions` have a row each. The taps' features follow each vector."""
+        x, features = self.embed(to_channels(pixels)) + to_channels(positions), list[Tensor]()
+        for number, block in enumerate(self.blocks):
+            with x.graph.scope(f"block_{number}"):
+                x = block(x, mask, rotation)
+                features += (
+                    tap.project(tap.norm(self._joined(x))) for tap in self.taps if tap.block == number
+                )
+        vectors = self.project(self._joined(self.norm(x)))
+        return concat([each.unscaled() for each in (vectors, *features)], 1) if features else vectors
 
 
 @dataclass(frozen=True)

@@ -235,7 +235,7 @@ def view_of(page: Page, recipe: VisionRecipe, first: FirstResize | None = None) 
 
 
 def image_vectors(runner: Runner, view: View) -> Array:
-    """Encode a picture into input embeddings, as float32 [vectors, the decoder's width]."""
+    """Encode a picture into input embeddings, as float32 [vectors, width]. Any deepstack features widen each."""
     runner.manifest.plan(view.plan)  # raises if the bundle lacks it
     activity, pieces = "Encoding the image", list[Array]()
     for given in view.inputs(runner.tables):
@@ -246,7 +246,17 @@ def image_vectors(runner: Runner, view: View) -> Array:
     return np.concatenate(pieces, dtype=np.float32)[: view.vector_count]
 
 
+def with_deepstack(tokens: Tokens, recipe: VisionRecipe) -> Tokens:
+    """Part each of the tower's vectors into its input embedding and its deepstack features, which are as wide."""
+    if not (isinstance(recipe, GridRecipe) and recipe.deepstack):
+        return tokens
+    return replace(
+        tokens, vectors={at: each.reshape(1 + recipe.deepstack, -1) for at, each in tokens.vectors.items()}
+    )
+
+
 def with_image(tokens: Tokens, view: View, vectors: Array) -> Tokens:
     """Put a picture's embeddings and positions at its placeholders."""
     require_finite_embeddings(vectors, "image", VISION)
-    return view.positioned(fill_placeholders(tokens, view.recipe.image_id, vectors, "image"))
+    placed = fill_placeholders(tokens, view.recipe.image_id, vectors, "image")
+    return view.positioned(with_deepstack(placed, view.recipe))
