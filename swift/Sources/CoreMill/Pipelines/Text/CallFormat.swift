@@ -44,6 +44,17 @@ enum CallFormat: String, CaseIterable, Sendable {
     /// The texts that a call can start with. Qwen3.5 sometimes leaves out its opening mark.
     var starts: [String] { self == .tagged ? [opening, CallScanner.functionTag] : opening.isEmpty ? [] : [opening] }
 
+    /// Returns what stands, after the opening mark, around the JSON arguments of a call that is required.
+    func aroundArguments(of name: String) -> (before: String, after: String) {
+        let object = #"{"name": "\#(name)", "\#(self == .llama ? "parameters" : "arguments")": "#
+        return switch self {
+        case .hermes, .tagged: ("\n" + object, "}")
+        case .mistral, .granite: ("[" + object, "}]")
+        case .minicpm: (#" name="\#(name)">"#, "")
+        case .gemma, .pythonic, .llama: (object, "}")
+        }
+    }
+
     /// Reads the calls at the start of `text`. Returns nil if there is no whole call.
     func read(_ text: Scalars, tools: [Tool], isLenient: Bool = false) -> Span? {
         let reader = CallScanner(tools: tools, isLenient: isLenient)

@@ -122,15 +122,13 @@ extension Grammar {
     ///
     /// It is in JSON, whatever the form, as that is what can be held to a schema. Every form's reader takes it.
     fileprivate mutating func add(callsOf tools: [Tool], in form: CallFormat, after mark: String) throws -> Int {
-        let before = [.hermes: "\n", .tagged: "\n", .mistral: "["][form] ?? ""
-        let key = form == .llama ? "parameters" : "arguments"
-        let closing = literal(form == .mistral ? "}]" : "}")
         let calls = try tools.map { tool in
             let isEmpty = tool.parameters.members?.isEmpty == true
             let schema = JSONSchema(isEmpty ? ["properties": [:]] : tool.parameters).adding("type", "object")
-            let head = literal(#"\#(mark)\#(before){"name": "\#(tool.name)", "\#(key)": "#)
+            let (before, after) = form.aroundArguments(of: tool.name)
+            let (head, closing) = (literal(mark + before), after.isEmpty ? [] : [literal(after)])
             do {
-                return add(.sequence([head, try add(schema: schema.json), closing]))
+                return add(.sequence([head, try add(schema: schema.json)] + closing))
             } catch CoreMillError.invalidInput(let cause) {
                 throw CoreMillError.invalidInput(
                     "A call of the tool \(tool.name) cannot be held to its schema. \(cause)")
