@@ -50,15 +50,16 @@ def cases() -> Iterator[tuple[object, str]]:
 
 def run(scratch: Path) -> Iterator[Figure]:
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
-    source = save_random_qwen3(scratch / "source", **small, num_attention_heads=2, num_key_value_heads=1)
-    tokenizer = vocabulary()
+    heads, tokenizer = {"num_attention_heads": 2, "num_key_value_heads": 1}, vocabulary()
+    end = tokenizer.token_to_id("<|im_end|>")
+    source = save_random_qwen3(scratch / "source", **small, **heads, eos_token_id=end)
     tokenizer.save(str(source / "tokenizer.json"))
     convert_plain(source, scratch / "bundle", context=1024)
 
     listed, in_string = [], []
     for schema, text in cases():
         ids = tokenizer.encode(text).ids
-        listed.append({"schema": json.dumps(schema), "ids": [*ids, tokenizer.token_to_id("<|im_end|>")]})
+        listed.append({"schema": json.dumps(schema), "ids": [*ids, end]})
         starts = (tokenizer.decode(ids[:count]) for count in range(len(ids)))
         in_string += (start.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 1 for start in starts)
     (scratch / "cases.json").write_text(json.dumps(listed))

@@ -147,6 +147,13 @@ struct ValueTests {
         #expect(throws: EncodingError.self) { try copy(options) }
     }
 
+    @Test func anotherTasksResultComesBackFromJSON() throws {
+        let box = OCRPage.Box(left: 0, top: 1, right: 2, bottom: 3)
+        let page = OCRPage(text: "Total", bounds: box, table: .init(rows: [box], columns: [box]), stopReason: .context)
+        let copy = try JSONValue(encoding: page).decode(as: OCRPage.self)
+        #expect(copy.generation == page.generation && copy.table == page.table && copy.markdown == "Total")
+    }
+
     @Test(arguments: ["byte-level", "byte-fallback", "unigram"])
     func textIsCutByTokens(kind: String) async throws {
         let tokenizer = try tokenizer(kind, template: "")

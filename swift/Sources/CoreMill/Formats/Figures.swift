@@ -1,5 +1,5 @@
 /// The bytes that a bundle needs at one length of its context, by arithmetic. Core ML's own memory comes on top.
-public struct MemoryNeed: Decodable, Sendable, Equatable {
+public struct MemoryNeed: Codable, Sendable, Equatable {
     /// The length, in tokens.
     public let context: Int
     /// The KV cache and recurrent states of one sequence.
@@ -8,10 +8,15 @@ public struct MemoryNeed: Decodable, Sendable, Equatable {
     public let least: Int
     /// The cache, and a copy of the weights for each loaded function.
     public let most: Int
+
+    /// Creates the figures, as for a preview or a test.
+    public init(context: Int, cache: Int, least: Int, most: Int) {
+        (self.context, self.cache, self.least, self.most) = (context, cache, least, most)
+    }
 }
 
 /// How far compression moved a model from its source, as `coremill convert` measured it on a short sample.
-public struct CompressionLoss: Decodable, Sendable, Equatable {
+public struct CompressionLoss: Codable, Sendable, Equatable {
     /// The length of the sample.
     public let tokens: Int
     /// The KL divergence in nats a token, for a model that predicts tokens.
@@ -20,6 +25,11 @@ public struct CompressionLoss: Decodable, Sendable, Equatable {
     public let top1: Double?
     /// The mean cosine of the final hidden states, for any other model.
     public let cosine: Double?
+
+    /// Creates the figures, as for a preview or a test.
+    public init(tokens: Int, kl: Double? = nil, top1: Double? = nil, cosine: Double? = nil) {
+        (self.tokens, self.kl, self.top1, self.cosine) = (tokens, kl, top1, cosine)
+    }
 }
 
 extension ModelBundle {

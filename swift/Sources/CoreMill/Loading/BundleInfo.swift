@@ -1,7 +1,7 @@
 import Foundation
 
 /// What a bundle does and what it takes, from its manifest alone.
-public struct BundleInfo: Sendable, Equatable {
+public struct BundleInfo: Sendable, Equatable, Codable {
     /// Something that a bundle can be asked for.
     public enum Capability: String, Sendable, Codable, CaseIterable {
         /// ``ModelBundle/generate(_:options:)``, with a raw prompt at least.
@@ -18,6 +18,10 @@ public struct BundleInfo: Sendable, Equatable {
         case pictures
         /// Text embeddings.
         case embed
+        /// Scoring documents against a query.
+        case rerank
+        /// Labelling a text.
+        case classify
         /// Speech recognition.
         case transcribe
         /// Speech synthesis.

@@ -19,7 +19,10 @@ enum Pipelines {
                 .thinking: format.thinking != nil, .pictures: manifest.pipeline == VisionRecipe.pipeline,
             ]
             return Set(found.filter(\.value).keys)
-        case EmbedRecipe.pipeline: return [.embed]
+        case EmbedRecipe.pipeline:
+            if (try? manifest.recipe(EmbedRecipe.self, to: "embed texts")) != nil { return [.embed] }
+            guard let scored = try? manifest.recipe(ScoreRecipe.self, to: "score texts") else { return [] }
+            return Set((scored.pair == nil ? [] : [.rerank]) + (scored.labels.isEmpty ? [] : [.classify]))
         case WhisperRecipe.pipeline, Qwen3ASRRecipe.pipeline: return [.transcribe]
         case PlapreRecipe.pipeline:
             return (try? manifest.recipe(PlapreRecipe.self, to: "speak"))?.codec == nil ? [] : [.speak]

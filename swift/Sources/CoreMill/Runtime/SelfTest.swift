@@ -1,7 +1,7 @@
 import Foundation
 
 /// How near this device comes to the ids and logits that the bundle's self-test expects.
-public struct SelfTestResult: Sendable {
+public struct SelfTestResult: Sendable, Codable {
     /// The RMS error of the top logits, for each probed token. It is infinite where a logit is not finite.
     /// There are none if the bundle stores no logits, as an embedder does.
     public let errors: [Double]
@@ -9,6 +9,13 @@ public struct SelfTestResult: Sendable {
     public let tolerance: Double
     /// A sentence for each text or conversation that does not get Python's ids.
     public let promptFaults: [String]
+
+    /// Creates a result, as for a preview or a test.
+    public init(errors: [Double], tolerance: Double, promptFaults: [String] = []) {
+        self.errors = errors
+        self.tolerance = tolerance
+        self.promptFaults = promptFaults
+    }
 
     /// Whether every error is within the tolerance, and every prompt is right.
     public var passed: Bool { promptFaults.isEmpty && errors.allSatisfy { $0 <= tolerance } }

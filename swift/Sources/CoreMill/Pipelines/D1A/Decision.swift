@@ -1,13 +1,19 @@
 import Foundation
 
 /// The answers to a request's closed questions.
-public struct Decision: Sendable {
+public struct Decision: Sendable, Codable {
     /// The answer to one question.
-    public struct Answer: Sendable {
+    public struct Answer: Sendable, Codable {
         /// A choice's keys, a score's levels from "0" on, or "false" and "true".
         public let options: [String]
         /// The probability of each of `options`. They add up to 1.
         public let probabilities: [Double]
+
+        /// Creates an answer, as for a preview or a test.
+        public init(options: [String], probabilities: [Double]) {
+            self.options = options
+            self.probabilities = probabilities
+        }
 
         fileprivate var best: Int { probabilities.indices.max { probabilities[$0] < probabilities[$1] } ?? 0 }
 
@@ -21,6 +27,13 @@ public struct Decision: Sendable {
     public let droppedTokens: Int
     /// The response as Python's `decide` gives it, with confidences and scores.
     public let json: JSONValue
+
+    /// Creates a decision, as for a preview or a test.
+    public init(answers: [String: Answer], droppedTokens: Int = 0, json: JSONValue = [:]) {
+        self.answers = answers
+        self.droppedTokens = droppedTokens
+        self.json = json
+    }
 }
 
 extension ModelBundle {

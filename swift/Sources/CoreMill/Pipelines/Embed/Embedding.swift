@@ -1,7 +1,7 @@
 /// A text's vector.
-public struct Embedding: Sendable {
+public struct Embedding: Sendable, Codable {
     /// How a text is embedded. The defaults are the model's own.
-    public struct Options: Sendable {
+    public struct Options: Sendable, Codable {
         /// One of the model's own prompts, such as "query".
         public var promptName: String?
         /// A text to put before the text, in place of a named prompt.
@@ -30,6 +30,12 @@ public struct Embedding: Sendable {
     public let vector: [Float]
     /// Whether ``Options/truncates`` cut the text, so that only its start counts.
     public let isTruncated: Bool
+
+    /// Creates an embedding, as for a preview or a test.
+    public init(vector: [Float], isTruncated: Bool = false) {
+        self.vector = vector
+        self.isTruncated = isTruncated
+    }
 }
 
 extension ModelBundle {

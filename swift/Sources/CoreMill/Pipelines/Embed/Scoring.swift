@@ -1,7 +1,7 @@
 import Foundation
 
 /// How documents are scored for a query. The defaults are the model's own.
-public struct RerankOptions: Sendable {
+public struct RerankOptions: Sendable, Codable {
     /// One of the model's own instructions.
     public var promptName: String?
     /// The instruction of a model that takes one, or else a text to put before the query.
@@ -18,11 +18,17 @@ public struct RerankOptions: Sendable {
 }
 
 /// What a classifier makes of a text.
-public struct Classification: Sendable {
+public struct Classification: Sendable, Codable {
     /// The likeliest label.
     public let label: String
     /// The probability of each label.
     public let probabilities: [String: Float]
+
+    /// Creates a classification, as for a preview or a test.
+    public init(label: String, probabilities: [String: Float]) {
+        self.label = label
+        self.probabilities = probabilities
+    }
 }
 
 extension ModelBundle {

@@ -1,7 +1,7 @@
 /// One sentence, spoken.
-public struct Utterance: Sendable {
+public struct Utterance: Sendable, Codable {
     /// How a text is spoken. The defaults are those of Python's `stream_speech`.
-    public struct Options: Sendable {
+    public struct Options: Sendable, Codable {
         /// The voice to speak in. Nil is the bundle's first.
         public var voice: Voice?
         /// Makes the tokens and the vocoder's noise repeatable.
@@ -35,6 +35,20 @@ public struct Utterance: Sendable {
     public let samples: [Float]
     /// The sample rate in hertz.
     public let sampleRate: Int
+
+    /// Creates an utterance, as for a preview or a test.
+    public init(
+        text: String, tokens: [Int] = [], codes: [Int] = [], promptTokens: Int = 0,
+        stopReason: Generation.StopReason = .endOfSequence, samples: [Float], sampleRate: Int
+    ) {
+        self.text = text
+        self.tokens = tokens
+        self.codes = codes
+        self.promptTokens = promptTokens
+        self.stopReason = stopReason
+        self.samples = samples
+        self.sampleRate = sampleRate
+    }
 }
 
 extension ModelBundle {

@@ -1,7 +1,7 @@
 import Foundation
 
 /// Who speaks. Use only voices that you have the right to.
-public enum Voice: Sendable {
+public enum Voice: Sendable, Codable {
     /// One of ``ModelBundle/voiceNames()``.
     case named(String)
     /// A speaker vector, as ``ModelBundle/encodeVoice(_:sampleRate:)`` gives it.

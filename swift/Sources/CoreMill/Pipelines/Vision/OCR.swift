@@ -1,5 +1,5 @@
 /// What a model is asked about a page.
-public enum OCRInstruction: Sendable {
+public enum OCRInstruction: Sendable, Codable {
     /// The bundle's default prompt.
     case standard
     /// One of the bundle's named prompts, such as "layout" or "table".

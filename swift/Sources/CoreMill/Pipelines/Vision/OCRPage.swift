@@ -2,9 +2,9 @@
 ///
 /// It also has the properties of its ``generation``, such as `text` and `stopReason`.
 @dynamicMemberLookup
-public struct OCRPage: Sendable {
+public struct OCRPage: Sendable, Codable {
     /// A rectangle in the picture's pixels, from its top left.
-    public struct Box: Sendable, Hashable {
+    public struct Box: Sendable, Hashable, Codable {
         /// The edges.
         public var left, top, right, bottom: Double
 
@@ -23,7 +23,7 @@ public struct OCRPage: Sendable {
     }
 
     /// One region of a page, with the fields that Surya's client gives it.
-    public struct Block: Sendable, Hashable {
+    public struct Block: Sendable, Hashable, Codable {
         /// Its kind, such as "Text", "SectionHeader", "Table" or "Picture".
         public var label: String
         /// The model's own word for that.
@@ -57,7 +57,7 @@ public struct OCRPage: Sendable {
     }
 
     /// Where a table's row crosses a column.
-    public struct Cell: Sendable, Hashable {
+    public struct Cell: Sendable, Hashable, Codable {
         /// Its row and column, counted from 0.
         public var row, column: Int
         /// Where it is.
@@ -68,7 +68,7 @@ public struct OCRPage: Sendable {
     }
 
     /// The boxes of a table's rows and columns.
-    public struct TableGrid: Sendable, Hashable {
+    public struct TableGrid: Sendable, Hashable, Codable {
         /// The rows and the columns, in the model's order.
         public var rows, columns: [Box]
 
