@@ -128,6 +128,14 @@ def test_another_bundles_cache_is_left_alone(bundle, tiny_bundle, file):
     assert chat.send("a", max_tokens=1).cached_tokens == 0
 
 
+def test_saving_leaves_a_running_reply_alone(bundle, file):
+    chat = bundle.chat(system="Rules", max_tokens=3)
+    reply = chat.stream("Hi")
+    chat.save(file)
+    assert reply.result().stop_reason == "max_tokens" and len(chat.messages) == 3
+    assert bundle.resume_chat(file).messages == chat.messages[:1]
+
+
 def test_what_left_the_history_is_not_in_the_file(bundle, file):
     chat = bundle.chat(max_tokens=2)
     chat.stream("My secret").cancel()

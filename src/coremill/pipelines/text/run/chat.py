@@ -184,7 +184,6 @@ class Chat:
 
     def prewarm(self) -> None:
         """Read the history now, so that the next turn feeds only its own message."""
-        self._cancel()
         prompt, turns = self._fit(self._with_sequel("a"), self._latest)
         # The last shared token may yet merge with the start of another text.
         length = common_prefix(prompt.ids, self._recent(turns, "1").ids) - 1

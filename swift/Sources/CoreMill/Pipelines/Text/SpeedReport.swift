@@ -89,10 +89,12 @@ public struct SpeedReport: Sendable, Equatable {
             let (unit, process) = (1024, RUSAGE_SELF.rawValue)
         #endif
         getrusage(process, &usage)
+        let prefillSeconds: Double = timed.promptDuration / Duration.seconds(1)
+        let decodeSeconds: Double = timed.decodeDuration / Duration.seconds(1)
         return SpeedReport(
             firstLoad: firstLoad, laterLoad: laterLoad,
-            prefillRate: Double(timed.promptTokens - timed.cachedTokens) / (timed.promptDuration / .seconds(1)),
-            decodeRate: Double(timed.tokens.count - 1) / (timed.decodeDuration / .seconds(1)),
+            prefillRate: Double(timed.promptTokens - timed.cachedTokens) / prefillSeconds,
+            decodeRate: Double(timed.tokens.count - 1) / decodeSeconds,
             tokensPerStep: Double(edited.tokens.count) / Double(edited.steps), peakMemory: usage.ru_maxrss * unit,
             described: try describe(bundle.manifest, at: room, on: configuration.computeUnits))
     }
