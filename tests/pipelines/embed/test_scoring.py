@@ -47,7 +47,7 @@ def assert_same_scores(ours, expected):
     np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("family", mostly_slow(FAMILIES, quick=["bert", "yes-or-no"]))
+@pytest.mark.parametrize("family", mostly_slow(FAMILIES, quick=["bert"]))
 def test_scores_are_sentence_transformers_however_a_pair_is_cut(made, family):
     _, path, reference = made(family)
     bundle = coremill.load(path)
