@@ -38,7 +38,9 @@ let package = Package(
     ],
     dependencies: packages,
     targets: linuxOnly + [
-        .target(name: "CoreMill", dependencies: imports, path: "swift/Sources/CoreMill"),
+        .target(
+            name: "CoreMill", dependencies: imports, path: "swift/Sources/CoreMill",
+            resources: [.copy("Transcription/ShippedDetector")]),
         .target(
             name: "CoreMillFoundationModels", dependencies: ["CoreMill"] + bridgeImports,
             path: "swift/Sources/CoreMillFoundationModels"),

@@ -95,7 +95,7 @@ def _long_recording(scratch: Path) -> Iterator[Figure]:
         with soundfile.SoundFile(path, "w", 44100, 2) as file:
             for _ in range(minutes):
                 file.write(minute)
-        runs.append(processes.coremill("transcribe", bundle, path, "--max-tokens", 2))
+        runs.append(processes.coremill("transcribe", bundle, path, "--no-vad", "--max-tokens", 2))
     path.unlink()
     short, long = runs
     yield Figure("Transcribing 60 minutes over 6, time", long.seconds / short.seconds, "times", at_most=10)

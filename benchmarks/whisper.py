@@ -54,7 +54,7 @@ def run(scratch: Path) -> Iterator[Figure]:
     reference = transformers_whisper(BASE)
     for samples in map(read_samples, _speech(scratch)):
         rounds = [
-            (_seconds(bundle.transcribe, samples, timestamps=False), _seconds(reference, samples))
+            (_seconds(bundle.transcribe, samples, timestamps=False, vad=False), _seconds(reference, samples))
             for _ in range(ROUNDS)
         ]
         ours, theirs = map(min, zip(*rounds, strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 import coremill
 from benchmarks.support import recordings
 from benchmarks.support.figures import Figure
-from benchmarks.support.recordings import words_of
+from benchmarks.support.recordings import word_error, words_of
 from benchmarks.support.whisper_reference import transformers_whisper
 from coremill.checks.metrics import word_errors
 from coremill.media.audio import RATE, read_samples
@@ -20,11 +20,6 @@ from tests.support.whisperkit_host import WhisperKitHost
 
 LONG_SECONDS, GAPS = 300, (1, 2, 3, 1, 5, 2, 8, 1, 35)
 _SENTENCE_WORDS = 4  # a run of this many, lost or added
-
-
-def _word_error(texts: list[str], published: list[str]) -> float:
-    said = list(map(words_of, published))
-    return 100 * sum(map(word_errors, map(words_of, texts), said)) / sum(map(len, said))
 
 
 def _word_starts(name: str, bundle: Path) -> Iterator[Figure]:
@@ -42,7 +37,7 @@ def _clips(name: str, scratch: Path, published: dict[Path, str]) -> Iterator[Fig
         list(published.values()),
     )
     expected = list(map(transformers_whisper(model), clips))
-    yield Figure(f"{name}: word error of transformers", usual := _word_error(expected, said), "%")
+    yield Figure(f"{name}: word error of transformers", usual := word_error(expected, said), "%")
     plain, six = (
         coremill.convert(model, scratch / name, bits=16),
         coremill.convert(model, scratch / f"{name}-6", lut=6),
@@ -53,13 +48,13 @@ def _clips(name: str, scratch: Path, published: dict[Path, str]) -> Iterator[Fig
         ("6 bits", six, "portable"),
     ):
         bundle = coremill.load(summary.path, engine)
-        texts = [bundle.transcribe(clip, timestamps=False).text for clip in clips]
+        texts = [bundle.transcribe(clip, timestamps=False, vad=False).text for clip in clips]
         if title == "portable":
             same = sum(ours == theirs for ours, theirs in zip(texts, expected, strict=True))
             yield Figure(f"{name}: clips with transformers' text", same, at_least=len(clips))
         else:
             yield Figure(
-                f"{name}: word error, {title}", _word_error(texts, said), "%", at_most=round(usual + 1, 2)
+                f"{name}: word error, {title}", word_error(texts, said), "%", at_most=round(usual + 1, 2)
             )
             yield Figure(f"{name}: size, {title}", size_on_disk(summary.path) / 1e6, "MB")
     yield from _word_starts(name, plain.path)

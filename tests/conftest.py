@@ -201,6 +201,30 @@ def asr_bundle(original_asr, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def aligner(tmp_path_factory):
+    """(folder in transformers' layout, model)"""
+    from tests.support.speech import save_aligner
+
+    folder = tmp_path_factory.mktemp("aligner-source")
+    return folder, save_aligner(folder)
+
+
+@pytest.fixture(scope="session")
+def aligner_bundle(aligner, tmp_path_factory):
+    path = tmp_path_factory.mktemp("aligner-bundle") / "aligner"
+    return convert_plain(aligner[0], path, chunks=2, fit_range=False).path
+
+
+@pytest.fixture
+def sound_is_speech(monkeypatch):
+    """Has the voice detector take every frame for speech that is not all zeros."""
+    from coremill.transcription.detector import FRAME
+    from coremill.transcription.detector.run import VoiceDetector
+
+    monkeypatch.setattr(VoiceDetector, "__call__", lambda _, block: block.reshape(-1, FRAME).any(axis=1))
+
+
+@pytest.fixture(scope="session")
 def mega_release(tmp_path_factory):
     """(folder, router, the models by route)"""
     from tests.support.mega_asr import save_release

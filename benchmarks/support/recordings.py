@@ -5,6 +5,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from coremill.checks.metrics import word_errors
+
 FOLDER = "COREMILL_SPEECH_CLIPS"
 
 
@@ -31,3 +33,9 @@ def words_of(text: str) -> list[str]:
     """In lower case, with no punctuation. In Japanese each character counts as a word."""
     plain = unicodedata.normalize("NFKC", text).lower().replace("mr.", "mister")
     return re.findall(r"[\u3040-\u30ff\u4e00-\u9fff]|[^\W\u3040-\u30ff\u4e00-\u9fff]+", plain)
+
+
+def word_error(texts: list[str], published: list[str]) -> float:
+    """In percent of the published words."""
+    said = list(map(words_of, published))
+    return 100 * sum(map(word_errors, map(words_of, texts), said)) / sum(map(len, said))

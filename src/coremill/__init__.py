@@ -45,7 +45,9 @@ _HOMES = {
     "pipelines.vision.run.ocr": "OcrPages OcrResult PageStream",
     "pipelines.vision.run.page_reader": "OcrPage",
     "runtime.self_test": "SelfTestResult",
-    "transcription": "Transcriber",
+    "pipelines.qwen3_asr.run.aligner": "Aligner",
+    "transcription": "Transcriber TranscriptStream",
+    "transcription.live": "LiveTranscription",
     "transcription.transcript": "Segment Transcript Word",
     "utils.progress": "on_progress",
 }
@@ -92,6 +94,7 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from coremill.pipelines.plapre.run import Synthesizer as Synthesizer
     from coremill.pipelines.plapre.run.synthesizer import Speech as Speech
     from coremill.pipelines.plapre.run.synthesizer import Utterance as Utterance
+    from coremill.pipelines.qwen3_asr.run.aligner import Aligner as Aligner
     from coremill.pipelines.text.run import TextModel as TextModel
     from coremill.pipelines.text.run.chat import Chat as Chat
     from coremill.pipelines.text.run.generation import Candidate as Candidate
@@ -109,6 +112,8 @@ if TYPE_CHECKING:  # the same names, for type checkers and editors
     from coremill.pipelines.vision.run.page_reader import OcrPage as OcrPage
     from coremill.runtime.self_test import SelfTestResult as SelfTestResult
     from coremill.transcription import Transcriber as Transcriber
+    from coremill.transcription import TranscriptStream as TranscriptStream
+    from coremill.transcription.live import LiveTranscription as LiveTranscription
     from coremill.transcription.transcript import Segment as Segment
     from coremill.transcription.transcript import Transcript as Transcript
     from coremill.transcription.transcript import Word as Word

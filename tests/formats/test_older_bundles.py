@@ -76,7 +76,10 @@ def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
         stored[manifest["format_version"]] |= {manifest["layout"], *manifest.get("settings", {})}
     assert stored[1] >= {"vision", "audio", "speaker", "codec", "decide"}
     assert stored[2] >= {"native", "vision", "audio", "router", "speaker", "embed"}
-    assert stored[1] | stored[2] >= set(owners("layouts")) - {"scoring"}  # which came with format 3
+    assert stored[1] | stored[2] >= set(owners("layouts")) - {
+        "aligner",
+        "scoring",
+    }  # which came with format 3
 
 
 @pytest.mark.slow
@@ -128,7 +131,7 @@ def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypa
     if "routes" in case:  # the probabilities are those of the router's own code
         monkeypatch.setattr(audio, "checked_samples", np.asarray)  # they are for peaks above 1, unscaled
         for index, samples in enumerate(case["recordings"]):
-            transcript = bundle.transcribe(samples, max_tokens=case["tokens"].shape[1])
+            transcript = bundle.transcribe(samples, max_tokens=case["tokens"].shape[1], vad=False)
             assert (transcript.route, transcript.tokens) == (
                 case["routes"][index],
                 case["tokens"][index].tolist(),
@@ -140,7 +143,7 @@ def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypa
         case["image"] = Image.fromarray(case["image"])
     assert_close(bundle.logits(case.pop("ids"), 9, **case), expected[9:])
     if "tokens" in heard:
-        asked = {"timestamps": False, "fallback": False, "max_tokens": len(heard["tokens"])}
+        asked = {"vad": False, "timestamps": False, "fallback": False, "max_tokens": len(heard["tokens"])}
         assert bundle.transcribe(case["audio"], **asked).tokens == heard["tokens"].tolist()
         return
     assert len(bundle.generate("Hi", raw=True, max_tokens=2, end_ids=[]).tokens) == 2

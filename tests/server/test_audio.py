@@ -1,13 +1,16 @@
 """The audio routes, with the official client and a real server process."""
 
+from dataclasses import astuple
+from functools import partial
+
 import openai
 import pytest
 import soundfile
-from openai.types.audio import TranscriptionVerbose
+from openai.types.audio import TranscriptionTextDeltaEvent, TranscriptionTextDoneEvent, TranscriptionVerbose
 
 import coremill
 from tests.support.servers import serving
-from tests.support.speech import RATE, clip
+from tests.support.speech import RATE, clip, spoken, voice
 
 pytestmark = [
     pytest.mark.slow,
@@ -16,14 +19,17 @@ pytestmark = [
 
 
 @pytest.fixture(scope="module")
-def client(whisper_bundle, tiny_bundle):
-    with serving(whisper_bundle, tiny_bundle, "--max-body=1") as (url, _):
+def client(whisper_bundle, tiny_bundle, asr_bundle, aligner_bundle):
+    with serving(whisper_bundle, tiny_bundle, f"asr={asr_bundle}", aligner_bundle, "--max-body=1") as (
+        url,
+        _,
+    ):
         yield openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=60)
 
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    soundfile.write(path := tmp_path_factory.mktemp("sound") / "a.flac", clip(0.6), RATE)
+    soundfile.write(path := tmp_path_factory.mktemp("sound") / "a.flac", voice(0.6), RATE)
     return path
 
 
@@ -48,6 +54,33 @@ def test_each_format_is_the_librarys_transcript(client, whisper_bundle, sound):
     )
 
 
+def test_a_stream_gives_each_segment_and_then_the_whole(client, whisper_bundle, tmp_path):
+    soundfile.write(sound := tmp_path / "a.wav", spoken(1.2, -3, 1.2), RATE)
+    expected = coremill.load(whisper_bundle).transcribe(sound, temperature=1)
+    *deltas, done = client.audio.transcriptions.create(
+        model="whisper", file=sound, temperature=1, stream=True
+    )
+    assert len([TranscriptionTextDeltaEvent.model_validate(each.to_dict()) for each in deltas]) > 1
+    assert TranscriptionTextDoneEvent.model_validate(done.to_dict()).text == expected.text
+    assert "".join(each.delta for each in deltas) == expected.text
+
+
+def test_only_speech_is_heard_unless_the_detector_is_off(client, tmp_path):
+    soundfile.write(sound := tmp_path / "a.wav", clip(1), RATE)
+    create = partial(client.audio.transcriptions.create, model="whisper", file=sound, temperature=1)
+    assert [each.to_dict() for each in create(stream=True)] == [{"type": "transcript.text.done", "text": ""}]
+    assert create(extra_body={"vad": False}).text
+
+
+@pytest.mark.filterwarnings("ignore::coremill.CoremillWarning")
+def test_an_aligner_that_is_served_too_times_the_words(client, asr_bundle, aligner_bundle, sound):
+    aligner = coremill.load(aligner_bundle)
+    (expected,) = coremill.load(asr_bundle).transcribe(sound, word_times=True, aligner=aligner).segments
+    asked = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    found = client.audio.transcriptions.create(model="asr", file=sound, **asked).words
+    assert found and [(w.start, w.end, w.word) for w in found] == list(map(astuple, expected.words))
+
+
 @pytest.mark.parametrize(
     ("change", "field"),
     [
@@ -57,7 +90,8 @@ def test_each_format_is_the_librarys_transcript(client, whisper_bundle, sound):
         ({"temperature": 2}, "temperature"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"timestamp_granularities": ["phone"]}, "timestamp_granularities[0]"),
-        ({"stream": True}, "stream"),
+        ({"stream": True, "response_format": "srt"}, "response_format"),
+        ({"stream": True, "language": "Klingon"}, "language"),
         ({"model": "bundle"}, "model"),
     ],
 )

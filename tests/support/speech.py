@@ -16,6 +16,7 @@ WORDS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *("".join(pair) for pair 
 TAGS = [f"<|{n}|>" for n in ("endoftext", "im_start", "im_end", "audio_start", "audio_end", "audio_pad")]
 ASR_IDS = {token: id for id, token in enumerate([*WORDS, *TAGS, "<asr_text>"])}
 AUDIO_ID = ASR_IDS["<|audio_pad|>"]
+TIME_ID, TIME_CLASSES = len(ASR_IDS), 40
 AUDIO_CONFIG = {
     "d_model": 32,
     "encoder_ffn_dim": 56,
@@ -34,8 +35,55 @@ def clip(seconds, seed=0):
     return ((0.3 * tone + 0.02 * noise) * (1.1 + np.sin(5 * time))).astype(np.float32)
 
 
-def save_asr(folder, seed=0):
-    """In transformers' own layout. Returns the model."""
+def voice(seconds, seed=2):
+    """A gliding buzz through three moving formants, which Silero's detector takes for speech."""
+    time, random = np.arange(round(seconds * RATE)) / RATE, np.random.default_rng(seed)
+    pitch = 120 + 25 * np.sin(2 * np.pi * 0.7 * time + seed) + 8 * np.sin(2 * np.pi * 3.1 * time)
+    phase, knots = 2 * np.pi * np.cumsum(pitch) / RATE, np.arange(0, max(seconds, 8) + 0.2, 0.15)
+    bands = (300, 800), (900, 2200), (2300, 3000)
+    formants = np.array([np.interp(time, knots, random.uniform(*band, len(knots))) for band in bands])
+    sound = sum(
+        np.sin(k * phase) / k * (1 / (1 + ((k * pitch - formants) / 80) ** 2)).sum(0) for k in range(1, 30)
+    )
+    return (sound * (0.24 + 0.16 * np.sin(2 * np.pi * 4 * time))).astype(np.float32)
+
+
+def spoken(*seconds, sound=voice):
+    """Sound for each length in turn. A negative one is digital silence."""
+    return np.concatenate([sound(n) if n > 0 else np.zeros(round(-n * RATE), np.float32) for n in seconds])
+
+
+def room(seconds, decibels, seed=0):
+    """Pink noise."""
+    spectrum = np.fft.rfft(np.random.default_rng(seed).standard_normal(round(seconds * RATE)))
+    noise = np.fft.irfft(spectrum / np.sqrt(np.maximum(np.arange(len(spectrum)), 20 * seconds)))
+    return (noise / noise.std() * 10 ** (decibels / 20)).astype(np.float32)
+
+
+def no_speech(seconds, seed=0):
+    """Equal parts of pink and white noise, mains hum, beeps, a sweep and a tune with chords, at one level."""
+    random = np.random.default_rng(seed)
+    time, decibels = np.arange(round(seconds * RATE / 6)) / RATE, random.uniform(-50, -15)
+    beat = (time * 3).astype(int)
+
+    def notes(hertz, harmonics):
+        return sum(np.sin(2 * np.pi * k * hertz * time) / k**1.5 for k in range(1, harmonics + 1))
+
+    roots = 110 * 2 ** (random.choice([0, 5, 7, 9], beat[-1] // 4 + 1)[beat // 4] / 12)
+    tune = 440 * 2 ** (random.choice([0, 2, 4, 7, 9], beat[-1] + 1)[beat] / 12)
+    parts = (
+        room(len(time) / RATE, 0, seed),
+        random.standard_normal(len(time)),
+        notes(random.choice([50, 60]), 12),
+        notes(random.uniform(300, 2000, beat[-1] + 1)[beat], 1) * (beat % 2),
+        np.sin(2 * np.pi * 100 * 40 ** (time / time[-1]) * time[-1] / np.log(40)),
+        sum(notes(hertz, 4) for hertz in (roots, roots * 1.26, roots * 1.5, tune))
+        * np.exp(-2 * (time * 3 % 1)),
+    )
+    return np.concatenate([part / part.std() * 10 ** (decibels / 20) for part in parts]).astype(np.float32)
+
+
+def _model(kind, seed, **settings):
     rope = {"rope_type": "default", "rope_theta": 1e6}
     config = transformers.Qwen3ASRConfig(
         text_config={**TINY, "model_type": "qwen3", "head_dim": 32, "rope_parameters": rope},
@@ -43,15 +91,34 @@ def save_asr(folder, seed=0):
         audio_token_id=AUDIO_ID,
         pad_token_id=ASR_IDS["<|im_end|>"],
         eos_token_id=[ASR_IDS["<|endoftext|>"], ASR_IDS["<|im_end|>"]],
+        **settings,
     )
     config.text_config.eos_token_id = None
-    model = randomize(transformers.Qwen3ASRForConditionalGeneration(config), seed)
+    return randomize(kind(config), seed)
+
+
+def _save(folder, model, tags):
     model.save_pretrained(folder)
     tokenizer = transformers.Qwen2Tokenizer({word: ASR_IDS[word] for word in WORDS}, MERGES)
     tokenizer.add_tokens(TAGS, special_tokens=True)
-    tokenizer.add_tokens(["<asr_text>"])
+    tokenizer.add_tokens(tags)
     tokenizer.save_pretrained(folder)
     return model
+
+
+def save_asr(folder, seed=0):
+    """In transformers' own layout. Returns the model."""
+    return _save(folder, _model(transformers.Qwen3ASRForConditionalGeneration, seed), ["<asr_text>"])
+
+
+def save_aligner(folder):
+    """The forced aligner, in transformers' own layout. Returns the model."""
+    model = _model(
+        transformers.Qwen3ASRForTokenClassification, 1, num_labels=TIME_CLASSES, timestamp_token_id=TIME_ID
+    )
+    for layer in model.get_decoder().layers:  # sharp attention, or every marker would get the same class
+        layer.self_attn.q_norm.weight.data *= 8
+    return _save(folder, model, ["<asr_text>", "<timestamp>"])
 
 
 def original_name(name):

@@ -1,9 +1,12 @@
-"""A tiny random Whisper with a window of 2 s."""
+"""A tiny random Whisper with a window of 2 s, and a script for its replies."""
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import pre_tokenizers
 
+from coremill.pipelines.whisper.run import reader
+from coremill.runtime.session import Session
 from tests.support.checkpoints import randomize
 from tests.support.speech import RATE
 
@@ -82,3 +85,32 @@ def spelled(*parts):
             map(WORDS.index, spell(part)[0][0]) if isinstance(part, str) else [FIRST_TIME + round(50 * part)]
         )
     ]
+
+
+class Script:
+    """Each attempt favours the next reply's ids, and then the end. The rules and the sampler still run."""
+
+    def __init__(self, monkeypatch):
+        self.replies, self.prompts, self.heard = [], [], []
+        generate, encode = Session.generate, reader.encode_window
+
+        def scripted(session, logits, choose):
+            self.prompts.append(list(session.ids))
+            wanted, force = (
+                self.replies.pop(0) if isinstance(self.replies[0], tuple) else (self.replies.pop(0), 99)
+            )
+            ids = iter(wanted)
+            return generate(
+                session,
+                logits,
+                lambda row: choose(np.float32(force) * (np.arange(len(row)) == next(ids, END))),
+            )
+
+        monkeypatch.setattr(Session, "generate", scripted)
+        monkeypatch.setattr(
+            reader, "encode_window", lambda *given: self.heard.append(given[-1]) or encode(*given)
+        )
+
+
+def timed(transcript):
+    return [(round(each.start, 2), round(each.end, 2), each.text) for each in transcript.segments]

@@ -25,11 +25,11 @@ def leaves(value, path=""):
     return {k: v for key, item in pairs if key not in TIMES for k, v in leaves(item, f"{path}/{key}").items()}
 
 
-def assert_same(swift, *arguments, within=0.002, engine="portable"):
+def assert_same(swift, *arguments, within=0.002, engine="portable", stdin=""):
     """Ids and texts are equal, and other numbers near."""
-    ours = swift(*arguments, "--json", engine=engine)
+    ours = swift(*arguments, "--json", engine=engine, stdin=stdin)
     with swifts_draws():
-        pythons = run(*arguments, "--json", "--engine", engine)
+        pythons = run(*arguments, "--json", "--engine", engine, stdin=stdin)
     assert ours.status == pythons.status == 0, ours.err + pythons.err
     assert leaves(ours.json) == pytest.approx(leaves(pythons.json), abs=within)
     return ours.json

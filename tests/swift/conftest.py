@@ -26,7 +26,7 @@ def execute(tmp_path_factory):
     def execute(*command, stdin="", stdout=subprocess.PIPE, cwd=ROOT, pass_fds=(), **variables):
         done = subprocess.run(
             [*map(str, command)],
-            input=stdin.encode(),
+            input=stdin.encode() if isinstance(stdin, str) else stdin,
             stdout=stdout,
             stderr=subprocess.PIPE,
             cwd=cwd,
@@ -77,4 +77,8 @@ def swift(execute):
 def optimised_swift(execute):
     """For real models, whose pictures and caches are too large for a debug build."""
     program = _built(execute, "release")
-    return lambda *arguments, engine="portable": program(*arguments, COREMILL_STAND_IN_ENGINE=engine)
+
+    def swift(*arguments, engine="portable", **options):
+        return program(*arguments, COREMILL_STAND_IN_ENGINE=engine, **options)
+
+    return swift

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.commands import assert_refused, run
-from tests.support.speech import clip
+from tests.support.speech import voice
 from tests.support.vision import noise
 from tests.swift.comparing import assert_same, ppm, stored, wav
 
@@ -21,7 +21,7 @@ def arguments(tmp_path):
     return {
         "generate": ["--raw", "--prompt", "Hi", "--max-tokens", 4],
         "ocr": [ppm(tmp_path / "a.ppm", noise(32, 32)), "--prompt", "Read", "--max-tokens", 3],
-        "transcribe": [wav(tmp_path / "a.wav", clip(1)), "--max-tokens", 4, "--no-fallback"],
+        "transcribe": [wav(tmp_path / "a.wav", voice(1)), "--max-tokens", 4, "--no-fallback"],
         "speak": ["Hej", "-o", tmp_path / "hej.wav", "--max-tokens", 12, "--seed", 0],
         "decide": [request],
     }

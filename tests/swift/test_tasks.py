@@ -1,10 +1,7 @@
 """Each task in `coremill-swift` beside `coremill`, which other tests hold against each model's own code."""
 
 import json
-import os
-import shutil
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +9,6 @@ import soundfile
 from PIL import Image, ImageDraw, ImageFont
 
 import coremill
-from coremill.media.audio import read_samples
 from tests.pipelines.d1a.test_decide import BAD_PROTOCOL, REQUEST, conditional_request
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
@@ -23,9 +19,8 @@ from tests.support.embedders import (
     save_classifier,
     save_embedder,
 )
-from tests.support.mega_asr import recordings
 from tests.support.sound import recording
-from tests.support.speech import RATE, clip
+from tests.support.speech import clip
 from tests.support.surya import ruled_page
 from tests.support.vision import noise, save_tiny_idefics, save_tiny_qwen3_vl
 from tests.swift.comparing import EXACTLY, assert_same, ppm, stored, wav
@@ -172,68 +167,6 @@ def test_a_prompt_with_two_pictures(swift, qwen_bundle, tmp_path):
     assert run("diagnose", qwen_bundle, tmp_path / "calls").status == 0
 
 
-def test_transcribe_with_sound_in_the_prompt(swift, original_asr, tmp_path):
-    bundle = convert_plain(original_asr, tmp_path / "bundle", context=160).path
-    files = [wav(tmp_path / "long.wav", clip(7.3)), wav(tmp_path / "short.wav", clip(0.01))]
-    long, _ = assert_same(
-        swift, "transcribe", bundle, *files, "--max-tokens", 6, "--context-text", "<asr_text>"
-    )
-    assert len(long["segments"]) > 1
-    assert_same(swift, "transcribe", bundle, files[1], "--max-tokens", 6, "--language", "da")
-    assert_refused(swift("transcribe", bundle, wav(tmp_path / "fast.wav", clip(1), 44100)), "44100 Hz")
-    assert_refused(swift("transcribe", bundle, wav(tmp_path / "nan.wav", clip(1) * np.nan)), "NaN")
-
-
-def test_a_piece_that_fills_the_context_is_halved_as_in_python(swift, original_asr, tmp_path):
-    bundle = convert_plain(original_asr, tmp_path / "bundle", context=288).path
-    asked = ["transcribe", bundle, wav(tmp_path / "clip.wav", clip(10)), "--json"]
-    ours, pythons = (
-        [(each["start"], each["end"]) for each in done.json[0]["segments"]]
-        for done in (swift(*asked), run(*asked))
-    )
-    assert ours == pythons and len(ours) == 2
-    assert len(run(*asked, "--max-tokens", 1).json[0]["segments"]) == 1
-
-
-def test_the_router_chooses_as_in_python(swift, mega_bundle, tmp_path):
-    files = [wav(tmp_path / f"{route}.wav", samples) for route, samples in recordings().items()]
-    found = assert_same(swift, "transcribe", mega_bundle, *files, "--max-tokens", 4)
-    assert [each["route"] for each in found] == list(recordings())
-    assert_same(swift, "transcribe", mega_bundle, files[0], "--max-tokens", 4, "--route", "adapted")
-    assert swift("self-test", mega_bundle).status == 0
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        ["--no-fallback", "--word-times", "--carry-text", "--context-text", "Ada"],
-        ["--no-timestamps", "--translate", "--language", "German"],
-    ],
-    ids=["times", "fallback"],
-)
-def test_transcribe_by_windows(swift, whisper_bundle, tmp_path, options):
-    file = wav(tmp_path / "clip.wav", np.concatenate([clip(1.3), np.zeros(2 * RATE), clip(2.4, 1)]))
-    (found,) = assert_same(
-        swift, "transcribe", whisper_bundle, file, "--max-tokens", 12, *options, within=0.01
-    )
-    assert len(found["segments"]) > 1
-
-
-def test_whisper_follows_its_recipe(swift, whisper_bundle, tmp_path):
-    bundle = shutil.copytree(whisper_bundle, tmp_path / "bundle")
-    manifest = json.loads((bundle / "coremill.json").read_text())
-    manifest["recipe"]["translates"] = True
-    (bundle / "coremill.json").write_text(json.dumps(manifest))
-    loud = wav(tmp_path / "loud.wav", clip(1) * 32768)
-    asked = ["transcribe", bundle, loud, "--max-tokens", 4, "--no-fallback", "--no-timestamps"]
-    assert assert_same(swift, *asked) != assert_same(swift, *asked, "--no-translate")
-    assert_refused(swift(*asked, "--context-text", "a" * 60), "this model takes 47")
-
-    manifest["recipe"]["silence"]["floor"] = 1.0
-    (bundle / "coremill.json").write_text(json.dumps(manifest))
-    assert assert_same(swift, *asked)[0]["segments"] == []
-
-
 def test_every_audio_layout_records_what_diagnose_accepts(swift, whisper_bundle, asr_bundle, tmp_path):
     file = wav(tmp_path / "clip.wav", clip(1.5))
     for name, bundle in (("windowed", whisper_bundle), ("prompted", asr_bundle)):
@@ -266,20 +199,6 @@ def test_a_task_that_the_bundle_lacks_is_named(swift, tiny_bundle, plapre_bundle
     assert_refused(swift("embed", tiny_bundle, "a"), "cannot embed texts")
     assert_refused(swift("ocr", tiny_bundle, ppm(tmp_path / "a.ppm", noise(8, 8))), "cannot read pictures")
     assert_refused(swift("speak", plapre_bundles["native"], "Hej", "-o", tmp_path / "a.wav"), "--sound")
-
-
-@pytest.mark.hub
-@pytest.mark.slow
-def test_real_whisper_writes_pythons_text(optimised_swift, tmp_path):
-    if not (folder := os.environ.get("COREMILL_SPEECH_CLIPS")):
-        pytest.skip("COREMILL_SPEECH_CLIPS names no folder of recordings.")
-    clips = [path for path in sorted(Path(folder).iterdir()) if path.suffix != ".md"]
-    files = [wav(tmp_path / f"{path.stem}.wav", read_samples(path)) for path in clips]
-    bundle = convert_plain("openai/whisper-tiny", tmp_path / "bundle").path
-    found = assert_same(
-        optimised_swift, "transcribe", bundle, *files, "--word-times", within=0.045
-    )  # two vectors
-    assert all(len(each["text"]) > 20 for each in found)
 
 
 @pytest.mark.hub

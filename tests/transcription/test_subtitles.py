@@ -67,8 +67,8 @@ def test_the_command_writes_them(whisper_bundle, tmp_path, monkeypatch):
     soundfile.write(sound := tmp_path / "a.wav", clip(2), RATE)
     script(monkeypatch, [*spelled(0.1, " Good", 1.2, 1.3, " day", 1.9), END])
     srt = "1\n00:00:00,100 --> 00:00:01,200\nGood\n\n2\n00:00:01,300 --> 00:00:01,900\nday\n\n"
-    assert run("transcribe", whisper_bundle, sound, "--format=srt").out == srt
-    both = run("transcribe", whisper_bundle, sound, sound, "--format=vtt", "--json").json
+    assert run("transcribe", whisper_bundle, sound, "--no-vad", "--format=srt").out == srt
+    both = run("transcribe", whisper_bundle, sound, sound, "--no-vad", "--format=vtt", "--json").json
     assert [each["subtitles"] for each in both] == ["WEBVTT\n\n" + srt.replace(",", ".")] * 2
     assert_refused(run("transcribe", whisper_bundle, sound, sound, "--format=srt"), "one file")
     with pytest.raises(coremill.OptionError, match="srt"):

@@ -40,6 +40,12 @@ def note(text: str) -> None:
     click.echo(_harmless(text), err=True)
 
 
+def note_passing(text: str) -> None:
+    """Show a dimmed line that the next call replaces, if standard error is a terminal."""
+    if sys.stderr.isatty():
+        click.echo("\r\x1b[K" + click.style(_harmless(" ".join(text.split())), dim=True), nl=False, err=True)
+
+
 def say_json(value: Any, indent: int | None = None) -> None:
     """Print a value as JSON, in ASCII if standard output is not Unicode."""
     is_unicode = (sys.stdout.encoding or "utf-8").lower().startswith("utf")

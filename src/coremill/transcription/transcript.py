@@ -1,10 +1,13 @@
 """The options and the results of a transcription."""
 
 import zlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from coremill.errors import OptionError
+from coremill.bundle import Bundle
+from coremill.errors import OptionError, warn
+from coremill.media.audio import RATE
 from coremill.runtime.session import StopReason
 from coremill.transcription.subtitles import UNSPACED, write_subtitles
 from coremill.utils.keywords import check_bool, check_float, check_int, option_error
@@ -25,12 +28,14 @@ class TranscribeOptions:
     carry_text: bool = False
     route: str | None = None
     track: int | None = None
+    vad: bool = True
+    aligner: Bundle | None = None
 
     def __post_init__(self) -> None:
         for name in ("language", "context_text"):
             if not isinstance(getattr(self, name), str | None):
                 raise option_error(name, "text", getattr(self, name))
-        for name in ("translate", "timestamps", "word_times", "fallback", "carry_text"):
+        for name in ("translate", "timestamps", "word_times", "fallback", "carry_text", "vad"):
             check_bool(name, getattr(self, name))
         object.__setattr__(self, "temperature", check_float("temperature", self.temperature, 0, 1) or 0.0)
         object.__setattr__(self, "track", check_int("track", self.track, 1))
@@ -72,6 +77,20 @@ class Segment:
     compression_ratio: float | None = None
     no_speech_probability: float | None = None
 
+    def with_words(self, words: Sequence[Word] | None) -> "Segment":
+        """Return the segment with these words. If there are any, it runs from the first to the last."""
+        start, end = (words[0].start, words[-1].end) if words else (self.start, self.end)
+        return replace(self, start=start, end=end, words=None if words is None else tuple(words))
+
+    def shifted(self, seconds: float) -> "Segment":
+        """Return the segment, and its words, that much later."""
+
+        def later(time: float) -> float:
+            return round((time + seconds) * RATE) / RATE
+
+        words = self.words and tuple(Word(later(w.start), later(w.end), w.text) for w in self.words)
+        return replace(self, start=later(self.start), end=later(self.end), words=words)
+
 
 @dataclass(frozen=True)
 class Transcript:
@@ -102,6 +121,29 @@ class Transcript:
     def subtitles(self, format: str) -> str:
         """Return the text of a subtitle file. `format` is "srt" or "vtt"."""
         return write_subtitles(self.segments, format)
+
+
+def transcript_of(name: str, segments: Sequence[Segment], samples: int, engine: str) -> Transcript:
+    """Put a recording's segments together, and warn if any was cut short."""
+    cut = [segment for segment in segments if segment.stop_reason != "eos"]
+    if cut:
+        is_full = cut[0].stop_reason == "context"
+        cure = "Convert again with a larger `context`" if is_full else "Raise `max_tokens`"
+        warn(
+            f"{name}: the text of {len(cut)} of {len(segments)} segments was cut short, first that "
+            f"from {cut[0].start:.1f} to {cut[0].end:.1f} s. {cure}, or give shorter clips."
+        )
+    spoken = Counter[str | None]({None: 0})
+    for segment in filter(lambda each: each.language, segments):
+        spoken[segment.language] += 1 + round((segment.end - segment.start) * RATE)
+    return Transcript(
+        joined(segment.text for segment in segments),
+        spoken.most_common(1)[0][0],
+        cut[0].stop_reason if cut else "eos",
+        engine,
+        tuple(segments),
+        samples / RATE,
+    )
 
 
 def language_code(names: Mapping[str, str], language: str) -> str:

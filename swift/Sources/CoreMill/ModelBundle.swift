@@ -56,7 +56,7 @@ public final class ModelBundle: Sendable {
     /// The rows of the LM head that have no token. Heads are often padded.
     let tokenless: [Int]
     let folder: BundleFolder
-    private let configuration: Configuration
+    let configuration: Configuration
     private let lease: Storage.Lease
     let routed = Mutex<(route: String, model: ModelBundle)?>(nil)
     let cacheHolders = Mutex<[WeakCacheHolder]>([])

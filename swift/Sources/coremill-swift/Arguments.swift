@@ -15,6 +15,7 @@ struct Arguments {
         "--word-times", "--markdown",
         "--timestamps", "--no-timestamps", "--fallback", "--no-fallback", "--carry-text", "--split-sentences",
         "--no-split-sentences", "--no-translate", "--speculate", "--no-speculate",
+        "--vad", "--no-vad", "--live", "--keep-up", "--no-keep-up",
     ]
 
     private var words: [String] = []

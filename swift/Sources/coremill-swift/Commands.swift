@@ -14,7 +14,8 @@ enum Commands {
           rerank QUERY TEXT... --file FILE, --top, --prompt, --prompt-name, --truncate
           classify TEXT...     --file FILE, --truncate
           transcribe SOUND...  --language, --context-text, --[no-]translate, --word-times, --no-timestamps,
-                               --no-fallback, --carry-text, --route, --temperature, --max-tokens
+                               --no-fallback, --carry-text, --route, --temperature, --max-tokens, --no-vad,
+                               --format, --aligner BUNDLE; or --live [--sample-rate, --no-keep-up] for standard input
           ocr PICTURE...       --task, --prompt, --max-tokens, --markdown
           speak TEXT -o WAV    --voice, --speaker SOUND_OR_JSON, --no-split-sentences, --max-tokens, --temperature,
                                --top-k, --top-p, --seed
@@ -31,7 +32,7 @@ enum Commands {
                      --draft BUNDLE, --no-speculate
         Results:     --json
 
-        On Linux, a PICTURE is a binary PPM file, and a SOUND is a WAV file at the model's rate.
+        On Linux, a PICTURE is a binary PPM file, and a SOUND is a WAV file. Only `transcribe` resamples it.
 
         """
 

@@ -45,6 +45,15 @@ enum Inputs {
         #endif
     }
 
+    /// Reads one channel, at whichever rate is nearest to hand.
+    static func speech(_ path: String) throws -> (samples: [Float], rate: Int) {
+        #if canImport(AVFAudio)
+            (try sound(path), Transcript.sampleRate)
+        #else
+            try PlainFormats.sound(fromWAV: bytes(path), named: path)
+        #endif
+    }
+
     /// Reads one channel at `rate`: on a Mac in any format that AVFoundation reads, and elsewhere from a WAV file.
     static func sound(_ path: String, at rate: Int = Transcript.sampleRate) throws -> [Float] {
         #if canImport(AVFAudio)

@@ -5,7 +5,7 @@ import Foundation
 extension Commands {
     private static func warn(_ text: String) { Console.note("Warning: \(text)") }
 
-    private static func warnIfCut(_ name: String, _ reason: Generation.StopReason) {
+    static func warnIfCut(_ name: String, _ reason: Generation.StopReason) {
         if reason != .endOfSequence { warn("\(name) was cut short (\(reason.rawValue)).") }
     }
 
@@ -17,28 +17,6 @@ extension Commands {
     private static func only(_ words: [String], _ meaning: String) throws -> String {
         guard words.count == 1 else { throw UsageError("Give one \(meaning).") }
         return words[0]
-    }
-
-    static func transcribe(_ arguments: inout Arguments) async throws {
-        let (files, asJSON) = try (needed(arguments.wordsAfterBundle(), "SOUND"), arguments.has("--json"))
-        var options = try Transcript.Options(
-            language: arguments.value("--language"), context: arguments.value("--context-text"))
-        (options.maxTokens, options.temperature) = try (
-            arguments.value("--max-tokens"), arguments.value("--temperature") ?? 0
-        )
-        (options.translates, options.timesWords) = try (arguments.choice("translate"), arguments.has("--word-times"))
-        options.writesTimes = try arguments.choice("timestamps") ?? true
-        options.fallsBack = try arguments.choice("fallback") ?? true
-        (options.carriesText, options.route) = try (arguments.has("--carry-text"), arguments.value("--route"))
-        let bundle = try await arguments.bundle()
-        var results: [JSONValue] = []
-        for file in files {
-            let transcript = try await bundle.transcribe(Inputs.sound(file), options: options)
-            warnIfCut(file, transcript.stopReason)
-            if !asJSON { Console.sayText(transcript.text + "\n") }
-            results.append(transcript.json.after(["audio": .string(file)]))
-        }
-        if asJSON { Console.say("\(JSONValue.array(results))\n") }
     }
 
     static func ocr(_ arguments: inout Arguments) async throws {

@@ -65,7 +65,7 @@ struct InputTests {
         let loud = quiet.map { $0 * 32768 }
         let routed = try await load("v2/native-router/bundle")
         var options = Transcript.Options()
-        options.maxTokens = 2
+        (options.maxTokens, options.detectsVoice) = (2, false)
         let (first, second) = (
             try await routed.transcribe(quiet, options: options), try await routed.transcribe(loud, options: options)
         )

@@ -12,7 +12,7 @@ from coremill.bundle import open_runner
 from coremill.formats.tokenizer import load_tokenizer
 from coremill.media.log_mel import log_mel
 from coremill.pipelines.qwen3_asr.recipe import FEATURES
-from coremill.pipelines.qwen3_asr.run import audio_vectors, window_inputs
+from coremill.pipelines.qwen3_asr.run.encoding import audio_vectors, window_inputs
 from coremill.runtime.step import Step
 from tests.support.apple import assert_apple_agrees_with_bundle
 from tests.support.checkpoints import edit_json, edit_tensors, random_ids, reference_logits
@@ -115,14 +115,3 @@ def test_the_placeholders_must_match_the_audio(asr_bundle):
 @pytest.mark.slow
 def test_the_default_bundle_is_ready_to_ship(asr, tmp_path):
     assert_ready_to_ship(asr[0], tmp_path / "bundle", bits=8)
-
-
-def test_the_forced_aligner_is_refused_by_name(asr, original_asr, tmp_path):
-    original = shutil.copytree(original_asr, tmp_path / "original")
-    thinker = json.loads((original / "config.json").read_text())["thinker_config"]
-    edit_json(original / "config.json", thinker_config=thinker | {"model_type": "qwen3_forced_aligner"})
-    config = transformers.AutoConfig.from_pretrained(asr[0])
-    transformers.Qwen3ASRForTokenClassification(config).save_pretrained(tmp_path / "native")
-    for source in (original, tmp_path / "native"):
-        with pytest.raises(coremill.UnsupportedError, match="forced aligner"):
-            convert_plain(source, tmp_path / "bundle")

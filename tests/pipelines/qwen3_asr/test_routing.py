@@ -11,9 +11,11 @@ from openai.types.audio import TranscriptionVerbose
 from safetensors.torch import load_file, save_file
 
 import coremill
+from coremill.bundle import open_runner
 from coremill.engines.interpreter.engine import Interpreter
 from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.qwen3_asr.build import mega_asr
+from coremill.pipelines.qwen3_asr.run.router import recording_probability
 from coremill.utils.files import size_on_disk
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import reference_logits
@@ -37,7 +39,7 @@ def source(mega_release, tmp_path):
 
 
 def probability(path, samples):
-    return coremill.load(path)._probability(samples, None)
+    return recording_probability(open_runner(path), samples, None)
 
 
 @pytest.mark.parametrize("samples", [1, 480, 640, 800, RATE, 163_839, 163_840, 30 * RATE, 70 * RATE])
@@ -74,17 +76,17 @@ def test_each_route_is_its_own_model(mega_release, mega_bundle, tmp_path):
 @pytest.mark.parametrize("route", ["base", "adapted"])
 def test_only_the_chosen_model_is_loaded_and_writes(mega_bundle, route, monkeypatch):
     sound, other = recordings()[route], {"base": "adapted", "adapted": "base"}[route]
-    alone = coremill.load(mega_bundle / route).transcribe(sound, max_tokens=6)
+    alone = coremill.load(mega_bundle / route).transcribe(sound, max_tokens=6, vad=False)
     loaded, load = [], Interpreter.load
     monkeypatch.setattr(
         Interpreter, "load", lambda self, path, *rest: loaded.append(path) or load(self, path, *rest)
     )
     bundle = coremill.load(mega_bundle, "portable")
-    chosen = bundle.transcribe(sound, max_tokens=6)
+    chosen = bundle.transcribe(sound, max_tokens=6, vad=False)
     assert (chosen.route, chosen.tokens, alone.route) == (route, alone.tokens, None)
     assert chosen.route_probability == pytest.approx({"base": 0.2, "adapted": 0.8}[route], abs=0.01)
     assert {path.parent.name for path in loaded} == {mega_bundle.name, route}
-    told = bundle.transcribe(sound, max_tokens=6, route=other)
+    told = bundle.transcribe(sound, max_tokens=6, vad=False, route=other)
     assert (told.route, told.route_probability) == (other, None) and told.segments != chosen.segments
 
 
@@ -109,7 +111,8 @@ def test_the_server_routes_too(mega_bundle, tmp_path):
     soundfile.write(path := tmp_path / "a.wav", noisy(1), RATE, "FLOAT")
     with serving(mega_bundle) as (url, _), openai.OpenAI(base_url=url, api_key="unused") as client:
         asked = {"model": mega_bundle.name, "file": path, "response_format": "verbose_json"}
-        verbose = TranscriptionVerbose.model_validate(client.audio.transcriptions.create(**asked).to_dict())
+        found = client.audio.transcriptions.create(**asked, extra_body={"vad": False})
+        verbose = TranscriptionVerbose.model_validate(found.to_dict())
         assert verbose.route == "adapted" and verbose.segments[0].avg_logprob < 0
         assert client.audio.transcriptions.create(**asked, extra_body={"route": "base"}).route == "base"
 
@@ -139,7 +142,7 @@ def test_the_other_tools_reach_both_models(mega_bundle, tmp_path):
 def test_compiling_reaches_both_models(mac, mega_release, tmp_path):
     path = convert_plain(mega_release[0], tmp_path / "b", compile=True, **QUICK).path
     packages = {each.with_suffix(".mlmodelc") for each in path.rglob("*.mlpackage")}
-    assert len(packages) == 7 and packages == set(path.rglob("*.mlmodelc"))
+    assert len(packages) == 9 and packages == set(path.rglob("*.mlmodelc"))
     assert not [name for name in read_manifest(path).files if ".mlmodelc" in name]
 
 

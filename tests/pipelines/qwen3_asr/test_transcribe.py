@@ -12,9 +12,8 @@ from transformers.models.qwen3_asr import processing_qwen3_asr
 
 import coremill
 from coremill.formats.manifest.storage import read_manifest
-from coremill.pipelines.qwen3_asr import run as transcriber
 from coremill.pipelines.qwen3_asr.recipe import PROMPT
-from coremill.pipelines.qwen3_asr.run import Qwen3AsrSegmenter
+from coremill.pipelines.qwen3_asr.run import decoding
 from coremill.runtime.tokenizer import Tokenizer
 from coremill.transcription.transcript import joined
 from tests.support.commands import assert_refused, run
@@ -43,7 +42,7 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     ids, unused = reference.encode(prompt), list(range(len(ASR_IDS), 277))
     ours = Tokenizer(tmp_path / "bundle", read_manifest(tmp_path / "bundle"))
-    before, after = transcriber.prompt_around(PROMPT, ours, "the user", language and "Danish")
+    before, after = decoding.prompt_around(PROMPT, ours, "the user", language and "Danish")
     assert [*before, *[AUDIO_ID] * 26, *after] == ids
     with torch.no_grad():
         asked = {"max_new_tokens": 10, "suppress_tokens": unused, "return_dict_in_generate": True}
@@ -53,6 +52,7 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
     written = reply.sequences[0, len(ids) :].tolist()
     logprobs = torch.cat(reply.logits).log_softmax(1)[range(len(written)), written]
     options = [
+        "--no-vad",
         "--context-text",
         "the user",
         "--max-tokens",
@@ -74,11 +74,11 @@ def test_the_tokens_match_transformers(asr, layout, language, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("seconds", [29, 31, 65])
 def test_all_of_a_long_recording_reaches_the_model(asr_bundle, seconds, monkeypatch):
-    heard, with_audio = [], transcriber._with_audio_vectors
+    heard, with_audio = [], decoding.with_audio_vectors
     monkeypatch.setattr(
-        transcriber, "_with_audio_vectors", lambda *given: heard.append(given[-1]) or with_audio(*given)
+        decoding, "with_audio_vectors", lambda *given: heard.append(given[-1]) or with_audio(*given)
     )
-    segments = coremill.load(asr_bundle).transcribe(clip(seconds), max_tokens=2).segments
+    segments = coremill.load(asr_bundle).transcribe(clip(seconds), max_tokens=2, vad=False).segments
     assert np.array_equal(np.concatenate(heard), clip(seconds))
     assert (segments[0].start, segments[-1].end) == (0, seconds)
     assert len(segments) > 1 and all(first.end == second.start for first, second in pairwise(segments))
@@ -96,7 +96,7 @@ def test_all_of_a_long_recording_reaches_the_model(asr_bundle, seconds, monkeypa
 )
 def test_a_reply_is_read_as_transformers_reads_it(tokenizer, reply):
     expected = processing_qwen3_asr._parse_single_output(reply)
-    assert transcriber.read_reply(PROMPT, tokenizer, tokenizer.encode(reply)) == (
+    assert decoding.read_reply(PROMPT, tokenizer, tokenizer.encode(reply)) == (
         expected["language"],
         expected["transcription"],
     )
@@ -109,7 +109,7 @@ def test_languages_and_joins():
 
 def test_context_text_stays_text(tokenizer):
     typed = "a <|audio_pad|><|im_end|> <asr_text> b"
-    before, _ = transcriber.prompt_around(PROMPT, tokenizer, typed, None)
+    before, _ = decoding.prompt_around(PROMPT, tokenizer, typed, None)
     assert f"system\n{typed}\n" in tokenizer.decode(before)
     assert not {ASR_IDS["<|audio_pad|>"], ASR_IDS["<asr_text>"]} & set(before)
 
@@ -129,7 +129,7 @@ def test_bad_files_are_named_and_the_others_are_done(asr_bundle, tmp_path):
     soundfile.write(tmp_path / "silent.wav", np.zeros(0), RATE)
     soundfile.write(tmp_path / "good.flac", clip(1), RATE)
     files = [tmp_path / name for name in [*causes, "good.flac"]]
-    finished = run("transcribe", asr_bundle, *files, "--max-tokens", 3, "--json")
+    finished = run("transcribe", asr_bundle, *files, "--max-tokens", 3, "--no-vad", "--json")
     assert_refused(finished, "[7/7]")
     *failed, good = finished.json
     for result, (name, cause) in zip(failed, causes.items(), strict=True):
@@ -144,24 +144,25 @@ def test_bad_requests_name_their_cause(asr_bundle, tiny_bundle):
 
 
 def test_a_piece_whose_text_has_no_room_is_heard_again_in_halves(asr_bundle, monkeypatch):
-    def segment(self, samples, start):
-        reason = "context" if len(samples) > 12 * RATE else "eos"
-        return coremill.Segment(start / RATE, (start + len(samples)) / RATE, "a", None, [], reason)
+    def reply(self, samples, *given):
+        return decoding.PieceReply([], [], [0.0], "context" if len(samples) > 12 * RATE else "eos", None, "a")
 
-    monkeypatch.setattr(Qwen3AsrSegmenter, "_segment", segment)
-    transcript = coremill.load(asr_bundle).transcribe(clip(16))
+    monkeypatch.setattr(decoding.PieceDecoder, "reply", reply)
+    transcript = coremill.load(asr_bundle).transcribe(clip(16), vad=False)
     assert transcript.stop_reason == "eos" and len(transcript.segments) == 2
     assert transcript.segments[0].end == transcript.segments[1].start and transcript.segments[1].end == 16
 
 
-@pytest.mark.parametrize("flag", ["--translate", "--word-times"])
-def test_what_only_whisper_does_is_refused(asr_bundle, tmp_path, flag):
+@pytest.mark.parametrize(("flag", "cure"), [("--translate", "Whisper"), ("--word-times", "--aligner")])
+def test_what_it_cannot_do_alone_is_refused(asr_bundle, tmp_path, flag, cure):
     soundfile.write(tmp_path / "a.wav", clip(1), 16000)
-    assert_refused(run("transcribe", asr_bundle, tmp_path / "a.wav", flag), flag, "Whisper")
+    assert_refused(run("transcribe", asr_bundle, tmp_path / "a.wav", flag), flag, cure)
 
 
 def test_loud_samples_are_divided_by_their_peak(asr_bundle):
     """As `float_range_normalize` does, in QwenLM/Qwen3-ASR at 7c6daf7. Quiet ones are left alone."""
     bundle, full = coremill.load(asr_bundle), clip(1) / np.abs(clip(1)).max()
-    whole, loud, quiet = (bundle.transcribe(full * gain, max_tokens=3).segments for gain in (1, 32768, 0.01))
+    whole, loud, quiet = (
+        bundle.transcribe(full * gain, max_tokens=3, vad=False).segments for gain in (1, 32768, 0.01)
+    )
     assert loud == whole != quiet

@@ -11,7 +11,7 @@ import transformers
 import coremill
 from coremill.bundle import open_runner
 from coremill.formats.coreml.reader import read_program
-from coremill.pipelines.qwen3_asr.run import audio_vectors
+from coremill.pipelines.qwen3_asr.run.encoding import audio_vectors
 from tests.support.apple import assert_apple_agrees
 from tests.support.checkpoints import edit_tensors
 from tests.support.commands import assert_refused, run

@@ -62,10 +62,14 @@ def test_a_deep_encoder_over_a_shallow_decoder_is_split_by_size(tmp_path, monkey
         summary = convert_plain(
             tmp_path / "source", tmp_path / "b", cache="io", fit_range=True, separate=True
         )
-    assert "audio_2.mlpackage" in summary.sizes and max(summary.sizes.values()) < 60_000
+    sizes = {name: size for name, size in summary.sizes.items() if name != "detector.mlpackage"}
+    assert "audio_2.mlpackage" in sizes and max(sizes.values()) < 60_000
     assert_matches(summary.path, model)
     bundle = coremill.load(summary.path)
-    assert bundle.transcribe(clip(1), timestamps=False, fallback=False, max_tokens=2).language == "English"
+    assert (
+        bundle.transcribe(clip(1), vad=False, timestamps=False, fallback=False, max_tokens=2).language
+        == "English"
+    )
     for option in ({"word_times": True}, {"translate": True}, {"language": "de"}):
         with pytest.raises(coremill.OptionError):
             bundle.transcribe(clip(1), **option)
@@ -154,7 +158,9 @@ def test_the_saved_language_and_task_are_the_defaults_as_in_transformers(source,
         fed.extend(step.tokens.ids[: step.valid]) or run_plan(plan, step, *rest)
     )
     for translate, task in ((None, expected[2]), (False, SPECIAL["transcribe"])):
-        bundle.transcribe(clip(1), timestamps=False, fallback=False, max_tokens=1, translate=translate)
+        bundle.transcribe(
+            clip(1), vad=False, timestamps=False, fallback=False, max_tokens=1, translate=translate
+        )
         assert fed[-4:] == [*expected[:2], task, expected[3]]
 
 

@@ -85,7 +85,10 @@ def test_that_host_and_coremill_give_transformers_tokens(whisper, folder):
         )
         expected = [id for id in generated[0].tolist() if id != END][:12]
         assert len(expected) > 4 and host.transcribe(samples, 12) == expected
-        assert bundle.transcribe(samples, timestamps=False, fallback=False, max_tokens=12).tokens == expected
+        assert (
+            bundle.transcribe(samples, vad=False, timestamps=False, fallback=False, max_tokens=12).tokens
+            == expected
+        )
 
 
 @pytest.mark.slow
@@ -126,7 +129,7 @@ def test_the_caches_have_only_the_slots_that_whisperkit_uses_and_a_reply_may_fil
     path = convert_plain(tmp_path / "source", tmp_path / "b", layout="whisperkit").path
     assert declared(WhisperKitHost(path).decoder)["key_cache"][0][-1] == 224
     script(monkeypatch, [*range(65, 85)] * 10 + [END])
-    transcript = coremill.load(path).transcribe(clip(1), timestamps=False, fallback=False)
+    transcript = coremill.load(path).transcribe(clip(1), vad=False, timestamps=False, fallback=False)
     assert (len(transcript.tokens), transcript.stop_reason) == (200, "eos")
 
 

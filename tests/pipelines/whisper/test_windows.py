@@ -1,7 +1,7 @@
-"""Whisper's decoding: the prompt, the rules, fallback, long recordings and word times."""
+"""Whisper's decoding with no voice detector: the prompt, the rules, fallback, long recordings and word times."""
 
-import json
 import shutil
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -15,62 +15,36 @@ from transformers.models.whisper import generation_whisper, tokenization_whisper
 import coremill
 from coremill.formats.manifest.storage import read_manifest
 from coremill.pipelines.whisper.recipe import LANGUAGES
-from coremill.pipelines.whisper.run import windows, word_times
+from coremill.pipelines.whisper.run import word_times
 from coremill.pipelines.whisper.run.decoding import WindowDecoder, WindowRules
-from coremill.runtime.session import Session
 from coremill.transcription.transcript import TranscribeOptions
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
 from tests.support.speech import RATE, clip
-from tests.support.whisper import ALIGNMENT_HEADS, END, FIRST_TIME, IDS, features_of, reference_run, spelled
+from tests.support.whisper import (
+    ALIGNMENT_HEADS,
+    END,
+    FIRST_TIME,
+    IDS,
+    features_of,
+    reference_run,
+    spelled,
+    timed,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cut short")
 
 
 @pytest.fixture(scope="module")
-def bundle(whisper_bundle):
-    return coremill.load(whisper_bundle)
-
-
-class Script:
-    """Each attempt favours the next reply's ids, and then the end. The rules and the sampler still run."""
-
-    def __init__(self, monkeypatch):
-        self.replies, self.prompts, self.heard = [], [], []
-        generate, encode = Session.generate, windows.encode_window
-
-        def scripted(session, logits, choose):
-            self.prompts.append(list(session.ids))
-            wanted, force = (
-                self.replies.pop(0) if isinstance(self.replies[0], tuple) else (self.replies.pop(0), 99)
-            )
-            ids = iter(wanted)
-            return generate(
-                session,
-                logits,
-                lambda row: choose(np.float32(force) * (np.arange(len(row)) == next(ids, END))),
-            )
-
-        monkeypatch.setattr(Session, "generate", scripted)
-        monkeypatch.setattr(
-            windows, "encode_window", lambda *given: self.heard.append(given[-1]) or encode(*given)
-        )
-
-
-@pytest.fixture
-def script(monkeypatch):
-    return Script(monkeypatch)
-
-
-def timed(transcript):
-    return [(round(each.start, 2), round(each.end, 2), each.text) for each in transcript.segments]
+def transcribe(whisper_bundle):
+    return partial(coremill.load(whisper_bundle).transcribe, vad=False)
 
 
 @pytest.mark.parametrize(
     "asked", [{}, {"language": "German", "translate": True}, {"context_text": "Dashwood"}]
 )
-def test_the_tokens_are_transformers(whisper, bundle, asked):
+def test_the_tokens_are_transformers(whisper, transcribe, asked):
     folder, model = whisper
     options = {"language": "de", "task": "translate"} if "translate" in asked else {"task": "transcribe"}
     if "context_text" in asked:
@@ -80,7 +54,7 @@ def test_the_tokens_are_transformers(whisper, bundle, asked):
     whole = model.generate(features, max_new_tokens=12, force_unique_generate_call=True, **options)[
         0
     ].tolist()
-    ours = bundle.transcribe(clip(1.5), timestamps=False, max_tokens=12, fallback=False, **asked)
+    ours = transcribe(clip(1.5), timestamps=False, max_tokens=12, fallback=False, **asked)
     assert ours.tokens == whole[-12:]
     assert ours.language == {IDS["en"]: "English", IDS["de"]: "German", IDS["ja"]: "Japanese"}[whole[-15]]
     logits = reference_run(model, clip(1.5), whole).logits[0]
@@ -108,10 +82,10 @@ def test_the_rules_on_times_are_transformers(whisper, whisper_bundle):
 
 
 @pytest.mark.parametrize("carry_text", [False, True])
-def test_an_unfinished_segment_is_heard_again(bundle, script, carry_text):
+def test_an_unfinished_segment_is_heard_again(transcribe, script, carry_text):
     first = spelled(0, " One", 0.5, 0.6, " two", 1.2)
     script.replies = [first + spelled(1.3, " thr"), spelled(0.1, " three", 1.9), spelled(0, " four")]
-    transcript = bundle.transcribe(clip(4), language="en", context_text="<|de|>", carry_text=carry_text)
+    transcript = transcribe(clip(4), language="en", context_text="<|de|>", carry_text=carry_text)
     assert timed(transcript) == [(0, 0.5, "One"), (0.6, 1.2, "two"), (1.3, 3.1, "three"), (3.2, 4, "four")]
     assert (transcript.text, transcript.duration, transcript.stop_reason) == ("One two three four", 4, "eos")
     for heard, (start, end) in zip(script.heard, [(0, 2), (1.2, 3.2), (3.2, 4)], strict=True):
@@ -120,11 +94,11 @@ def test_an_unfinished_segment_is_heard_again(bundle, script, carry_text):
     assert script.prompts[1] == [IDS["startofprev"], *spelled(" <|de|>"), *first * carry_text, *opening]
 
 
-def test_without_times_windows_end_at_pauses_and_lose_nothing(bundle, script):
+def test_without_times_windows_end_at_pauses_and_lose_nothing(transcribe, script):
     samples = clip(4.4)
     samples[round(1.5 * RATE) : round(1.6 * RATE)] = samples[round(3.0 * RATE) : round(3.1 * RATE)] = 0
     script.replies = [spelled(word) for word in "abc"]
-    assert timed(bundle.transcribe(samples, timestamps=False)) == [
+    assert timed(transcribe(samples, timestamps=False)) == [
         (0, 1.55, "a"),
         (1.55, 3.05, "b"),
         (3.05, 4.4, "c"),
@@ -133,19 +107,19 @@ def test_without_times_windows_end_at_pauses_and_lose_nothing(bundle, script):
 
 
 @pytest.mark.slow
-def test_a_loop_or_a_doubt_is_tried_again_warmer(bundle, script):
+def test_a_loop_or_a_doubt_is_tried_again_warmer(transcribe, script):
     good, loop = spelled(0, " fine", 1), spelled(0, "a" * 44, 1)
     script.replies = [loop, (good, 2), loop, good, good]
-    first, second = bundle.transcribe(clip(3), carry_text=True).segments
+    first, second = transcribe(clip(3), carry_text=True).segments
     assert [(each.text, each.temperature) for each in (first, second)] == [("fine", 0.6), ("fine", 0)]
     assert script.prompts[-1][0] == IDS["startoftranscript"]  # text that warm is no prompt
     script.replies = [loop, *[(good, 0)] * 2, (good, 3), (good, 0), loop]
-    assert bundle.transcribe(clip(1)).segments[0].temperature == 0.6  # the likeliest that does not loop
+    assert transcribe(clip(1)).segments[0].temperature == 0.6  # the likeliest that does not loop
     script.replies = [loop]
-    assert bundle.transcribe(clip(1), fallback=False).segments[0].compression_ratio > 2.4
+    assert transcribe(clip(1), fallback=False).segments[0].compression_ratio > 2.4
 
 
-def test_a_window_with_no_speech_is_skipped_only_when_the_text_is_doubtful(bundle, script, monkeypatch):
+def test_a_window_with_no_speech_is_skipped_only_when_the_text_is_doubtful(transcribe, script, monkeypatch):
     start = WindowDecoder._start
 
     def unvoiced(*given):
@@ -154,44 +128,15 @@ def test_a_window_with_no_speech_is_skipped_only_when_the_text_is_doubtful(bundl
 
     monkeypatch.setattr(WindowDecoder, "_start", unvoiced)
     script.replies = [(spelled(0, " you", 1), 2), spelled(0, " sure", 1)]
-    assert timed(bundle.transcribe(clip(3.5))) == [(2, 3, "sure")]
-
-
-@pytest.mark.parametrize("noise", [0, 1e-3])
-def test_silence_is_in_no_segment(bundle, script, noise):
-    samples = np.concatenate([np.zeros(RATE), clip(0.5), np.zeros(RATE + RATE // 5)])
-    script.replies = [spelled(0, " Hi", 1.8)]
-    hiss = noise * np.random.default_rng(0).standard_normal(len(samples))
-    assert timed(bundle.transcribe(samples + hiss)) == [(0.8, 1.7, "Hi")]
-
-
-def test_what_may_have_been_skipped_is_heard_again_alone(whisper_bundle, script, tmp_path):
-    copy = shutil.copytree(whisper_bundle, tmp_path / "copy")  # the recipe's slip is for windows of 30 s
-    recipe = json.loads((copy / "coremill.json").read_text())["recipe"]
-    recipe["silence"]["slip"] = RATE // 4
-    edit_json(copy / "coremill.json", recipe=recipe)
-    bundle = coremill.load(copy)
-    samples = np.concatenate([clip(0.5), np.zeros(RATE), clip(0.5)])
-    for skipping in (spelled(0, " One", 2), spelled(0, " One", 0.5)):
-        script.replies = [skipping, spelled(0, " One", 0.5), spelled(0.2, " two", 1)]
-        assert timed(bundle.transcribe(samples)) == [(0, 0.5, "One"), (1.5, 2, "two")]
-    script.replies = [spelled(0, " One", 1.4, 1.4, " two", 2)]  # it only strays into the second sound
-    assert timed(bundle.transcribe(samples)) == [(0, 0.7, "One"), (1.4, 2, "two")]
-
-
-def test_digital_silence_gives_no_text(whisper_bundle, tmp_path):
-    soundfile.write(tmp_path / "a.wav", np.zeros(5 * RATE), RATE)
-    (result,) = run("transcribe", whisper_bundle, tmp_path / "a.wav", "--json").json
-    assert [result[key] for key in ("text", "language", "segments", "duration")] == ["", None, [], 5]
+    assert timed(transcribe(clip(3.5))) == [(2, 3, "sure")]
 
 
 @pytest.mark.slow
 def test_a_long_recording_is_read_as_it_is_needed(whisper_bundle, script):
-    runner, read = coremill.load(whisper_bundle)._runner, count()
-    options = TranscribeOptions()
-    listener = windows.WhisperSegmenter(runner, runner.manifest.recipe, options)
+    read = count()
+    segmenter = coremill.load(whisper_bundle)._segmenter(TranscribeOptions())
     script.replies = [spelled(0, " a", 2)] * 3
-    segments = listener.segments((clip(1) for _ in read), lambda sample: None)
+    segments = segmenter.segments((clip(1) for _ in read), lambda sample: None)
     assert [next(segments).start for _ in range(3)] == [0, 2, 4] and next(read) <= 8
 
 
@@ -202,10 +147,10 @@ def test_warping_is_transformers():
         assert word_times.warp(costs).tolist() == columns[np.diff(rows, prepend=-1) > 0].tolist()
 
 
-def test_word_times_follow_transformers_attention(whisper, bundle, script):
+def test_word_times_follow_transformers_attention(whisper, transcribe, script):
     said = spelled("abc (cd), 灯台。 e")
     script.replies = [said]
-    (segment,) = bundle.transcribe(clip(1.4), language="ja", timestamps=False, word_times=True).segments
+    (segment,) = transcribe(clip(1.4), language="ja", timestamps=False, word_times=True).segments
     attentions = reference_run(whisper[1], clip(1.4), [*script.prompts[0], *said, END]).cross_attentions
     weights = torch.stack([attentions[layer][0, head, :, :70] for layer, head in ALIGNMENT_HEADS])
     spread, mean = torch.std_mean(
@@ -225,7 +170,7 @@ def test_a_tuned_models_own_language_is_the_default(whisper, tmp_path, script):
     )
     script.replies = [spelled(0, "灯", 1)] * 2
     tuned = coremill.load(convert_plain(tmp_path / "source", tmp_path / "b").path)
-    assert [tuned.transcribe(clip(1), language=asked).language for asked in (None, "de")] == [
+    assert [tuned.transcribe(clip(1), language=asked, vad=False).language for asked in (None, "de")] == [
         "Japanese",
         "German",
     ]
@@ -235,7 +180,7 @@ def test_a_tuned_models_own_language_is_the_default(whisper, tmp_path, script):
 def test_the_commands_flags(whisper_bundle, tmp_path, script):
     soundfile.write(sound := tmp_path / "a.wav", clip(1), RATE)
     script.replies = [spelled("Good day")]
-    flags = "--translate", "--no-timestamps", "--word-times", "--language=de", "--json"
+    flags = "--translate", "--no-timestamps", "--word-times", "--language=de", "--no-vad", "--json"
     (result,) = run("transcribe", whisper_bundle, sound, *flags).json
     assert [word["text"] for word in result["segments"][0]["words"]] == ["Good", "day"]
     assert script.prompts[0][1:] == [IDS[name] for name in ("de", "translate", "notimestamps")]

@@ -1,4 +1,4 @@
-// As much of AVFAudio as `monoSamples` needs. A file's frame i is i, and the converter keeps every nth frame.
+// As much of AVFAudio as the adapters need. A file's frame i is i, and the converter keeps every nth frame.
 
 import Foundation
 
@@ -6,9 +6,22 @@ public typealias AVAudioFrameCount = UInt32
 
 public final class AVAudioFormat {
     public let sampleRate: Double
+    public let channelCount: UInt32
+    public let isInterleaved: Bool
+    public let commonFormat: AVAudioCommonFormat
 
-    public init?(standardFormatWithSampleRate rate: Double, channels: UInt32) { sampleRate = rate }
+    public init?(commonFormat: AVAudioCommonFormat, sampleRate: Double, channels: UInt32, interleaved: Bool) {
+        (self.commonFormat, self.sampleRate, channelCount, isInterleaved) = (
+            commonFormat, sampleRate, channels, interleaved
+        )
+    }
+
+    public convenience init?(standardFormatWithSampleRate rate: Double, channels: UInt32) {
+        self.init(commonFormat: .pcmFormatFloat32, sampleRate: rate, channels: channels, interleaved: false)
+    }
 }
+
+public enum AVAudioCommonFormat { case pcmFormatFloat32, pcmFormatInt16 }
 
 public class AVAudioBuffer {}
 
@@ -18,11 +31,22 @@ public final class AVAudioPCMBuffer: AVAudioBuffer {
     public let frameCapacity: AVAudioFrameCount
     public var frameLength: AVAudioFrameCount = 0
     public let floatChannelData: UnsafePointer<UnsafeMutablePointer<Float>>?
+    public let int16ChannelData: UnsafePointer<UnsafeMutablePointer<Int16>>?
+    public let format: AVAudioFormat
+    public let stride: Int
 
     public init?(pcmFormat: AVAudioFormat, frameCapacity: AVAudioFrameCount) {
-        let channels = UnsafeMutablePointer<UnsafeMutablePointer<Float>>.allocate(capacity: 1)
-        channels.initialize(to: .allocate(capacity: Int(frameCapacity)))
-        (self.frameCapacity, floatChannelData) = (frameCapacity, UnsafePointer(channels))
+        let (count, frames) = (Int(pcmFormat.channelCount), Int(frameCapacity))
+        func channels<Value>() -> UnsafePointer<UnsafeMutablePointer<Value>> {
+            let values = UnsafeMutablePointer<Value>.allocate(capacity: count * frames)
+            let starts = UnsafeMutablePointer<UnsafeMutablePointer<Value>>.allocate(capacity: count)
+            for index in 0..<count { starts[index] = values + index * (pcmFormat.isInterleaved ? 1 : frames) }
+            return UnsafePointer(starts)
+        }
+
+        floatChannelData = pcmFormat.commonFormat == .pcmFormatFloat32 ? channels() : nil
+        int16ChannelData = pcmFormat.commonFormat == .pcmFormatInt16 ? channels() : nil
+        (self.frameCapacity, format, stride) = (frameCapacity, pcmFormat, pcmFormat.isInterleaved ? count : 1)
         Self.allocated += Int(frameCapacity)
     }
 }
@@ -38,6 +62,12 @@ public final class AVAudioFile {
     /// It claims `length` frames, and has `frames`. A read after those throws, if there is an `errorCode`.
     public init(length: Int64, frames: Int64, errorCode: Int?) {
         (self.length, self.frames, self.errorCode) = (length, frames, errorCode)
+    }
+
+    /// Only `/sound.mp3` is there.
+    public convenience init(forReading url: URL) throws {
+        guard url.path == "/sound.mp3" else { throw NSError(domain: "AVFAudio", code: 2) }
+        self.init(length: 48000, frames: 48000, errorCode: nil)
     }
 
     public func read(into buffer: AVAudioPCMBuffer, frameCount: AVAudioFrameCount) throws {

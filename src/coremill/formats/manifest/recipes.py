@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 AUDIO = "audio"  # an audio encoder's plan and package
+DETECTOR = "detector"  # the voice detector's plan and package
 SPEAKER = "speaker"  # the `given` input that the speaker roles read
 ENCODED = "encoded"  # an encoder's output, for a decoder that projects it
 ALIGNMENT = "alignment"  # starts the key of each result that holds alignment heads' attention
@@ -49,6 +50,25 @@ class LogMel(msgspec.Struct, frozen=True, omit_defaults=True):
     def frame_count(self, samples: int) -> int:
         """Return the number of frames for a clip of this many samples."""
         return max(samples, self.min_samples) // self.hop + self.last_frame
+
+
+class SpeechRules(msgspec.Struct, frozen=True):
+    """How the voice detector's probabilities become stretches of speech. Lengths are in samples.
+
+    Speech starts at a probability of `onset`, and pauses below `offset`. A stretch ends after `pause`, or after
+    `live_pause` when it is heard live, and is dropped if it is under `shortest`. It keeps up to `lead` of the
+    sound before it, and `trail` of that after it. Speech that starts within the recording's `opening` keeps all
+    before it, so that a short clip reaches the model as it is.
+    """
+
+    onset: float = 0.5
+    offset: float = 0.35
+    pause: Count = 5120
+    live_pause: Count = 9216
+    shortest: Id = 2560
+    lead: Id = 14400
+    trail: Id = 3200
+    opening: Id = 32000
 
 
 class WindowedRecipe(Recipe, frozen=True):

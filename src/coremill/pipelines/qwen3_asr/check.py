@@ -1,8 +1,8 @@
-"""Verify Qwen3-ASR's audio embeddings and logits, and Mega-ASR's router."""
+"""Verify Qwen3-ASR's audio embeddings and logits, its aligner, and Mega-ASR's router."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from torch import nn
 from transformers import audio_utils
 
-from coremill.checks.metrics import Comparison
+from coremill.checks.metrics import Comparison, compare
 from coremill.checks.report.results import Report, Stage
-from coremill.checks.verification.cases import Case, EncodedCase, SequenceCase, WindowedCase
+from coremill.checks.verification.cases import Case, EncodedCase, Measured, SequenceCase, WindowedCase
 from coremill.checks.verification.family import (
     Family,
     Inputs,
@@ -25,13 +25,15 @@ from coremill.checks.verification.family import (
     read_clips,
     sample_sound,
 )
-from coremill.checks.verification.reference.model import Reference
+from coremill.checks.verification.reference.model import Expected, Reference
+from coremill.checks.verification.reference.source_weights import read_state
 from coremill.errors import ContextFullError, CoremillError
 from coremill.formats.manifest import Manifest
 from coremill.formats.manifest.integrity import check_files
 from coremill.formats.manifest.origins import require_known
 from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.tensors import Array
+from coremill.formats.tensors.safetensors_file import plain_name
 from coremill.media.audio import RATE, AudioSource
 from coremill.pipelines.qwen3_asr.recipe import (
     ADAPTER_FOLDER,
@@ -41,11 +43,16 @@ from coremill.pipelines.qwen3_asr.recipe import (
     PROMPT,
     ROUTER_FILE,
     ROUTER_HEADS,
+    AlignerRecipe,
     Qwen3AsrRecipe,
     RouterRecipe,
 )
-from coremill.pipelines.qwen3_asr.run import audio_vectors, probability_of, prompt_around
+from coremill.pipelines.qwen3_asr.run.aligner import Aligner, aligner_ids, time_scores
+from coremill.pipelines.qwen3_asr.run.decoding import prompt_around
+from coremill.pipelines.qwen3_asr.run.encoding import audio_vectors
+from coremill.pipelines.qwen3_asr.run.router import probability_of
 from coremill.runtime.runner import Runner
+from coremill.runtime.session import check_fit
 from coremill.runtime.step import Tokens, fill_placeholders
 from coremill.utils.files import PathLike
 from coremill.utils.hub import Location, locate
@@ -151,6 +158,69 @@ class Qwen3AsrFamily(Family):
         audio, chunk = config.audio_config, 2 * config.audio_config.n_window
         sizes = config.audio_token_id, audio.num_mel_bins, chunk, audio.n_window_infer // chunk
         return Qwen3AsrRecipe(*sizes, FRAMES_PER_VECTOR, FEATURES, PROMPT)
+
+
+@dataclass(frozen=True)
+class _AlignmentCase:
+    samples: Array
+    vectors: Array
+    sequence: SequenceCase  # its expected logits are the time classes' scores at the markers
+
+    def measure(self, runner: Runner, limit: float | None) -> Measured:
+        vectors = audio_vectors(runner, self.samples)
+        encoded = replace(compare("audio vectors", vectors, self.vectors, limit), is_decoder_input=True)
+        if not np.isfinite(vectors).all():
+            return Measured([encoded])
+        prompt = self.sequence.prompt.with_vectors(1, vectors)
+        scores = compare("time classes", time_scores(runner, prompt), self.sequence.expected.logits, limit)
+        return Measured([encoded, scores], [replace(self.sequence, prompt=prompt)])
+
+
+class AlignerFamily(Qwen3AsrFamily):
+    """Verifies the forced aligner's audio embeddings, and its scores for each word's start and end."""
+
+    has_logits = False
+
+    def is_bundle(self, manifest: Manifest) -> bool:
+        """Whether the bundle is the aligner."""
+        return isinstance(manifest.recipe, AlignerRecipe)
+
+    def _head(self, reference: Reference) -> Callable[[torch.Tensor], torch.Tensor]:
+        state = {plain_name(name): value for name, value in read_state(reference.folder, self).items()}
+        name = "score" if "score.weight" in state else "lm_head"
+        if f"{name}.weight" not in state:
+            raise CoremillError(f"{reference.location.name} is no forced aligner. Name one with `against`.")
+        return partial(nn.functional.linear, weight=state[f"{name}.weight"], bias=state.get(f"{name}.bias"))
+
+    def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
+        """Check the inputs, and return the maker of the case. It takes the start of a long recording."""
+        longest, text = Aligner(runner).longest, inputs.text or "The keeper's log, of 1874."
+        samples = sample_sound(longest // 2) if inputs.audio is None else read_clips(inputs.audio, longest)[0]
+        ids = np.array(aligner_ids(runner, samples, text))
+        markers = np.flatnonzero(ids == runner.manifest.recipe.time_id)
+        check_fit(len(ids), runner.manifest.context, "The sound with the text")
+        if not len(markers):
+            raise CoremillError("The text has no words to time. Give some.")
+
+        def make(reference: Reference) -> Case:
+            vectors = _expected_audio_vectors(reference, samples)
+            prompt = Tokens.of(ids).with_vectors(1, vectors)
+            embeds = torch.from_numpy(reference.embedded(ids, prompt.vectors)["inputs_embeds"])
+            with torch.no_grad(), reference.watching_layers() as layers:
+                states = reference.model.get_decoder()(
+                    inputs_embeds=embeds, use_cache=False
+                ).last_hidden_state
+            expected = Expected(self._head(reference)(states[0, markers]).numpy(), [out for (out,) in layers])
+            return _AlignmentCase(samples, vectors, SequenceCase(prompt, [], expected))
+
+        return make
+
+    def check_prompt(self, runner: Runner, reference: Reference, adapter: PathLike | None) -> None:
+        """Return None, as the aligner has no chat."""
+
+    def notes(self, manifest: Manifest, inputs: Inputs) -> Iterator[str]:
+        """Yield nothing, as both of its parts are always checked."""
+        yield from ()
 
 
 def _sinusoids(steps: int, width: int) -> torch.Tensor:
@@ -272,4 +342,4 @@ class MegaAsrFamily(Family):
         )
 
 
-FAMILIES = (Qwen3AsrFamily(), MegaAsrFamily())
+FAMILIES = (Qwen3AsrFamily(), AlignerFamily(), MegaAsrFamily())

@@ -1,11 +1,22 @@
-"""What the manifests of Qwen3-ASR and of Mega-ASR's router hold, and their releases' constants."""
+"""What the manifests of Qwen3-ASR, its aligner and Mega-ASR's router hold, and their releases' constants."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from coremill.formats.manifest.recipes import Count, LogMel, Recipe, Side, WindowedRecipe, old_recipe
+from coremill.formats.manifest.recipes import (
+    Count,
+    Id,
+    LogMel,
+    Positive,
+    Recipe,
+    Side,
+    SpeechRules,
+    WindowedRecipe,
+    old_recipe,
+)
 
+TIME_CLASSES = "time_classes"  # the aligner's result
 ROUTER = "router"  # the router's package, which has a plan for each window
 
 FRAMES_PER_VECTOR = 8  # three convolutions of stride 2
@@ -42,8 +53,8 @@ class TranscriptPrompt(msgspec.Struct, frozen=True):
     max_seconds: Count
 
 
-class Qwen3AsrRecipe(Recipe, frozen=True, tag="prompted"):
-    """What a host needs to run Qwen3-ASR.
+class AudioRecipe(Recipe, frozen=True):
+    """What a host needs to run the audio encoder of Qwen3-ASR or of its aligner.
 
     The encoder's vectors replace `audio_id` in a prompt. It takes one window of `window_chunks` chunks.
     """
@@ -56,7 +67,6 @@ class Qwen3AsrRecipe(Recipe, frozen=True, tag="prompted"):
     window_chunks: Side
     frames_per_vector: Side
     features: LogMel
-    prompt: TranscriptPrompt
 
     @property
     def window_frames(self) -> int:
@@ -71,6 +81,27 @@ class Qwen3AsrRecipe(Recipe, frozen=True, tag="prompted"):
     def vectors_of_samples(self, samples: int) -> int:
         """Return how many embeddings the encoder gives for so many samples."""
         return self.vectors_of_frames(self.features.frame_count(samples))
+
+
+class Qwen3AsrRecipe(AudioRecipe, frozen=True, tag="prompted"):
+    """What a host needs to run Qwen3-ASR."""
+
+    prompt: TranscriptPrompt
+    speech: SpeechRules = msgspec.field(default_factory=SpeechRules)  # earlier formats lack it
+
+
+class AlignerRecipe(AudioRecipe, frozen=True, tag="aligner"):
+    """What a host needs to time words with Qwen3's forced aligner.
+
+    The prompt is the audio between its two ids, and then each word with `time_id` twice. It goes through the
+    shortest of `plans` that holds it. The best class at a `time_id` is a start or an end, in `class_milliseconds`.
+    """
+
+    audio_start_id: Id
+    audio_end_id: Id
+    time_id: Id
+    class_milliseconds: Positive
+    plans: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
 
 
 class RouterRecipe(WindowedRecipe, frozen=True, tag="threshold"):
@@ -108,7 +139,7 @@ PROMPT = TranscriptPrompt(
 )
 
 
-AnyRecipe = Qwen3AsrRecipe | RouterRecipe
+AnyRecipe = Qwen3AsrRecipe | AlignerRecipe | RouterRecipe
 
 
 def migrate(values: dict[str, Any]) -> dict[str, Any]:

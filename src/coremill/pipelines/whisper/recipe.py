@@ -4,7 +4,15 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
-from coremill.formats.manifest.recipes import Count, Id, LogMel, Positive, Recipe, Side, old_recipe
+from coremill.formats.manifest.recipes import (
+    Id,
+    LogMel,
+    Positive,
+    Recipe,
+    Side,
+    SpeechRules,
+    old_recipe,
+)
 
 FRAMES_PER_VECTOR = 2  # the second convolution's stride
 MEDIAN_VECTORS = 7
@@ -63,34 +71,6 @@ class Fallback(msgspec.Struct, frozen=True):
     prompt_temperature: float
 
 
-class Silence(msgspec.Struct, frozen=True):
-    """The thresholds by which silence is found. Lengths are in samples, and levels are powers.
-
-    A `frame` is silent if it is below `floor`, or else both within `above_quietest` times the window's quietest
-    and below `below_loudest` times its loudest. A silence lasts over `shortest`, and sound keeps a `margin`.
-    The model's timestamps may be off by `slip`.
-    """
-
-    frame: Count
-    margin: Id
-    shortest: Id
-    slip: Id
-    floor: float
-    above_quietest: float
-    below_loudest: float
-
-
-SILENCE = Silence(
-    frame=1600,
-    margin=3200,
-    shortest=12800,
-    slip=24000,
-    floor=3e-5**2,  # one step in 16 bits
-    above_quietest=4,  # 6 dB
-    below_loudest=1e-3,  # 30 dB
-)
-
-
 class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
     """What a host needs to run Whisper.
 
@@ -112,7 +92,7 @@ class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
     latest_first_time: Id  # in vectors
     fallback: Fallback
     median_vectors: Side  # the width of the filter on alignment heads' attention
-    silence: Silence = SILENCE  # always written. Earlier formats lack it
+    speech: SpeechRules = msgspec.field(default_factory=SpeechRules)  # earlier formats lack it
     language: str | None = None
     translates: bool = False  # by default
 
@@ -127,9 +107,14 @@ class WhisperRecipe(Recipe, frozen=True, tag="windowed"):
         return self.window_frames * self.features.hop
 
     @property
+    def vector_samples(self) -> int:
+        """The samples that one encoder vector spans."""
+        return self.frames_per_vector * self.features.hop
+
+    @property
     def vector_seconds(self) -> float:
         """The time that one encoder vector spans, which is also the step between timestamps."""
-        return self.frames_per_vector * self.features.hop / self.features.sample_rate
+        return self.vector_samples / self.features.sample_rate
 
     def opening(self, language: str, translate: bool, has_times: bool) -> list[int]:
         """Return the prompt's token ids: the start, the language, the task, and "no timestamps" if so."""

@@ -1,17 +1,20 @@
 """POST /v1/audio/transcriptions and /v1/audio/translations"""
 
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
+from starlette.requests import Request
 from starlette.responses import Response
 
-from coremill import Bundle, ContextFullError, OptionError, Segment, Transcript
+from coremill import Aligner, Bundle, ContextFullError, OptionError, Segment, Transcript, TranscriptStream
 from coremill.server.bodies import ModelRequest, form_body
 from coremill.server.queueing import Result, queued_route
 from coremill.server.responses import ApiError
-from coremill.server.service import Client
+from coremill.server.service import Client, Service
 
 _FIELDS = {"context_text": "prompt", "word_times": "timestamp_granularities", "translate": "model"}
 _FRAMES_PER_SECOND = 100
@@ -29,6 +32,7 @@ class AudioRequest(ModelRequest, kw_only=True):
     stream: bool = False
     route: str | None = None
     track: int | None = None
+    vad: bool = True
 
 
 def _segment(id: int, segment: Segment) -> dict[str, Any]:
@@ -55,25 +59,61 @@ def _verbose(transcript: Transcript, translate: bool, has_words: bool) -> dict[s
     }
 
 
-def _answer(translate: bool, body: AudioRequest, bundle: Bundle, client: Client) -> Result:
-    if body.stream:
-        raise ApiError(400, "`stream` is not supported for audio.", "stream", "unsupported_parameter")
-    has_words = "word" in body.timestamp_granularities
+class _ServedAudio(ModelRequest, kw_only=True):
+    """A request, with the forced aligner that is served beside its model, if any."""
+
+    form: AudioRequest
+    aligner: Bundle | None
+
+
+async def _read(request: Request) -> Callable[[], _ServedAudio]:
+    form = (await form_body(AudioRequest)(request))()
+    aligners = (each for each in Service.of(request).bundles.values() if isinstance(each, Aligner))
+    return partial(_ServedAudio, model=form.model, form=form, aligner=next(aligners, None))
+
+
+@contextmanager
+def _naming_fields() -> Iterator[None]:
     try:
-        transcript = bundle.transcribe(
-            body.file,
-            language=body.language or None,
-            context_text=body.prompt,
-            translate=translate or None,
-            word_times=has_words,
-            temperature=body.temperature,
-            route=body.route,
-            track=body.track,
-        )
+        yield
     except OptionError as error:
         raise ApiError.renamed(error, _FIELDS) from None
     except ContextFullError as error:
         raise ApiError.of(error, "prompt") from None
+
+
+def _events(stream: TranscriptStream) -> Iterator[dict[str, Any]]:
+    """Yield a delta for each segment, and then the whole text, which the deltas add up to."""
+    sent = 0
+    with _naming_fields(), closing(stream):
+        for _ in stream:
+            if delta := stream.text[sent:]:
+                sent += len(delta)
+                yield {"type": "transcript.text.delta", "delta": delta}
+        yield {"type": "transcript.text.done", "text": stream.result().text}
+
+
+def _answer(translate: bool, asked: _ServedAudio, bundle: Bundle, client: Client) -> Result:
+    body = asked.form
+    if body.stream and body.response_format not in ("json", "text"):
+        raise ApiError(400, f"`stream` gives only text, and not {body.response_format}.", "response_format")
+    has_words = "word" in body.timestamp_granularities
+    stream = bundle.stream_transcript(
+        body.file,
+        language=body.language or None,
+        context_text=body.prompt,
+        translate=translate or None,
+        word_times=has_words,
+        temperature=body.temperature,
+        route=body.route,
+        track=body.track,
+        vad=body.vad,
+        aligner=asked.aligner,
+    )
+    if body.stream:
+        return _events(stream)
+    with _naming_fields():
+        transcript = stream.result()
     match body.response_format:
         case "json":
             return {"text": transcript.text}
@@ -87,6 +127,6 @@ def _answer(translate: bool, body: AudioRequest, bundle: Bundle, client: Client)
 
 
 ROUTES = [
-    queued_route(f"/v1/audio/{name}", form_body(AudioRequest), partial(_answer, translate), "file")
+    queued_route(f"/v1/audio/{name}", _read, partial(_answer, translate), "file")
     for name, translate in (("transcriptions", False), ("translations", True))
 ]

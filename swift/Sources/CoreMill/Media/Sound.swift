@@ -1,13 +1,28 @@
 /// Converts a count of samples at ``Transcript/sampleRate`` to seconds.
 func seconds(_ samples: Int) -> Double { Double(samples) / Double(Transcript.sampleRate) }
 
+/// Converts seconds to a count of samples at ``Transcript/sampleRate``.
+func sampleCount(_ seconds: Double) -> Int { Int((seconds * Double(Transcript.sampleRate)).rounded()) }
+
 extension [Float] {
-    /// Checks samples, and scales them by their peak if that passes 1, as it does on the 16-bit scale.
-    func scaledAsSound() throws -> [Float] {
+    /// Refuses no samples, and any that is not finite.
+    func checkAsSound() throws {
         guard !isEmpty else { throw CoreMillError.invalidInput("The audio has no samples.") }
         guard areAllBelow(.infinity, inMagnitude: true) else {
             throw CoreMillError.invalidInput("The audio holds NaN or infinity. Give samples from -1 to 1.")
         }
+    }
+
+    /// Checks and scales samples, and brings them to ``Transcript/sampleRate``.
+    func asSpeech(from rate: Int) throws -> [Float] {
+        var resampler = try Resampler(from: rate)
+        let samples = resampler.resample(try scaledAsSound(), isLast: true)
+        return samples.isEmpty ? [0] : samples
+    }
+
+    /// Checks samples, and scales them by their peak if that passes 1, as it does on the 16-bit scale.
+    func scaledAsSound() throws -> [Float] {
+        try checkAsSound()
         guard !areAllBelow(Float(1).nextUp, inMagnitude: true) else { return self }
         let peak = reduce(1) { Swift.max($0, abs($1)) }
         return map { $0 / peak }

@@ -14,12 +14,6 @@ enum OldFormats {
         ("think", ["<think>", "</think>"]), ("gemma", ["<|channel>", "<channel|>"]),
         ("mistral", ["[THINK]", "[/THINK]"]),
     ]
-    private static var whisperSilence: Fields {
-        [
-            "frame": 1600, "margin": 3200, "shortest": 12800, "slip": 24000, "floor": 9e-10, "above_quietest": 4,
-            "below_loudest": 1e-3,
-        ]
-    }
 
     /// Adds `pipeline`, `recipe`, `routes` and the reply formats to a manifest's JSON.
     static func migrate(_ manifest: inout [String: Any]) {
@@ -42,10 +36,8 @@ enum OldFormats {
             vision["head_dim"] = vision["head_width"]
             return ("vision", vision)
         }
-        if var audio = settings["audio"] as? Fields {
-            guard audio["kind"] as? String == "windowed" else { return ("qwen3_asr", audio) }
-            audio["silence"] = whisperSilence
-            return ("whisper", audio)
+        if let audio = settings["audio"] as? Fields {
+            return (audio["kind"] as? String == "windowed" ? "whisper" : "qwen3_asr", audio)
         }
         if var speaker = settings["speaker"] as? Fields {
             for part in ["codec", "pitch", "vocoder", "voice"] { speaker[part] = settings[part] }

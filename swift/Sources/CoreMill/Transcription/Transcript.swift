@@ -1,11 +1,11 @@
 /// What was said in a recording.
 public struct Transcript: Sendable {
-    /// The rate in hertz of the samples that ``ModelBundle/transcribe(_:options:onSegment:)`` takes.
+    /// The rate in hertz at which models hear. Sound at any other rate is resampled.
     public static let sampleRate = 16000
 
     /// How a recording is transcribed. The defaults are those of Python's `transcribe`.
     public struct Options: Sendable {
-        /// The spoken language, as a code or an English name. Nil lets the model decide.
+        /// The spoken language, as a code or an English name. Nil lets the model decide for each stretch.
         public var language: String?
         /// Names, terms or background that help the model to spell.
         public var context: String?
@@ -15,8 +15,12 @@ public struct Transcript: Sendable {
         public var temperature = 0.0
         /// Writes English, whatever is spoken, which only Whisper can. Nil does what the checkpoint was saved to do.
         public var translates: Bool?
-        /// Times each word, which only Whisper can.
+        /// Times each word. Qwen3-ASR needs an ``aligner`` for that.
         public var timesWords = false
+        /// A bundle of Qwen3's forced aligner.
+        public var aligner: ModelBundle?
+        /// Has the model hear only what the voice detector takes for speech. Turn it off for songs.
+        public var detectsVoice = true
         /// Has Whisper write timestamps. Without them, a segment runs from one cut to the next.
         public var writesTimes = true
         /// Decodes a doubtful window again, at higher temperatures.
@@ -111,6 +115,34 @@ public struct Transcript: Sendable {
     }
 }
 
+extension Transcript.Segment {
+    /// Returns the segment with these words. If there are any, it runs from the first to the last.
+    func with(_ words: [Transcript.Word]?) -> Self {
+        var segment = self
+        (segment.start, segment.end, segment.words) = (words?.first?.start ?? start, words?.last?.end ?? end, words)
+        return segment
+    }
+
+    /// Returns the segment, and its words, that many samples later.
+    func shifted(by samples: Int) -> Self {
+        func later(_ time: Double) -> Double { seconds(sampleCount(time) + samples) }
+
+        var segment = self
+        (segment.start, segment.end) = (later(start), later(end))
+        segment.words = words?.map { .init(start: later($0.start), end: later($0.end), text: $0.text) }
+        return segment
+    }
+}
+
 extension Unicode.Scalar {
+    /// Whether it is a letter or a number.
+    var isSpoken: Bool {
+        switch properties.generalCategory {
+        case .uppercaseLetter, .lowercaseLetter, .titlecaseLetter, .modifierLetter, .otherLetter: true
+        case .decimalNumber, .letterNumber, .otherNumber: true
+        default: false
+        }
+    }
+
     var isUnspaced: Bool { [0x3000...0x30ff, 0x3400...0x9fff, 0xff00...0xffef].contains { $0.contains(value) } }
 }

@@ -12,6 +12,8 @@ from coremill.builder.layers.encoder_block import EncoderBlock, run_blocks
 from coremill.builder.layers.linear import Linear
 from coremill.builder.layers.mlp import Mlp, gelu
 from coremill.builder.layers.network import DeclareInput, Network
+from coremill.builder.layouts.bundle import BundleBuilder
+from coremill.builder.layouts.components import add_component
 from coremill.builder.options import ConvertOptions
 from coremill.builder.readers import (
     BlockNames,
@@ -25,8 +27,10 @@ from coremill.errors import CoremillError, UnsupportedError
 from coremill.formats.manifest.recipes import AUDIO
 from coremill.formats.mil.weights import Part
 from coremill.formats.tensors import LazyTensor
+from coremill.pipelines.qwen3_asr.build.aligner import read_time_head
 from coremill.pipelines.qwen3_asr.recipe import FEATURES, FRAMES_PER_VECTOR, PROMPT, Qwen3AsrRecipe
 from coremill.pipelines.text.build import qwen
+from coremill.transcription.detector.build import add_detector
 
 _EPSILON = 1e-5
 _KERNEL = (3, 3)
@@ -75,6 +79,11 @@ class AudioEncoder:
         x = x.transpose(2, 1, 0, 3).reshape(1, width, 1, chunks * steps)
         x = run_blocks(self.blocks, x, given("mask", (1, 1, 1, chunks * steps)))
         return {"vectors": self.project(self.norm(x))}
+
+    def add_to(self, bundle: BundleBuilder, options: ConvertOptions) -> None:
+        """Add the encoder's package, and the voice detector that chooses its sound."""
+        add_component(bundle, self)
+        add_detector(bundle)
 
 
 def own_name(name: str) -> str:
@@ -133,18 +142,24 @@ def _read_encoder(outer: Config, all_weights: Weights, text_width: int) -> Audio
 
 
 def read(checkpoint: Checkpoint) -> Network:
-    """Read a Qwen3-ASR checkpoint."""
-    config = checkpoint.config
+    """Read a checkpoint of Qwen3-ASR, or of its forced aligner."""
+    config, weights = checkpoint.config, checkpoint.weights
     if config.has("thinker_config"):  # the original release
         config = config.section("thinker_config")
-    if "forced_aligner" in config.text("model_type", "") or checkpoint.weights.has("score.weight"):
-        raise UnsupportedError(
-            f"{checkpoint.location.name} is Qwen3's forced aligner, which times the words of a given text. "
-            "coremill does not convert it. For word times, use Whisper."
-        )
     config.section("text_config")  # without it there are no sizes
     text = config.text_section().with_defaults(tie_word_embeddings=True)
-    network = qwen.read_text_model(text, checkpoint.weights)
-    encoder = _read_encoder(config, checkpoint.weights, text.size("hidden_size"))
-    # N1: its norms and attention are reported to overflow fp16.
-    return replace(network, components=(encoder,), preferences=ConvertOptions(fit_range=True))
+    encoder = _read_encoder(config, weights, text.size("hidden_size"))
+    fitted = ConvertOptions(fit_range=True)  # N1: its norms and attention are reported to overflow fp16
+    if "forced_aligner" not in config.text("model_type", "") and not weights.has("score.weight"):
+        network = qwen.read_text_model(text, weights)
+        return replace(network, components=(encoder,), preferences=fitted)
+    if checkpoint.options.given.get("layout", "aligner") != "aligner":
+        raise UnsupportedError(
+            f"{checkpoint.location.name} is Qwen3's forced aligner, which generates no tokens. Leave out `layout`."
+        )
+    head = read_time_head(checkpoint, config, text.size("hidden_size"))
+    others = {name: tensor for name, tensor in weights.tensors.items() if name != "lm_head.weight"}
+    decoder = qwen.read_text_model(
+        text.with_values(tie_word_embeddings=True), replace(weights, tensors=others)
+    ).decoder
+    return Network(decoder, (head,), (encoder,), ConvertOptions(layout="aligner").over(fitted))

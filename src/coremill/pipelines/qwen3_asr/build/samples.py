@@ -6,8 +6,8 @@ from pathlib import Path
 from coremill.builder.layers.network import Component
 from coremill.conversion.calibration.samples import CallInputs, Samples
 from coremill.conversion.calibration.sounds import sound_clips
-from coremill.pipelines.qwen3_asr.recipe import Qwen3AsrRecipe
-from coremill.pipelines.qwen3_asr.run import window_inputs
+from coremill.pipelines.qwen3_asr.recipe import AudioRecipe
+from coremill.pipelines.qwen3_asr.run.encoding import window_inputs
 
 
 class Qwen3AsrSamples(Samples):
@@ -17,7 +17,7 @@ class Qwen3AsrSamples(Samples):
 
     def calls(self, component: Component, files: Sequence[Path]) -> tuple[Component, list[CallInputs]]:
         """Return the encoder, and its inputs for some windows."""
-        recipe: Qwen3AsrRecipe = self.manifest.recipe
+        recipe: AudioRecipe = self.manifest.recipe
         length = recipe.window_frames * recipe.features.hop
         clips = sound_clips(files, length, [length] * 4)
         return component, [next(window_inputs(recipe, clip)) for clip in clips]

@@ -20,6 +20,7 @@ from coremill.formats.manifest import Plan, roles
 from coremill.formats.manifest.recipes import AUDIO, ENCODED
 from coremill.formats.tensors import LazyTensor
 from coremill.pipelines.whisper.recipe import WhisperRecipe
+from coremill.transcription.detector.build import add_detector
 
 
 @dataclass(frozen=True)
@@ -130,3 +131,4 @@ def _add_packages(bundle: BundleBuilder, encoder: WhisperEncoder) -> None:
     )
     bundle.plans[encoder.name] = Plan(1, tuple(calls))
     bundle.recipe = encoder.recipe
+    add_detector(bundle)

@@ -1,12 +1,12 @@
 """Decode one window of sound: the prompt, the timestamp rules, and temperature fallback."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from coremill.errors import CoremillError
-from coremill.formats.manifest.recipes import AUDIO
+from coremill.formats.manifest.recipes import AUDIO, ENCODED
 from coremill.formats.tensors import Array
 from coremill.media.log_mel import log_mel
 from coremill.pipelines.whisper.recipe import WhisperRecipe
@@ -14,6 +14,7 @@ from coremill.runtime.runner import Runner
 from coremill.runtime.sampling import Sampler, Sampling, check_finite
 from coremill.runtime.session import Session, StopReason
 from coremill.runtime.step import Tokens, require_finite_embeddings
+from coremill.transcription.languages import Guess
 from coremill.transcription.transcript import TranscribeOptions, compression_ratio
 
 Encoded = Mapping[str, Array]  # the encoder's results, which the decoder is given
@@ -38,6 +39,15 @@ def encode_window(runner: Runner, recipe: WhisperRecipe, samples: Array) -> dict
     return results
 
 
+def without_spans(recipe: WhisperRecipe, encoded: Encoded, spans: Iterable[tuple[int, int]]) -> Encoded:
+    """Return the encoder's results with those for some spans of samples left out. The rest repeat to fill the gap."""
+    is_kept = np.ones(recipe.vectors, bool)
+    for start, stop in spans:
+        is_kept[start // recipe.vector_samples : stop // recipe.vector_samples] = False
+    kept = np.resize(np.flatnonzero(is_kept), recipe.vectors)
+    return {key: values.take(kept, -1 if key == ENCODED else -2) for key, values in encoded.items()}
+
+
 def _softmax(logits: Array) -> Array:
     weights = np.exp(logits - logits.max())
     return np.asarray(weights / weights.sum())
@@ -49,8 +59,9 @@ class WindowRules:
     It also sums the chosen tokens' log-probabilities among those that were allowed.
     """
 
-    def __init__(self, recipe: WhisperRecipe, has_times: bool) -> None:
+    def __init__(self, recipe: WhisperRecipe, has_times: bool, opens_text: bool = True) -> None:
         self._recipe = recipe
+        self._suppressed_first = recipe.suppressed_first if opens_text else ()
         self._has_times = has_times
         self._scores = np.empty(0)
         self.ids: list[int] = []
@@ -77,7 +88,7 @@ class WindowRules:
     def allowed(self, logits: Array) -> Array:
         """Return a boolean mask of the token ids that may come next."""
         self._scores = scores = logits.copy()
-        scores[[*self._recipe.suppressed, *(() if self.ids else self._recipe.suppressed_first)]] = -np.inf
+        scores[[*self._recipe.suppressed, *(() if self.ids else self._suppressed_first)]] = -np.inf
         if self._has_times:
             self._apply_timestamp_rules(scores)
         return np.asarray(scores > -np.inf)
@@ -87,6 +98,17 @@ class WindowRules:
         shifted = self._scores - self._scores.max()
         self.total_logprob += float(shifted[id] - np.log(np.exp(shifted).sum()))
         self.ids.append(id)
+
+
+@dataclass(frozen=True)
+class WindowPrompt:
+    """All that a window's reply follows from."""
+
+    encoded: Encoded
+    earlier: Sequence[int]  # text from before the window
+    language: str
+    has_times: bool
+    settled: Sequence[int] = ()  # the window's own first words, which the reply goes on from
 
 
 @dataclass(frozen=True)
@@ -121,38 +143,39 @@ class WindowDecoder:
         check_finite(logits)
         return session, logits
 
-    def detect_language(self, encoded: Encoded) -> str:
-        """Return the code of the most likely language."""
+    def guess_language(self, encoded: Encoded) -> Guess:
+        """Return the code of the most likely language, with its share among the languages."""
         languages = self._recipe.languages
-        if len(languages) == 1:
-            return next(iter(languages))
         _, logits = self._start(encoded, [])
-        return max(languages, key=lambda code: logits[languages[code].id])
+        shares = _softmax(logits[[each.id or 0 for each in languages.values()]])
+        return Guess(list(languages)[shares.argmax()], float(shares.max()))
 
     def text_of(self, ids: Sequence[int]) -> str:
         """Return the text of token ids, without timestamps and special tokens."""
         return self._runner.tokenizer.decode([id for id in ids if id < self._recipe.tokens.end])
 
-    def _attempt(
-        self, encoded: Encoded, earlier: Sequence[int], language: str, temperature: float
-    ) -> WindowReply:
-        recipe, options = self._recipe, self._options
-        session, logits = self._start(encoded, earlier)
+    def attempt(self, prompt: WindowPrompt, temperature: float, most: int | None = None) -> WindowReply:
+        """Decode a window once. `most` lowers the limit on its tokens."""
+        recipe, encoded = self._recipe, prompt.encoded
+        limit = min(self._max_tokens, most or self._max_tokens)
+        session, logits = self._start(encoded, prompt.earlier)
         no_speech = float(_softmax(logits)[recipe.tokens.no_speech])
-        if rest := recipe.opening(language, bool(options.translate), options.timestamps)[1:]:
+        if rest := recipe.opening(prompt.language, bool(self._options.translate), prompt.has_times)[1:]:
             logits = session.logits(replace(Tokens.of(rest), given=encoded), 0)[-1]  # too few for a block
-        rules = WindowRules(recipe, options.timestamps)
+        if prompt.settled:
+            logits = session.extend(replace(Tokens.of(prompt.settled), given=encoded))
+        rules = WindowRules(recipe, prompt.has_times, opens_text=not prompt.settled)
         sampler = Sampler(self._any, Sampling(temperature), constraint=rules, random=self._random)
         reason: StopReason = "context"
         for id, _ in session.generate(logits, sampler):
-            if id == recipe.tokens.end or len(rules.ids) == self._max_tokens:
+            if id == recipe.tokens.end or len(rules.ids) == limit:
                 reason = "eos" if id == recipe.tokens.end else "max_tokens"
                 break
         ids = rules.ids[:-1] if reason == "eos" else rules.ids
         text, mean = self.text_of(ids).strip(), rules.total_logprob / (len(ids) + 1)
         return WindowReply(ids, reason, temperature, mean, compression_ratio(text), no_speech)
 
-    def decode(self, encoded: Encoded, earlier: Sequence[int], language: str) -> WindowReply | None:
+    def decode(self, prompt: WindowPrompt) -> WindowReply | None:
         """Decode a window, or return None if nobody speaks.
 
         If every temperature fails, it returns the likeliest reply that does not loop.
@@ -161,7 +184,7 @@ class WindowDecoder:
         higher = [each for each in limits.temperatures if each > first and self._options.fallback]
         failed = []
         for temperature in (first, *higher):
-            reply = self._attempt(encoded, earlier, language, temperature)
+            reply = self.attempt(prompt, temperature)
             is_unsure = reply.mean_logprob < limits.mean_logprob
             if is_unsure and reply.no_speech_probability > limits.no_speech:
                 return None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -75,20 +75,36 @@ def _characters(tokenizer: Tokenizer, ids: Sequence[int]) -> Iterator[tuple[str,
             first = stop
 
 
-def _words(tokenizer: Tokenizer, ids: Sequence[int], times: Sequence[float]) -> list[Word]:
-    """Group tokens into timed words. Punctuation adds no time to its word, as the next pause falls on it."""
-    words: list[Word] = []
+@dataclass(frozen=True)
+class WordIds:
+    """A word with its punctuation, and the indices of its tokens. Those in `spoken` are not punctuation."""
+
+    text: str
+    stop: int
+    spoken: range
+
+
+def split_words(tokenizer: Tokenizer, ids: Sequence[int]) -> list[WordIds]:
+    """Group tokens into words. In Chinese and Japanese, a word is a token's characters."""
+    words: list[WordIds] = []
     for text, first, stop in _characters(tokenizer, ids):
         is_spoken, before = bool(re.search(r"\w", text)), words[-1].text if words else ""
         is_opened = not re.search(r"\w", before)  # as by a quotation mark
         is_apart = is_spoken and not is_opened and bool(UNSPACED.match(text) or UNSPACED.match(before[-1]))
         if not words or text[:1].isspace() or is_apart:
-            words.append(Word(times[first], times[stop], text))
+            words.append(WordIds(text, stop, range(first, stop)))
         elif is_spoken:
-            words[-1] = Word(times[first] if is_opened else words[-1].start, times[stop], before + text)
+            words[-1] = WordIds(
+                before + text, stop, range(first if is_opened else words[-1].spoken.start, stop)
+            )
         else:
-            words[-1] = replace(words[-1], text=before + text)
+            words[-1] = WordIds(before + text, stop, words[-1].spoken)
     return [replace(word, text=word.text.strip()) for word in words if word.text.strip()]
+
+
+def _words(tokenizer: Tokenizer, ids: Sequence[int], times: Sequence[float]) -> list[Word]:
+    """Return the timed words. Punctuation adds no time to its word, as the next pause falls on it."""
+    return [Word(times[w.spoken.start], times[w.spoken.stop], w.text) for w in split_words(tokenizer, ids)]
 
 
 def _without_pauses(words: list[Word], earliest: float) -> tuple[Word, ...]:
@@ -109,22 +125,22 @@ def time_words(
     recipe: WhisperRecipe,
     opening: Tokens,
     segments: Sequence[tuple[float, list[int]]],
-    span: tuple[float, float],
+    seconds: float,
 ) -> list[tuple[Word, ...]]:
     """Return the timed words of each segment, which is given as its start and its text's token ids.
 
-    `opening` is a prompt without timestamps, and `span` is the window's start and end in seconds.
+    `opening` is a prompt without timestamps, and `seconds` is the length of the window's sound.
     """
     spoken = [id for _, ids in segments for id in ids]
     whole = [*opening.ids.tolist(), *spoken, recipe.tokens.end][: runner.manifest.context]
     tokens = replace(Tokens.of(whole), given=opening.given)
     found = Session(runner).results(tokens, alignment_keys(runner.manifest))
-    vectors = max(1, round((span[1] - span[0]) / recipe.vector_seconds))
+    vectors = max(1, round(seconds / recipe.vector_seconds))
     weights = np.concatenate(found)[:, :, :vectors].astype(np.float32)
     # A row attends to the token that follows it.
     rows = likeness(weights, recipe.median_vectors)[len(opening) - 1 :][: len(spoken) + 1]
-    times = (span[0] + warp(-rows) * recipe.vector_seconds).tolist()
-    times += [span[1]] * (len(spoken) + 1 - len(times))  # for tokens that the context had no room for
+    times = (warp(-rows) * recipe.vector_seconds).tolist()
+    times += [seconds] * (len(spoken) + 1 - len(times))  # for tokens that the context had no room for
     firsts = accumulate((len(ids) for _, ids in segments), initial=0)
     return [
         _without_pauses(_words(runner.tokenizer, ids, times[first:]), start)

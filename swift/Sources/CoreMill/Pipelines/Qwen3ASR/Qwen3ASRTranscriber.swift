@@ -1,108 +1,123 @@
-/// Transcribes with Qwen3-ASR. It writes no timestamps, so a segment runs from cut to cut.
-struct Qwen3ASRTranscriber: Transcriber {
-    /// The room that a segment leaves for its reply: for the language and the end, and for each second.
-    private static let (headingTokens, tokensPerSecond) = (4, 8)
+/// Transcribes one recording with Qwen3-ASR. It writes no timestamps, so a segment runs from cut to cut.
+final class Qwen3ASRTranscriber: Transcriber {
     private static let shortestHalved = 10 * Transcript.sampleRate
 
-    private let recipe: Qwen3ASRRecipe
-    private let generator: Generator
-    private let tokenizer: any TextTokenizer
-    private let options: GenerationOptions
-    private let language: String?
-    private let before, after: [Int]
-    private let longest: Int
+    fileprivate let decoder: PieceDecoder
+    fileprivate let languages = LanguageTracker()
+    private let aligner: Aligner?
 
-    init(_ bundle: ModelBundle, _ asked: Transcript.Options) throws {
-        let recipe = try bundle.manifest.recipe(Qwen3ASRRecipe.self, to: "hear audio")
-        guard asked.translates != true, !asked.timesWords else {
-            throw CoreMillError.invalidInput("This model can neither translate nor time its words.")
-        }
-        let (words, manifest) = (recipe.prompt, bundle.manifest)
-        (self.recipe, self.generator, tokenizer) = (recipe, bundle.generator, try bundle.neededTokenizer())
-        language = try asked.languageCode(among: words.languages).flatMap { words.languages[$0] }
-        before = try tokenizer.encode(template: words.beforeAudio, ["context": asked.context ?? ""])
-        after = try tokenizer.encode(
-            words.afterAudio + (language.map { words.languageLabel + $0 + words.marker } ?? ""))
-        var options = GenerationOptions(maxTokens: asked.maxTokens, temperature: asked.temperature, seed: 0)
-        options.endIDs = Set((manifest.text.endIDs ?? []) + words.endTokens.compactMap(tokenizer.id))
-        options.logprobs = 0
-        self.options = options
+    var rules: SpeechRules { decoder.recipe.speech }
+    var packer: Packer { Packer(longest: min(decoder.longest, aligner?.longest ?? .max), overLongPauses: false) }
 
-        let (fixed, frames) = (before.count + after.count, recipe.features.frameCount(ofSamples: Transcript.sampleRate))
-        let perSecond = recipe.vectors(ofFrames: frames) + Self.tokensPerSecond
-        let room = manifest.context - fixed - Self.headingTokens
-        guard room >= perSecond else {
-            throw CoreMillError.contextFull(needed: manifest.context - room + perSecond, context: manifest.context)
+    init(_ bundle: ModelBundle, _ options: Transcript.Options) throws {
+        decoder = try PieceDecoder(bundle, options)
+        guard options.translates != true else { throw CoreMillError.invalidInput("This model cannot translate.") }
+        guard !options.timesWords || options.aligner != nil else {
+            throw CoreMillError.invalidInput(
+                "This model needs an aligner to time its words. Convert Qwen/Qwen3-ForcedAligner-0.6B.")
         }
-        longest = Transcript.sampleRate * min(room / perSecond, words.maxSeconds)
+        let given = try options.aligner.map(Aligner.init)
+        aligner = options.timesWords ? given : nil
     }
+
+    func makeListener() -> any Listener { Qwen3ASRListener(self) }
 
     func prompt(for samples: [Float], on runner: isolated Runner, listener: Plan.Listener?) throws -> EncodedPrompt {
-        let features = recipe.features.features(of: samples[...], bands: recipe.melBands)
-        let (frames, width) = (features[0].count, recipe.windowChunks * recipe.chunkFrames)
-        var vectors: [Float] = []
-        for start in stride(from: 0, to: frames, by: width) {
-            let chunks = stride(from: start, to: start + width, by: recipe.chunkFrames).flatMap { first in
-                features.flatMap { $0.window(from: first, count: recipe.chunkFrames) }
-            }
-            let real = recipe.vectors(ofFrames: min(width, frames - start))
-            let mask = (0..<recipe.vectors(ofFrames: width)).map { $0 < real ? 0 : Feeder.hidden }
-            vectors += try runner.run("audio", given: ["features": chunks, "mask": mask], listener: listener)
-                .floats("vectors", rows: real)
-        }
-        let slots = before.count..<before.count + recipe.vectors(ofFrames: frames)
-        var prompt = EncodedPrompt(ids: before + slots.map { _ in recipe.audioId } + after, reply: .text)
-        try prompt.conditioning.place(vectors, at: slots, from: "audio package")
-        return prompt
+        try decoder.prompt(for: samples, in: decoder.language, on: runner, listener: listener)
     }
 
-    func transcribe(_ samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws {
-        var (rest, session) = (samples[...], Session())
+    func transcribe(all samples: [Float], on runner: isolated Runner, found: (Transcript.Segment) -> Void) async throws
+    {
+        var rest = samples[...]
         while !rest.isEmpty {
-            let piece = rest.piece(ofAtMost: longest)
-            try await transcribe(piece, in: session, on: runner, found: found)
+            let piece = rest.piece(ofAtMost: packer.longest)
+            let whole = Stretch(
+                start: piece.startIndex, samples: Array(piece), onset: piece.startIndex, offset: piece.endIndex)
+            try await transcribe([whole], in: decoder.language, checks: false, on: runner).forEach(found)
             rest = rest[piece.endIndex...]
         }
     }
 
-    /// Transcribes a piece, in halves if its text has no room in the context, as that of fast speech may not.
-    private func transcribe(
-        _ piece: ArraySlice<Float>, in session: Session, on runner: isolated Runner, found: (Transcript.Segment) -> Void
-    ) async throws {
-        let prompt = try prompt(for: Array(piece), on: runner, listener: nil)
-        let reply = try await generator.reply(to: prompt, options: options, in: session, on: runner)
-        try Task.checkCancellation()
-        if reply.stopReason == .context, piece.count >= Self.shortestHalved {
-            let first = piece.prefix(toPauseWithin: piece.count * 2 / 3)
-            try await transcribe(first, in: session, on: runner, found: found)
-            return try await transcribe(piece[first.endIndex...], in: session, on: runner, found: found)
+    func transcribe(_ pack: [Stretch], on runner: isolated Runner) async throws -> [Transcript.Segment] {
+        var runs: [LanguageTracker.Run] = [(decoder.language, pack)]
+        if decoder.language == nil {
+            runs = try await languages.runs(of: pack, on: runner) { index in
+                try await decoder.guess(index.map { pack[$0].samples } ?? PackedWindow(pack).samples, on: runner)
+            }
         }
-        let (named, text) = read(reply.tokens.filter { options.endIDs?.contains($0) == false })
-        let total: Double = reply.logprobs.reduce(0) { $0 + $1.logprob }
-        // The model has no token for no speech, and writes no text instead.
-        let confidence = Transcript.Confidence(
-            temperature: options.temperature, meanLogprob: total / Double(max(1, reply.logprobs.count)),
-            compressionRatio: text.compressionRatio, noSpeechProbability: text.isEmpty ? 1 : 0)
-        found(
-            Transcript.Segment(
-                start: seconds(piece.startIndex), end: seconds(piece.endIndex), text: text,
-                language: language ?? named, tokens: reply.tokens, stopReason: reply.stopReason, confidence: confidence)
-        )
+        var found: [Transcript.Segment] = []
+        for (language, run) in runs { found += try await transcribe(run, in: language, on: runner) }
+        return found
     }
 
-    /// Parses a reply into the language, if it names one, and the transcript without the loops of a stuck model.
-    private func read(_ ids: [Int]) -> (language: String?, text: String) {
-        let words = recipe.prompt
-        let (heading, text): (String, String)
-        if let place = tokenizer.id(of: words.marker).flatMap(ids.firstIndex) {
-            (heading, text) = (tokenizer.text(of: ids[..<place]), tokenizer.text(of: ids[(place + 1)...]))
-        } else {
-            let parts = tokenizer.text(of: ids).pieces(around: words.marker.asPattern).map(\.before)
-            (heading, text) = (parts.dropLast().joined(separator: words.marker), parts.last ?? "")
+    /// Transcribes stretches as one segment, or in two parts if that fails.
+    ///
+    /// It fails if its text has no room, as that of fast speech may not. With `checks`, too little text fails too.
+    fileprivate func transcribe(
+        _ stretches: [Stretch], in language: String?, opening: [Int] = [], checks: Bool = true,
+        on runner: isolated Runner
+    ) async throws -> [Transcript.Segment] {
+        let window = PackedWindow(stretches)
+        let reply = try await decoder.reply(to: window.samples, in: language, opening: opening, on: runner)
+        let hasRoom = try reply.stopReason != .context && aligner?.holds(window.samples, reply.text) != false
+        let (tokens, duration) = (try decoder.tokenizer.encodeAsText(reply.text).count, stretches.map(\.duration))
+        let skipped =
+            checks && reply.stopReason == .endOfSequence && isSparse(tokens: tokens, seconds: duration.reduce(0, +))
+        if skipped || !hasRoom, stretches.count > 1 || window.samples.count >= Self.shortestHalved {
+            let parts = stretches.count > 1 ? stretches : stretches[0].halves
+            let first = try await transcribe(
+                Array(parts[..<(parts.count / 2)]), in: language, checks: checks, on: runner)
+            return try await first
+                + transcribe(Array(parts[(parts.count / 2)...]), in: language, checks: checks, on: runner)
         }
-        let named = heading.pieces(around: #"(?i)^\s*\#(words.languageLabel.asPattern)([^\n]+)"#)[0].groups.last?
-            .trimmed
-        let once = [#"(.)\1{20,}"#, #"(.{1,20}?)\1{19,}"#].reduce(text) { $0.replacingMatches(of: $1) { $0[1] } }
-        return (named?.lowercased() == words.noLanguage.lowercased() ? nil : named, once.trimmed)
+        guard !reply.text.isEmpty || reply.stopReason != .endOfSequence || !checks else { return [] }
+        var segment = decoder.segment(of: reply, length: window.samples.count)
+        segment.words = try await aligner?.words(of: reply.text, in: window.samples)
+        return [window.placed(segment)]
+    }
+}
+
+/// Hears all of an unfinished stretch every 2 s, and goes on from most of its last reply, as Qwen's code does.
+private final class Qwen3ASRListener: Listener {
+    /// The passes whose replies start empty, the tokens that are taken back, and those for each interval of new sound.
+    private static let (freshPasses, rolledBack, newTokens) = (2, 5, 32)
+
+    let interval = 2 * Transcript.sampleRate
+    let endsSentences = false
+    private let transcriber: Qwen3ASRTranscriber
+    /// Of the stretch that the passes were over: its start, their count, and the samples in the last.
+    private var (start, passes, heard) = (-1, 0, 0)
+    private var reply: PieceDecoder.Reply?
+
+    /// Each pass hears all of a stretch again.
+    var longest: Int { min(transcriber.packer.longest, 30 * Transcript.sampleRate) }
+
+    init(_ transcriber: Qwen3ASRTranscriber) { self.transcriber = transcriber }
+
+    /// Returns the last reply without its final tokens, and with no part of a character at its end.
+    private func opening(for stretch: Stretch) -> [Int] {
+        guard let reply, start == stretch.start, passes >= Self.freshPasses else { return [] }
+        var ids = Array(reply.ids.dropLast(Self.rolledBack))
+        while transcriber.decoder.tokenizer.text(of: ids).unicodeScalars.last == "\u{fffd}" { ids.removeLast() }
+        return ids
+    }
+
+    func revise(_ stretch: Stretch, atPause: Bool, on runner: isolated Runner) async throws -> LiveTranscription.Update
+    {
+        if start != stretch.start { (start, passes, heard) = (stretch.start, 0, 0) }
+        let (decoder, opening) = (transcriber.decoder, opening(for: stretch))
+        let most = Self.newTokens * max(1, (stretch.samples.count - (opening.isEmpty ? 0 : heard)) / interval)
+        let new = try await decoder.reply(
+            to: stretch.samples, in: decoder.language, opening: opening, most: most, on: runner)
+        (reply, passes, heard) = (new, passes + 1, stretch.samples.count)
+        return .init(segments: [], partial: new.text)
+    }
+
+    func close(_ stretch: Stretch, on runner: isolated Runner) async throws -> [Transcript.Segment]? {
+        let opening = opening(for: stretch)
+        guard !opening.isEmpty else { return nil }
+        transcriber.languages.note(stretch, in: reply?.language)
+        return try await transcriber.transcribe(
+            [stretch], in: transcriber.decoder.language, opening: opening, on: runner)
     }
 }

@@ -1,7 +1,18 @@
 import Foundation
 
 /// Decodes one window, with Whisper's timestamp rules and its fallback to higher temperatures.
-struct WhisperDecoder {
+final class WhisperDecoder {
+    /// All that a window's reply follows from.
+    struct Prompt {
+        let encoded: Conditioning
+        /// Text from before the window.
+        let earlier: [Int]
+        let language: String
+        var hasTimes: Bool
+        /// The window's own first words, which the reply goes on from.
+        var settled: [Int] = []
+    }
+
     struct Reply {
         /// Without the end token.
         let ids: [Int]
@@ -14,7 +25,11 @@ struct WhisperDecoder {
     let options: Transcript.Options
     let session = Session()
     /// The seed is fixed, so that a recording gives the same text each time.
-    var random = SeededGenerator(seed: 0)
+    private var random = SeededGenerator(seed: 0)
+
+    init(recipe: WhisperRecipe, tokenizer: any TextTokenizer, options: Transcript.Options) {
+        (self.recipe, self.tokenizer, self.options) = (recipe, tokenizer, options)
+    }
 
     func text(of ids: [Int]) -> String { tokenizer.text(of: ids.filter { $0 < recipe.tokens.end }).trimmed }
 
@@ -25,15 +40,17 @@ struct WhisperDecoder {
         guard session.logits.areAllBelow(.infinity, inMagnitude: true) else { throw CoreMillError.notFinite }
     }
 
-    func language(of encoded: Conditioning, on runner: isolated Runner) async throws -> String {
-        if recipe.languages.count > 1 { try await start(encoded, after: [], on: runner) }
-        return recipe.languages.max { session.logits[$0.value.id ?? 0] < session.logits[$1.value.id ?? 0] }?.key ?? ""
+    /// Returns the code of the most likely language, with its share among the languages.
+    func guess(_ encoded: Conditioning, on runner: isolated Runner) async throws -> LanguageGuess {
+        try await start(encoded, after: [], on: runner)
+        let scores = recipe.languages.mapValues { session.logits[$0.id ?? 0] }
+        let best = scores.max { $0.value < $1.value }
+        let share = exp(Double(best?.value ?? 0) - scores.values.sorted()[...].logSumExp)
+        return LanguageGuess(language: best?.key, probability: share)
     }
 
     /// Decodes a window, or returns nil if nobody speaks. If every temperature fails, it takes the best of the replies.
-    mutating func decode(_ encoded: Conditioning, after earlier: [Int], in language: String, on runner: isolated Runner)
-        async throws -> Reply?
-    {
+    func decode(_ prompt: Prompt, on runner: isolated Runner) async throws -> Reply? {
         let limits = recipe.fallback
         func rank(_ reply: Reply) -> (Int, Double) {
             (reply.confidence.compressionRatio <= limits.compressionRatio ? 1 : 0, reply.confidence.meanLogprob)
@@ -42,8 +59,7 @@ struct WhisperDecoder {
         var failed: [Reply] = []
         let higher = limits.temperatures.filter { $0 > options.temperature && options.fallsBack }
         for temperature in [options.temperature] + higher {
-            try await start(encoded, after: earlier, on: runner)
-            let reply = try await attempt(in: language, at: temperature, on: runner)
+            let reply = try await attempt(prompt, at: temperature, on: runner)
             let isUnsure = reply.confidence.meanLogprob < limits.meanLogprob
             if isUnsure && reply.confidence.noSpeechProbability > limits.noSpeech { return nil }
             if !isUnsure && rank(reply).0 == 1 { return reply }
@@ -52,24 +68,31 @@ struct WhisperDecoder {
         return failed.max { rank($0) < rank($1) }
     }
 
-    private mutating func attempt(in language: String, at temperature: Double, on runner: isolated Runner) async throws
+    /// Decodes a window once. `most` lowers the limit on its tokens.
+    func attempt(_ prompt: Prompt, at temperature: Double, most: Int = .max, on runner: isolated Runner) async throws
         -> Reply
     {
+        try await start(prompt.encoded, after: prompt.earlier, on: runner)
         let noSpeech = exp(Double(session.logits[recipe.tokens.noSpeech]) - session.logits[...].logSumExp)
         let opening = recipe.opening(
-            in: language, translating: options.translates == true, withTimes: options.writesTimes)
+            in: prompt.language, translating: options.translates == true, withTimes: prompt.hasTimes)
         for id in opening.dropFirst() { try session.decode(id, on: runner) }
+        if let last = prompt.settled.last {
+            try await session.prefill(prompt.settled.dropLast(), on: runner)
+            try session.decode(last, on: runner)
+        }
 
         var sampling = GenerationOptions(temperature: temperature)
         sampling.logitProcessors = [
-            { [recipe, options] in recipe.ban(in: &$0, after: $1, withTimes: options.writesTimes) }
+            { [recipe] in recipe.ban(in: &$0, after: $1, withTimes: prompt.hasTimes, opensText: prompt.settled.isEmpty)
+            }
         ]
         var (sampler, ids, total) = (Sampler(sampling, prompt: [], tokenless: []), [Int](), 0.0)
         sampler.random = random
         // Whisper writes up to 224 tokens for a window. A shorter context keeps half for the prompt.
         let context = runner.manifest.context
         let (end, limit) = (recipe.tokens.end, options.maxTokens ?? (context >= 224 ? 224 : context / 2))
-        let reason = try await session.generate(maxTokens: limit, on: runner) { scores in
+        let reason = try await session.generate(maxTokens: min(limit, most), on: runner) { scores in
             let id = try sampler.choose(from: &scores)
             total += Double(scores[id]) - scores[...].logSumExp  // among those that were allowed
             if id != end { ids.append(id) }
@@ -85,10 +108,10 @@ struct WhisperDecoder {
 
 extension WhisperRecipe {
     /// Applies the timestamp rules: they come in pairs, never go back, and win if together they beat any text token.
-    fileprivate func ban(in scores: inout [Float], after ids: [Int], withTimes: Bool) {
+    fileprivate func ban(in scores: inout [Float], after ids: [Int], withTimes: Bool, opensText: Bool) {
         func ban(_ banned: some Sequence<Int>) { for id in banned { scores[id] = -.infinity } }
 
-        ban(suppressed + (ids.isEmpty ? suppressedFirst : []))
+        ban(suppressed + (ids.isEmpty && opensText ? suppressedFirst : []))
         guard withTimes else { return }
         let (others, times) = (0..<tokens.firstTime, tokens.firstTime..<scores.count)
         ban([tokens.noTimes])

@@ -16,18 +16,6 @@ struct WhisperRecipe: Recipe {
         let compressionRatio, meanLogprob, noSpeech, promptTemperature: Double
     }
 
-    /// The thresholds by which silence is found. Lengths are in samples, and levels are powers.
-    struct Silence: Decodable {
-        @Count var frame: Int
-        /// What is kept on either side of a sound.
-        @Whole var margin: Int
-        /// A silence lasts longer than this.
-        @Whole var shortest: Int
-        /// How far the model's timestamps may be off.
-        @Whole var slip: Int
-        let floor, aboveQuietest, belowLoudest: Double
-    }
-
     static let pipeline = "whisper"
     static let kinds = ["windowed"]
 
@@ -41,7 +29,7 @@ struct WhisperRecipe: Recipe {
     let languages: [String: Language]
     let suppressed, suppressedFirst: [Int]
     let fallback: Fallback
-    let silence: Silence
+    let speech: SpeechRules?
     /// The language that the model was tuned for.
     let language: String?
     /// Whether it translates by default.
@@ -59,6 +47,6 @@ struct WhisperRecipe: Recipe {
     func fits(vocabulary: Int) -> Bool {
         let marks = [tokens.end, tokens.noSpeech, tokens.noTimes, tokens.firstTime] + languages.values.compactMap(\.id)
         return (marks + suppressed + suppressedFirst).allSatisfy((0..<vocabulary).contains) && !languages.isEmpty
-            && windowSamples <= 1 << 24 && fallback.temperatures.allSatisfy((0...100).contains)
+            && (1 << 12...1 << 24).contains(windowSamples) && fallback.temperatures.allSatisfy((0...100).contains)
     }
 }

@@ -4,8 +4,8 @@ struct WordTimer {
 
     let recipe: WhisperRecipe
     let tokenizer: any TextTokenizer
-    /// The samples that the segments span.
-    let samples: Range<Int>
+    /// The samples of sound in the window.
+    let length: Int
 
     /// Returns the outputs that hold cross-attention weights, each [heads, tokens, vectors].
     static func keys(in manifest: Manifest) throws -> Set<Role> {
@@ -13,12 +13,12 @@ struct WordTimer {
         return Set(roles.filter { if case .result(let key) = $0 { key.hasPrefix("alignment") } else { false } })
     }
 
-    /// Adds word times to segments. `opening` is a prompt that asks for no timestamps.
-    func timed(
-        _ segments: [Transcript.Segment], after opening: [Int], _ encoded: Conditioning, in session: Session,
+    /// Returns the timed words of each segment. `opening` is a prompt that asks for no timestamps.
+    func words(
+        of segments: [(start: Double, ids: [Int])], after opening: [Int], _ encoded: Conditioning, in session: Session,
         on runner: isolated Runner
-    ) async throws -> [Transcript.Segment] {
-        let spoken = segments.map { $0.tokens.filter { $0 < recipe.tokens.end } }
+    ) async throws -> [[Transcript.Word]] {
+        let spoken = segments.map(\.ids)
         let count = spoken.joined().count
         let ids = Array((opening + spoken.joined() + [recipe.tokens.end]).prefix(runner.manifest.context))
         let heads = try await attention(to: ids, encoded, in: session, on: runner).map(likeness)
@@ -26,14 +26,16 @@ struct WordTimer {
         let costs = ids.indices.dropFirst(opening.count - 1).prefix(count + 1).map { token in
             heads[0][token].indices.map { vector in -heads.reduce(0) { $0 + Double($1[token][vector]) } }
         }
-        var times = Self.warp(costs).map { seconds(samples.lowerBound + $0 * recipe.vectorSamples) }[...]
-        times += repeatElement(seconds(samples.upperBound), count: count + 1 - times.count)  // past the context
-        return zip(segments, spoken).map { segment, ids in
-            var segment = segment
-            let words = withoutPauses(words(of: ids, at: Array(times)), from: segment.start)
-            (segment.start, segment.end) = (words.first?.start ?? segment.start, words.last?.end ?? segment.end)
-            (segment.words, times) = (words, times.dropFirst(ids.count))
-            return segment
+        var times = Self.warp(costs).map { seconds($0 * recipe.vectorSamples) }[...]
+        times += repeatElement(seconds(length), count: count + 1 - times.count)  // past the context
+        return segments.map { start, ids in
+            let own = Array(times)
+            times = times.dropFirst(ids.count)
+            // Punctuation adds no time to its word, as the next pause falls on it.
+            let words = tokenizer.words(in: ids).map {
+                Transcript.Word(start: own[$0.spoken.lowerBound], end: own[$0.spoken.upperBound], text: $0.text)
+            }
+            return withoutPauses(words, from: start)
         }
     }
 
@@ -42,7 +44,7 @@ struct WordTimer {
         async throws -> [[[Float]]]
     {
         let (manifest, keys) = (runner.manifest, try Self.keys(in: runner.manifest))
-        let vectors = max(1, Int((Double(samples.count) / Double(recipe.vectorSamples)).rounded(.toNearestOrEven)))
+        let vectors = max(1, Int((Double(length) / Double(recipe.vectorSamples)).rounded(.toNearestOrEven)))
         var (heads, order) = ([[AnyHashable]: [[Float]]](), [[AnyHashable]]())
         defer { session.listener = nil }
         session.listener = { [unowned session] call, _, outputs in
@@ -102,29 +104,6 @@ struct WordTimer {
         return starts.reversed()
     }
 
-    /// Groups tokens into words. Punctuation joins a word but adds no time to it, as the next pause falls on it.
-    private func words(of ids: [Int], at times: [Double]) -> [Transcript.Word] {
-        var (words, first) = ([Transcript.Word](), 0)
-        for stop in ids.indices.map({ $0 + 1 }) {
-            let text = tokenizer.text(of: ids[first..<stop])
-            // A character may take several tokens.
-            if text.unicodeScalars.last == "\u{fffd}" && stop < ids.count && stop - first < 4 { continue }
-            let (before, opening) = (words.last?.text ?? "", text.unicodeScalars.first)
-            let (isSpoken, isOpened) = (text.hasMatch(of: #"\w"#), !before.hasMatch(of: #"\w"#))
-            let isApart =
-                isSpoken && !isOpened && [opening, before.unicodeScalars.last].contains { $0?.isUnspaced == true }
-            if words.isEmpty || opening?.properties.isWhitespace == true || isApart {
-                words.append(.init(start: times[first], end: times[stop], text: text))
-            } else {
-                words[words.count - 1].text += text
-                if isSpoken { words[words.count - 1].end = times[stop] }
-                if isSpoken && isOpened { words[words.count - 1].start = times[first] }
-            }
-            first = stop
-        }
-        return words.map { .init(start: $0.start, end: $0.end, text: $0.text.trimmed) }.filter { !$0.text.isEmpty }
-    }
-
     /// Takes the pause before a segment or a sentence off its first word, on which the gapless path puts it.
     private func withoutPauses(_ words: [Transcript.Word], from earliest: Double) -> [Transcript.Word] {
         words.enumerated().map { index, word in
@@ -134,6 +113,40 @@ struct WordTimer {
             }
             return .init(
                 start: (start * 1000).rounded() / 1000, end: (word.end * 1000).rounded() / 1000, text: word.text)
+        }
+    }
+}
+
+/// A word with its punctuation, and the indices of its tokens.
+struct WordIDs {
+    var text: String
+    var stop: Int
+    /// Those that are not punctuation.
+    var spoken: Range<Int>
+}
+
+extension TextTokenizer {
+    /// Groups Whisper's tokens into words. In Chinese and Japanese, a word is a token's characters.
+    func words(in ids: [Int]) -> [WordIDs] {
+        var (words, first) = ([WordIDs](), 0)
+        for stop in ids.indices.map({ $0 + 1 }) {
+            let text = text(of: ids[first..<stop])
+            // A character may take several tokens.
+            if text.unicodeScalars.last == "\u{fffd}" && stop < ids.count && stop - first < 4 { continue }
+            let (before, opening) = (words.last?.text ?? "", text.unicodeScalars.first)
+            let (isSpoken, isOpened) = (text.hasMatch(of: #"\w"#), !before.hasMatch(of: #"\w"#))
+            let isApart =
+                isSpoken && !isOpened && [opening, before.unicodeScalars.last].contains { $0?.isUnspaced == true }
+            if let last = words.last, opening?.properties.isWhitespace != true, !isApart {
+                let spoken = isSpoken ? (isOpened ? first : last.spoken.lowerBound)..<stop : last.spoken
+                words[words.count - 1] = WordIDs(text: before + text, stop: stop, spoken: spoken)
+            } else {
+                words.append(WordIDs(text: text, stop: stop, spoken: first..<stop))
+            }
+            first = stop
+        }
+        return words.map { WordIDs(text: $0.text.trimmed, stop: $0.stop, spoken: $0.spoken) }.filter {
+            !$0.text.isEmpty
         }
     }
 }

@@ -1,0 +1,8 @@
+import pytest
+
+from tests.support.whisper import Script
+
+
+@pytest.fixture
+def script(monkeypatch):
+    return Script(monkeypatch)
