@@ -152,6 +152,9 @@ struct ValueTests {
         let page = OCRPage(text: "Total", bounds: box, table: .init(rows: [box], columns: [box]), stopReason: .context)
         let copy = try JSONValue(encoding: page).decode(as: OCRPage.self)
         #expect(copy.generation == page.generation && copy.table == page.table && copy.markdown == "Total")
+        let heard = Transcript(segments: [.init(start: 0, end: 1.5, text: "Hej", language: "Danish")], duration: 2)
+        let again = try JSONValue(encoding: heard).decode(as: Transcript.self)
+        #expect(again.text == "Hej" && again.language == "Danish" && again.segments.map(\.end) == [1.5])
     }
 
     @Test(arguments: ["byte-level", "byte-fallback", "unigram"])

@@ -23,7 +23,9 @@ enum Pipelines {
             if (try? manifest.recipe(EmbedRecipe.self, to: "embed texts")) != nil { return [.embed] }
             guard let scored = try? manifest.recipe(ScoreRecipe.self, to: "score texts") else { return [] }
             return Set((scored.pair == nil ? [] : [.rerank]) + (scored.labels.isEmpty ? [] : [.classify]))
-        case WhisperRecipe.pipeline, Qwen3ASRRecipe.pipeline: return [.transcribe]
+        case WhisperRecipe.pipeline, Qwen3ASRRecipe.pipeline:
+            let decodes = !manifest.plans(of: "decode").isEmpty || manifest.routes?.isEmpty == false
+            return decodes ? [.transcribe] : []  // an aligner does not
         case PlapreRecipe.pipeline:
             return (try? manifest.recipe(PlapreRecipe.self, to: "speak"))?.codec == nil ? [] : [.speak]
         case D1ARecipe.pipeline: return [.decide]

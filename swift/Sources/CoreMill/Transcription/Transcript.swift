@@ -1,10 +1,10 @@
 /// What was said in a recording.
-public struct Transcript: Sendable {
+public struct Transcript: Sendable, Codable {
     /// The rate in hertz at which models hear. Sound at any other rate is resampled.
     public static let sampleRate = 16000
 
     /// How a recording is transcribed. The defaults are those of Python's `transcribe`.
-    public struct Options: Sendable {
+    public struct Options: Sendable, Codable {
         /// The spoken language, as a code or an English name. Nil lets the model decide for each stretch.
         public var language: String?
         /// Names, terms or background that help the model to spell.
@@ -17,7 +17,7 @@ public struct Transcript: Sendable {
         public var translates: Bool?
         /// Times each word. Qwen3-ASR needs an ``aligner`` for that.
         public var timesWords = false
-        /// A bundle of Qwen3's forced aligner.
+        /// A bundle of Qwen3's forced aligner. It is left out when the options are encoded.
         public var aligner: ModelBundle?
         /// Has the model hear only what the voice detector takes for speech. Turn it off for songs.
         public var detectsVoice = true
@@ -30,6 +30,11 @@ public struct Transcript: Sendable {
         /// The model to use in place of the router's choice, in a bundle that has one.
         public var route: String?
 
+        private enum CodingKeys: CodingKey {
+            case language, context, maxTokens, temperature, translates, timesWords, detectsVoice, writesTimes
+            case fallsBack, carriesText, route
+        }
+
         /// Creates options from those that are used most. Set the others as properties.
         public init(language: String? = nil, context: String? = nil) {
             (self.language, self.context) = (language, context)
@@ -37,17 +42,24 @@ public struct Transcript: Sendable {
     }
 
     /// A word, with the punctuation that is written against it.
-    public struct Word: Sendable {
+    public struct Word: Sendable, Codable {
         /// The start, in seconds from the beginning of the recording.
         public internal(set) var start: Double
         /// The end, in seconds from the beginning of the recording.
         public internal(set) var end: Double
         /// The word, without spaces around it.
         public internal(set) var text: String
+
+        /// Creates a word, as for a preview or a test.
+        public init(start: Double, end: Double, text: String) {
+            self.start = start
+            self.end = end
+            self.text = text
+        }
     }
 
     /// How sure a model was of one window.
-    public struct Confidence: Sendable {
+    public struct Confidence: Sendable, Codable {
         /// The temperature at which the text was decoded.
         public let temperature: Double
         /// The mean log-probability of its tokens.
@@ -56,10 +68,18 @@ public struct Transcript: Sendable {
         public let compressionRatio: Double
         /// The probability that nobody speaks. Qwen3-ASR gives 0 or 1.
         public let noSpeechProbability: Double
+
+        /// Creates the figures, as for a preview or a test.
+        public init(temperature: Double, meanLogprob: Double, compressionRatio: Double, noSpeechProbability: Double) {
+            self.temperature = temperature
+            self.meanLogprob = meanLogprob
+            self.compressionRatio = compressionRatio
+            self.noSpeechProbability = noSpeechProbability
+        }
     }
 
     /// A stretch of speech.
-    public struct Segment: Sendable {
+    public struct Segment: Sendable, Codable {
         /// The start, in seconds from the beginning of the recording.
         public internal(set) var start: Double
         /// The end, in seconds from the beginning of the recording.
@@ -76,14 +96,35 @@ public struct Transcript: Sendable {
         public internal(set) var words: [Word]?
         /// The confidence of the window in which it was heard, if the model gives one.
         public internal(set) var confidence: Confidence?
+
+        /// Creates a segment, as for a preview or a test.
+        public init(
+            start: Double, end: Double, text: String, language: String? = nil, tokens: [Int] = [],
+            stopReason: Generation.StopReason = .endOfSequence, words: [Word]? = nil, confidence: Confidence? = nil
+        ) {
+            self.start = start
+            self.end = end
+            self.text = text
+            self.language = language
+            self.tokens = tokens
+            self.stopReason = stopReason
+            self.words = words
+            self.confidence = confidence
+        }
     }
 
     /// Which of a bundle's models wrote a transcript.
-    public struct Route: Sendable {
+    public struct Route: Sendable, Codable {
         /// The name of the model's folder.
         public let name: String
         /// The router's probability of its second route. Nil if the options chose.
         public let probability: Double?
+
+        /// Creates a route, as for a preview or a test.
+        public init(name: String, probability: Double? = nil) {
+            self.name = name
+            self.probability = probability
+        }
     }
 
     /// The model that wrote this, in a bundle with a router.
@@ -92,6 +133,13 @@ public struct Transcript: Sendable {
     public let segments: [Segment]
     /// The length of the recording, in seconds.
     public let duration: Double
+
+    /// Creates a transcript, as for a preview or a test.
+    public init(route: Route? = nil, segments: [Segment], duration: Double) {
+        self.route = route
+        self.segments = segments
+        self.duration = duration
+    }
 
     /// The whole text. Chinese and Japanese are joined with no space.
     public var text: String {
