@@ -102,12 +102,17 @@ class ReusableSession(Session):
         self._rings = self._manifest.rings
         self._prompt: list[object] = []
         self._snapshots: dict[int, _Saved] = {}
+        self.fork = 0  # where the sequence parted from the next prompt, if it has gone back ahead of that
         self._goal = 0  # the prompt's length, while its progress is reported
 
     def _shared(self, identities: list[object]) -> int:
         """Return the length of the prefix shared with a prompt, less its last token, which is fed for its logits."""
         held = [*self._prompt[: len(self.ids)], *self.ids[len(self._prompt) :]]
         return common_prefix(held, identities[:-1])
+
+    def _fork_from(self, identities: list[object]) -> int:
+        shared = self._shared(identities)
+        return max(shared, self.fork) if shared == len(self.ids) else shared
 
     def reusable(self, identities: list[object]) -> int:
         """Return how many tokens of a prompt need not be fed again."""
@@ -123,7 +128,7 @@ class ReusableSession(Session):
         """Rewind to the reusable prefix, feed the rest of `prompt`, and return the logits after it."""
         check_fit(len(prompt), self.context)
         identities = _identities(prompt)
-        shared = self._shared(identities)
+        shared, self.fork = self._fork_from(identities), 0
         self.cached = self.reusable(identities)
         self._go_back(self.cached)
         self._prompt = identities
@@ -147,11 +152,13 @@ class ReusableSession(Session):
 
     def keep_prefix(self, prompt: Tokens) -> None:
         """Go back to the longest prefix of `prompt` that can be reused, and feed nothing."""
-        self._go_back(self.reusable([*_identities(prompt), None]))
+        identities = [*_identities(prompt), None]
+        self.fork = self._fork_from(identities)
+        self._go_back(self.reusable(identities))
 
-    def resume(self, ids: list[int], state: HostState, prompt: Tokens) -> None:
+    def resume(self, ids: list[int], fork: int, state: HostState, prompt: Tokens) -> None:
         """Become a saved sequence. As far as its ids are those of `prompt`, so are its pictures."""
-        self.ids, self.state = ids, state
+        self.ids, self.fork, self.state = ids, fork, state
         self._prompt = _identities(prompt)[: common_prefix(ids, prompt.ids.tolist())]
         # Tokens that were taken back may have used up a ring's slack.
         self._written = len(ids) + (0 if self._recurrent else self.rewinding.ring_slack)

@@ -63,8 +63,7 @@ def test_a_chat_that_is_resumed_for_every_turn_is_one_that_never_stopped(kind, t
         assert (ours.tokens, ours.cached_tokens) == (expected.tokens, expected.cached_tokens)
         assert bool(ours.cached_tokens) == bool(turn) and resumed.messages == steady.messages
         logprobs = [[each.logprob for each in reply.logprobs] for reply in (ours, expected)]
-        # After a fork the two cut the prompt into other blocks, between which a recurrent state is in fp16.
-        np.testing.assert_allclose(*logprobs, atol=1e-3 if kind in ("recurrent", "convolution") else 1e-5)
+        np.testing.assert_allclose(*logprobs, atol=1e-5)
         resumed.save(file)
 
 

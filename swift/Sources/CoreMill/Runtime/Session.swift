@@ -21,6 +21,8 @@ final class Session: @unchecked Sendable {
     var pictures: [(picture: RGBImage, vectors: [Float])] = []
     /// The embeddings, positions and other inputs that go with `ids`, and with those to come.
     var conditioning = Conditioning()
+    /// Where the sequence parted from the next prompt, if it has gone back ahead of that.
+    var fork = 0
     private var state = HostState()
     /// Copies of the state, by length. Masks hide stale keys, but a recurrent state or a wrapped ring needs a copy.
     private var snapshots: [Int: (state: HostState.Snapshot, written: Int)] = [:]
@@ -54,6 +56,7 @@ final class Session: @unchecked Sendable {
         let copied = runner.rewinding.recurrent.union(rings.keys)
         let shared = try keepPrefix(of: prompt.dropLast(), new, on: runner)
         let cached = ids.count
+        fork = 0
         if manifest.plans["prefill"]?.wholePrompt == true, ids.isEmpty,
             let prefill = try await runner.prefill(of: step(holding: prompt.count, on: runner)), prefill.givesLogits,
             prefill.width == prompt.count
@@ -109,15 +112,16 @@ final class Session: @unchecked Sendable {
         let shared = (0..<min(ids.count, prompt.count)).prefix {
             ids[$0] == prompt[$0] && new.agrees(with: conditioning, at: $0)
         }
+        fork = shared.count == ids.count ? max(shared.count, fork) : shared.count
         try rewind(to: shared.count, on: runner)
         conditioning = new
-        return shared.count
+        return fork
     }
 
     /// Frees the KV cache and all that goes with it.
     func clear() {
         (state, ids, snapshots, logits, pictures, conditioning) = (HostState(), [], [:], [], [], Conditioning())
-        (written, spareRows) = (0, [])
+        (written, spareRows, fork) = (0, [], 0)
     }
 
     /// Copies the KV caches and recurrent states that hold `ids`.

@@ -210,7 +210,7 @@ class Chat:
         session = self._session_for(self._responder.prompter.tokens(prompt))
         if session.ids:
             arrays = export_state(self._responder.runner.manifest, session.state, len(session.ids))
-            saved.turns, saved.cache = turns, SavedCache(self._bundle, session.ids, arrays)
+            saved.turns, saved.cache = turns, SavedCache(self._bundle, session.ids, session.fork, arrays)
         session.release()
 
     def save(self, path: PathLike) -> None:
@@ -241,7 +241,7 @@ class Chat:
         if any(isinstance(message.get("content"), list) for message in self.messages):
             prompt = self._responder.prompter.tokens(self._recent(self._kept_turns, "a"))
         session = ReusableSession(runner, self._cache)
-        session.resume(cache.ids, state, prompt)
+        session.resume(cache.ids, cache.fork, state, prompt)
         session.release()
         return True
 

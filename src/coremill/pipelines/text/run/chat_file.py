@@ -47,6 +47,7 @@ class _Cache(msgspec.Struct):
     bundle: str
     ids: list[_Count]
     arrays: dict[str, _Array]
+    fork: _Count = 0
 
 
 class _Version(msgspec.Struct):
@@ -66,6 +67,7 @@ class SavedCache:
 
     bundle: str
     ids: list[int]
+    fork: int
     arrays: Mapping[str, Array]
 
 
@@ -143,7 +145,7 @@ def write_chat(path: PathLike, chat: ChatFile) -> None:
             name: _Array(_TYPES[array.dtype], list(array.shape), blobs.add(array.tobytes()))
             for name, array in sorted(chat.cache.arrays.items())
         }
-        record.cache = _Cache(chat.cache.bundle, chat.cache.ids, arrays)
+        record.cache = _Cache(chat.cache.bundle, chat.cache.ids, arrays, chat.cache.fork)
     json = msgspec.json.encode(record)
     line = hashlib.sha256(json).hexdigest().encode() + b" " + json + b"\n"
     write_output(path, [_MAGIC, line, *blobs.pieces, b"\n", line])
@@ -172,7 +174,7 @@ def _read_cache(saved: _Cache, bundle: str, blobs: _BlobReader) -> SavedCache:
     for name, array in saved.arrays.items() if saved.bundle == bundle else ():
         if (data := blobs.read(array.data)) is not None:
             arrays[name] = np.frombuffer(data, DataType(array.type).numpy).reshape(array.shape)
-    return SavedCache(saved.bundle, saved.ids, arrays)
+    return SavedCache(saved.bundle, saved.ids, saved.fork, arrays)
 
 
 def read_chat(path: PathLike, bundle: str) -> ChatFile:

@@ -8,6 +8,7 @@ struct ChatFile {
         /// The content hash of the bundle that made it.
         let bundle: String
         let ids: [Int]
+        let fork: Int
         var arrays: [String: CacheArray]
     }
 
@@ -37,7 +38,14 @@ struct ChatFile {
                 return (name, ["type": .string(array.type.rawValue), "shape": shape, "data": blobs.add(array.data)])
             }
             let ids = JSONValue.array(cache.ids.map(JSONValue.integer))
-            record.append(("cache", ["bundle": .string(cache.bundle), "ids": ids, "arrays": .object(arrays)]))
+            record.append(
+                (
+                    "cache",
+                    [
+                        "bundle": .string(cache.bundle), "ids": ids, "fork": .integer(cache.fork),
+                        "arrays": .object(arrays),
+                    ]
+                ))
         }
         let json = Data(JSONValue.object(record).description.utf8)
         let line = Data("\(SHA256.hexadecimal(of: json)) ".utf8) + json + [Self.newline]
@@ -78,7 +86,8 @@ struct ChatFile {
         turns = max(1, min(record["turns"]?.integerValue ?? 1, messages.count + 1))
         if let saved = record["cache"], let owner = saved["bundle"]?.stringValue {
             let listed = owner == bundle ? saved["arrays"]?.members ?? [] : []
-            cache = Cache(bundle: owner, ids: saved["ids"]?.integers ?? [], arrays: [:])
+            cache = Cache(
+                bundle: owner, ids: saved["ids"]?.integers ?? [], fork: saved["fork"]?.integerValue ?? 0, arrays: [:])
             for (name, array) in listed {
                 guard let type = Scalar(rawValue: array["type"]?.stringValue ?? ""),
                     let data = blobs.read(array["data"])

@@ -47,7 +47,8 @@ extension Chat {
         try session.keepPrefix(of: window.prompt.ids[...], conditioning, on: runner)
         guard !session.ids.isEmpty else { return file }
         file.turns = window.turns
-        file.cache = ChatFile.Cache(bundle: hash, ids: session.ids, arrays: try session.export(on: runner))
+        file.cache = ChatFile.Cache(
+            bundle: hash, ids: session.ids, fork: session.fork, arrays: try session.export(on: runner))
         return file
     }
 }
@@ -82,6 +83,7 @@ extension ModelBundle {
     ) throws -> Bool {
         defer { session.rest() }
         guard try session.restore(cache.ids, from: cache.arrays, on: runner) else { return false }
+        session.fork = cache.fork
         let recent = history.recent(history.keptTurns, adding: history.sequel("a"))
         guard recent.contains(where: { !$0.pictures.isEmpty }) else { return true }
         // Pictures share their placeholders' ids, so the session must be told which ones its cache holds.
