@@ -1,5 +1,7 @@
 /// Transcribes one recording with Qwen3-ASR. It writes no timestamps, so a segment runs from cut to cut.
-final class Qwen3ASRTranscriber: Transcriber {
+///
+/// Its methods run on the runner, one at a time.
+final class Qwen3ASRTranscriber: Transcriber, @unchecked Sendable {
     private static let shortestHalved = 10 * Transcript.sampleRate
 
     fileprivate let decoder: PieceDecoder

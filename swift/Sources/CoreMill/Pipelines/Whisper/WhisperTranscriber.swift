@@ -1,5 +1,7 @@
 /// Transcribes one recording with Whisper: all of it by a sliding window, or its speech in packed ones.
-final class WhisperTranscriber: Transcriber {
+///
+/// Its methods run on the runner, one at a time.
+final class WhisperTranscriber: Transcriber, @unchecked Sendable {
     /// The most of one stretch's speech that may have no text.
     private static let mostUnheard = 2 * Transcript.sampleRate
     private static let (shortestHalved, longSegment, longestWord) = (8.0, 8.0, 1.5)  // seconds
