@@ -78,7 +78,7 @@ def test_no_ring_keeps_whole_caches_and_a_ladder_shares_its_weights(tmp_path):
 
 @pytest.mark.slow
 def test_only_the_lengths_in_use_stay_loaded(tmp_path):
-    opened, loaded = open_runner(converted(tmp_path, "llama")[0]), weakref.WeakValueDictionary()
+    opened, loaded = open_runner(converted(tmp_path, "llama", step=1)[0]), weakref.WeakValueDictionary()
     load = opened.engine.load
     opened.engine.load = lambda path, name: loaded.setdefault((path.stem, name), load(path, name))
 

@@ -9,6 +9,7 @@ from coremill.formats.manifest import FunctionEntry, Port, roles
 
 _ROW_FOR_EACH_TOKEN = (
     roles.Embeddings,
+    roles.ExtraEmbeddings,
     roles.TableRows,
     roles.RotaryRows,
     roles.Link,

@@ -122,7 +122,8 @@ def test_a_template_or_a_tokenizer_that_is_not_the_sources_fails(tiny_bundle, ll
 
 
 @pytest.mark.slow
-def test_a_bit_that_the_figures_cannot_show_fails_by_its_hash(tiny_bundle, tmp_path):
+def test_a_bit_that_the_figures_cannot_show_fails_by_its_hash(tiny_llama, tiny_bundle, tmp_path):
     flip_a_bit(shutil.copytree(tiny_bundle, tmp_path / "bundle") / HEAD)
-    report = coremill.verify(tmp_path / "bundle", engine="portable")
+    # A copy finds its source by its weights, which other tests convert from folders that they then change.
+    report = coremill.verify(tmp_path / "bundle", against=tiny_llama[0], engine="portable")
     assert (report.verdict, report.graph_is_right) == ("failed", True) and HEAD in report.damaged_files[0]

@@ -37,4 +37,4 @@ def test_verify_passes_on_both_stages(bundle_path):
 
 def test_coremltools_loads_the_head(bundle_path):
     _, program = load_with_coremltools(bundle_path / "head_1.mlpackage")
-    assert [output.shape for output in program.functions["decode"].outputs] == [(1, 1, 16384)] * 3
+    assert [output.shape for output in program.functions["decode"].outputs] == [(1, 8, 16384)] * 3
