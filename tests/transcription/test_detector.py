@@ -48,8 +48,9 @@ def test_coremltools_agrees(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("engine", ["portable", "ane-sim"])
-def test_its_decisions_are_sileros(engine):
+@pytest.mark.parametrize(("engine", "mean_error"), [("portable", 0.002), ("ane-sim", 0.005)])
+def test_its_decisions_are_sileros(engine, mean_error):
+    """Rounding the weights moves Silero's own results by 0.001. Rounding the LSTM's steps too triples that."""
     speech = [*(voice(8, seed) for seed in range(4)), *map(read_samples, recordings.transcripts())]
     sound = np.concatenate([*speech, no_speech(24), *(each * 0.03 for each in speech[3:7]), room(2, -60)])
     blocks = sound[: len(sound) // BLOCK * BLOCK].reshape(-1, BLOCK)
@@ -57,7 +58,7 @@ def test_its_decisions_are_sileros(engine):
     expected = reference.audio_forward(torch.tensor(blocks.reshape(1, -1)), RATE)[0].numpy()
     ours = np.concatenate(list(map(VoiceDetector(open_runner(SHIPPED, engine)), blocks)))
     assert 0.2 < (expected >= 0.5).mean() < 0.8
-    assert ((ours >= 0.5) == (expected >= 0.5)).mean() >= 0.99 and np.abs(ours - expected).mean() < 0.005
+    assert ((ours >= 0.5) == (expected >= 0.5)).mean() >= 0.99 and np.abs(ours - expected).mean() < mean_error
 
 
 def test_no_model_runs_where_nobody_speaks(whisper_bundle, asr_bundle):
