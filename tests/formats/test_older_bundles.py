@@ -70,16 +70,13 @@ def test_every_layout_has_a_stored_bundle_of_format_1():
 
 
 def test_each_format_has_a_stored_bundle_for_each_of_its_layouts_and_tasks():
-    stored = {1: set(), 2: set()}
+    stored = {1: set(), 2: set(), 3: set()}
     for path in HERE.glob("v*/*.zip"):
         manifest = json.loads(zipfile.Path(path, "bundle/coremill.json").read_text("utf-8"))
         stored[manifest["format_version"]] |= {manifest["layout"], *manifest.get("settings", {})}
     assert stored[1] >= {"vision", "audio", "speaker", "codec", "decide"}
     assert stored[2] >= {"native", "vision", "audio", "router", "speaker", "embed"}
-    assert stored[1] | stored[2] >= set(owners("layouts")) - {
-        "aligner",
-        "scoring",
-    }  # which came with format 3
+    assert set().union(*stored.values()) >= set(owners("layouts"))
 
 
 @pytest.mark.slow
@@ -107,7 +104,7 @@ def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypa
         opened.extractall(tmp_path)
     if upgraded:
         before = weights_of(tmp_path)
-        assert run("upgrade", tmp_path / "bundle", "--json").json["upgraded"]
+        assert run("upgrade", tmp_path / "bundle", "--json").json["upgraded"] == (archive.parent.name != "v3")
         assert not coremill.upgrade(tmp_path / "bundle") and weights_of(tmp_path) == before
         assert_whole(tmp_path / "bundle", {3})
     bundle, case = coremill.load(tmp_path / "bundle"), dict(np.load(tmp_path / "case.npz"))
@@ -121,6 +118,18 @@ def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypa
         np.testing.assert_allclose(
             bundle.embed(case["texts"].tolist(), prompt_name="query", truncate=True), expected, atol=0.003
         )
+        return
+    if "documents" in case:
+        np.testing.assert_allclose(
+            bundle.rerank(str(case["query"]), case["documents"].tolist()), expected, atol=0.003
+        )
+        return
+    if "said" in case:
+        words = bundle.align(case["audio"], str(case["said"]))
+        within = np.minimum(
+            expected, len(case["audio"]) / 16000
+        )  # transformers' times may pass the clip's end
+        assert [[word.start, word.end] for word in words] == within.tolist()
         return
     if "codes" in case:  # these results are those of the codec's own code
         sound = bundle.synthesize(case["codes"], speaker=case["speaker"], seed=0)
@@ -145,8 +154,20 @@ def test_a_stored_bundle_gives_its_results(archive, upgraded, tmp_path, monkeypa
     if "tokens" in heard:
         asked = {"vad": False, "timestamps": False, "fallback": False, "max_tokens": len(heard["tokens"])}
         assert bundle.transcribe(case["audio"], **asked).tokens == heard["tokens"].tolist()
-        return
-    assert len(bundle.generate("Hi", raw=True, max_tokens=2, end_ids=[]).tokens) == 2
+    elif "audio" in case and not hasattr(type(bundle), "generate"):
+        assert bundle.transcribe(np.zeros(16000, np.float32)).text == ""  # by its own voice detector
+    else:
+        assert len(bundle.generate("Hi", raw=True, max_tokens=2, end_ids=[]).tokens) == 2
+
+
+@pytest.mark.parametrize("name", ["default", "rings", "recurrent"])
+def test_a_stored_chat_resumes_with_its_cache(name, tmp_path):
+    shutil.unpack_archive(HERE / f"v3/native-{name}.zip", tmp_path)
+    case = json.loads((tmp_path / "chat.json").read_text("utf-8"))
+    chat = coremill.load(tmp_path / "bundle").resume_chat(tmp_path / "saved.chat", max_tokens=4)
+    assert (chat.resumption, chat.messages) == ("whole", case["messages"])
+    reply = chat.send(case["next"])
+    assert reply.tokens == case["tokens"] and reply.cached_tokens > 0
 
 
 @pytest.mark.parametrize("archive", sorted(HERE.glob("recordings/*.zip")), ids=lambda path: path.stem)

@@ -1,4 +1,4 @@
-"""The stored bundles of formats 1 and 2 in `coremill-swift`. The library's own tests run format 1's text bundles."""
+"""The stored bundles and chats in `coremill-swift`. The library's own tests run format 1's text bundles."""
 
 import json
 
@@ -37,9 +37,12 @@ def arguments(tmp_path):
         ("v2/native-router", "transcribe"),
         ("v2/native-whisper", "transcribe"),
         ("v2/whisperkit", "transcribe"),
+        ("v3/native-default", "generate"),
+        ("v3/native-vision", "ocr"),
+        ("v3/native-whisper", "transcribe"),
     ],
 )
-def test_a_bundle_of_the_second_release_needs_no_upgrade(swift, arguments, tmp_path, name, command):
+def test_a_bundle_from_the_second_release_on_needs_no_upgrade(swift, arguments, tmp_path, name, command):
     assert_same(swift, command, stored(name, tmp_path), *arguments[command])
 
 
@@ -75,3 +78,12 @@ def test_the_recipe_of_a_stored_speaker_without_a_vocoder_is_read(swift, argumen
         assert_refused(swift("speak", bundle, *arguments["speak"]), "`coremill upgrade`")
         assert run("upgrade", bundle).status == 0
     assert_refused(swift("speak", bundle, *arguments["speak"]), "converted without --sound")
+
+
+@pytest.mark.parametrize("name", ["default", "rings", "recurrent"])
+def test_a_stored_chat_resumes_with_its_cache(swift, tmp_path, name):
+    bundle = stored(f"v3/native-{name}", tmp_path)
+    case = json.loads((bundle.parent / "chat.json").read_text("utf-8"))
+    options = "--resume", bundle.parent / "saved.chat", "--max-tokens", 4, "--json"
+    done = swift("chat", bundle, *options, stdin=case["next"] + "\n")
+    assert done.json["tokens"] == case["tokens"] and done.json["cached_tokens"] > 0
