@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest -q -n auto --dist loadfile --durations 10
 # Runs its argument where Swift is installed, and says so where it is not.
 with_swift = $(if $(shell command -v swift),$(1),@echo "Swift is not installed, so this was not run: $(1)")
 
-.PHONY: demo test test-all test-as-a-mac lint docs bench clean
+.PHONY: demo test test-all test-manual test-as-a-mac lint docs site bench clean
 
 demo: .venv/runtime-installed
 	$(BIN)/coremill convert HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO) --force
@@ -21,8 +21,12 @@ test: .venv/dev-installed
 
 test-all: .venv/dev-installed $(OP_CASES)/recorded
 	$(PYTEST) -m slow --ignore tests/swift
-	$(PYTEST) tests/swift
+	$(PYTEST) -m "not manual" tests/swift
 	$(call with_swift,COREMILL_PYTHON='$(CURDIR)/$(BIN)/python' OPENBLAS_NUM_THREADS=1 swift test -q)
+
+test-manual: .venv/dev-installed
+	$(BIN)/python -m tools.fetch_models HuggingFaceTB/SmolLM2-360M-Instruct
+	$(BIN)/pytest -q tests/swift/test_manual.py -k test_a_page
 
 test-as-a-mac: .venv/dev-installed $(OP_CASES)/recorded
 	PYTHONPATH="$(CURDIR)/tests/support/as_a_mac" $(PYTEST) -m "not hub" --ignore tests/swift
@@ -32,11 +36,16 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(call with_swift,swift format lint --strict --recursive Package.swift swift tests/swift)
+	$(call with_swift,swift format lint --strict --recursive Package.swift swift tests/swift examples)
 
 docs: .venv/dev-installed
 	$(BIN)/python -m tools.rules_page
 	$(BIN)/python -m tools.manifest_schema
+	$(BIN)/python -m tools.commands_page
+	$(BIN)/python -m tools.python_page
+
+site: .venv/dev-installed
+	$(BIN)/mkdocs build
 
 bench: .venv/dev-installed
 	$(BIN)/python -m benchmarks

@@ -45,7 +45,7 @@ class Point:
 
 
 # Recorded once for SmolLM2-135M-Instruct on the same texts, with the weights dequantised into transformers' model.
-# docs/performance.md has the method.
+# docs/reference/performance.md has the method.
 PEERS = [
     Point("llama.cpp", "Q4_0", 92, 0.152),
     Point("llama.cpp", "IQ4_NL", 92, 0.084),

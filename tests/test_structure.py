@@ -9,6 +9,7 @@ import pytest
 
 import coremill
 from coremill.registry import all_pipelines
+from tools import commands_page, python_page
 
 ROOT = Path(coremill.__file__).parent
 SOURCES = {str(path.relative_to(ROOT)): ast.parse(path.read_text("utf-8")) for path in ROOT.rglob("*.py")}
@@ -56,8 +57,10 @@ def test_the_library_names_no_flag():
     assert flagged == set()
 
 
-def test_every_public_name_exists_completes_and_is_in_the_manual():
-    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text("utf-8")
-    for name in coremill.__all__:
-        assert getattr(coremill, name) and name in dir(coremill)
-        assert re.search(rf"`{name}\b", page), name
+def test_every_public_name_exists_and_completes():
+    assert all(getattr(coremill, name) and name in dir(coremill) for name in coremill.__all__)
+
+
+@pytest.mark.parametrize("tool", [commands_page, python_page])
+def test_a_generated_page_is_current(tool):
+    assert tool.PAGE.read_text("utf-8") == tool.render(), "Run `make docs`."

@@ -1,4 +1,4 @@
-"""Writes docs/manifest.schema.json from the manifest's own types: `python -m tools.manifest_schema`."""
+"""Writes docs/reference/manifest.schema.json from the manifest's own types: `python -m tools.manifest_schema`."""
 
 import json
 from functools import reduce
@@ -10,7 +10,7 @@ import msgspec
 from coremill.formats.manifest import Manifest
 from coremill.registry import all_hooks
 
-PAGE = Path(__file__).parents[1] / "docs" / "manifest.schema.json"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "manifest.schema.json"
 
 
 def render():

@@ -1,4 +1,4 @@
-"""Writes docs/lint-rules.md from the rules themselves: `python -m tools.rules_page`."""
+"""Writes docs/reference/lint-rules.md from the rules themselves: `python -m tools.rules_page`."""
 
 from itertools import groupby
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from coremill.checks.linting.rules import NEED_A_RUN, RULES
 from coremill.cli.flags import as_flags
 
-PAGE = Path(__file__).parents[1] / "docs" / "lint-rules.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "lint-rules.md"
 TOPICS = {"G": "Shapes, types and size", "S": "States", "N": "Ops and numbers", "Q": "Weights and packaging"}
 NO_SOURCE = "none that we could open. This is reported second-hand."
 OPENING = """\
@@ -14,9 +14,8 @@ OPENING = """\
 
 <!-- Generated from the rules by `python -m tools.rules_page`. Do not edit. -->
 
-These are the rules of [`coremill lint`](lint.md). **The evidence is others' reports.** None of it has been
-reproduced by this project, which has run nothing on Apple hardware. Apple publishes no list of what the Neural
-Engine takes, and that varies with the chip, the system and the model's size.
+These are the rules of [`coremill lint`](lint.md). **The evidence is [others' reports](../status.md#engines).** Apple
+publishes no list of what the Neural Engine takes, and that varies with the chip, the system and the model's size.
 
 An *error* has stopped a model from loading, or has given wrong numbers. A *warning* has sent work off the Neural
 Engine, has slowed it, or is disputed. *Info* is worth knowing, and never fails a check.

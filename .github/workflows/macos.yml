@@ -29,6 +29,18 @@ jobs:
       - name: Build for iOS
         if: ${{ !cancelled() }}
         run: xcodebuild build -scheme CoreMill -destination generic/platform=iOS -skipPackagePluginValidation
+      - name: Build the documentation
+        if: ${{ !cancelled() }}
+        run: xcodebuild docbuild -scheme CoreMill -destination generic/platform=iOS -skipPackagePluginValidation
+      - name: Build the sample app
+        if: ${{ !cancelled() }}
+        working-directory: examples/SampleApp
+        run: |
+          brew install xcodegen
+          mkdir Bundles && xcodegen
+          for platform in iOS macOS; do
+            xcodebuild build -scheme SampleApp -destination generic/platform=$platform CODE_SIGNING_ALLOWED=NO
+          done
   core-ml:
     runs-on: macos-15 # states and several functions need macOS 15
     timeout-minutes: 120

@@ -1,4 +1,4 @@
-"""Real recordings, which the project does not hold. docs/performance.md lists them, and the folder's form."""
+"""Real recordings, which the project does not hold. docs/reference/performance.md lists them, and the folder's form."""
 
 import os
 import re

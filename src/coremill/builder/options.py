@@ -272,6 +272,7 @@ class ConvertOptions:
         int,
         None,
         "The largest image for a tower that reads it whole. 1024,4096 is a ladder.",
+        metavar="PATCHES",
         shown_default="a ladder up to 4096; Surya: 15552",
         per_layout=True,
     )

@@ -17,7 +17,7 @@ from coremill.utils.snapshot import files_of
 def content_hash(runner: Runner) -> str:
     """Return a hash of the packages and tables, which is the same for bundles that compute the same KV cache.
 
-    docs/bundle-format.md defines it, and Swift has it too.
+    docs/reference/bundle-format.md defines it, and Swift has it too.
     """
     manifest, lines = runner.manifest, set()
     for path in (*(package.path for package in manifest.packages), *manifest.table_files):

@@ -196,7 +196,7 @@ def test_any_mixed_up_recording_gets_a_verdict_or_a_refusal(recorded, tmp_path):
 
 
 def host_of_the_manual():
-    page = (Path(__file__).parents[3] / "docs" / "writing-a-host.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/reference/writing-a-host.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     return names["generate"]
 

@@ -282,7 +282,7 @@ def test_a_broken_file_gets_one_error(text, phrase, pointer_bundle):
 
 
 def test_the_manuals_request_is_answered(d1a, tmp_path):
-    manual = (Path(__file__).parents[3] / "docs/decide.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/d1a.md").read_text()
     (tmp_path / "request.json").write_text(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     assert run("convert", d1a.folder, "-o", tmp_path / "d1a").status == 0
     answers = run("decide", tmp_path / "d1a", tmp_path / "request.json").json["answers"]

@@ -1,8 +1,5 @@
 """Real weights, against sentence-transformers."""
 
-import re
-from pathlib import Path
-
 import numpy as np
 import pytest
 import transformers
@@ -69,12 +66,3 @@ def test_a_classifiers_probabilities_are_transformers(tmp_path):
     expected = transformers.pipeline("text-classification", model, top_k=None)(texts, truncation=True)
     for ours, theirs in zip(bundle.classify(texts, truncate=True), expected, strict=True):
         assert ours == pytest.approx({each["label"]: each["score"] for each in theirs}, abs=0.01)
-
-
-@pytest.mark.parametrize("page", ["embed", "rerank"])
-def test_the_manuals_example_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
-    manual = (Path(__file__).parents[3] / f"docs/{page}.md").read_text("utf-8")
-    code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", manual, re.DOTALL).groups()
-    monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    assert capsys.readouterr().out == shown

@@ -1,4 +1,4 @@
-"""The format of a recording: a folder of a host's calls. docs/writing-a-host.md specifies it."""
+"""The format of a recording: a folder of a host's calls. docs/reference/writing-a-host.md specifies it."""
 
 from pathlib import Path
 from typing import Any

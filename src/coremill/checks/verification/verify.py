@@ -28,7 +28,7 @@ from coremill.runtime.runner import Runner
 from coremill.utils import progress
 from coremill.utils.files import PathLike
 
-# The worst position's RMS error over the reference's standard deviation. docs/verify.md gives the reasons.
+# The worst position's RMS error over the reference's standard deviation. docs/reference/verify.md gives the reasons.
 FP32_LIMIT = 0.01
 FP16_LIMIT = 0.03
 _USUAL_KL = {8: 0.05, 6: 0.3, 4: 2.0, 3: 5.0}  # loose: plain k-means costs a 135M model 1.5 at 4 bits

@@ -1,4 +1,4 @@
-"""`coremill.json`: what a host needs to know to run a bundle. docs/bundle-format.md specifies it."""
+"""`coremill.json`: what a host needs to know to run a bundle. docs/reference/bundle-format.md specifies it."""
 
 from coremill.formats.manifest.schema import (
     Call,

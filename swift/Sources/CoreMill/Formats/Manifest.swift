@@ -1,6 +1,6 @@
 import Foundation
 
-/// `coremill.json`, as docs/bundle-format.md specifies it.
+/// `coremill.json`, as docs/reference/bundle-format.md specifies it.
 struct Manifest: Decodable, Sendable {
     static let fileName = "coremill.json"
     static let newestFormat = 3

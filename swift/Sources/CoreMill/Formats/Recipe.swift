@@ -1,6 +1,6 @@
 import Foundation
 
-/// The constants that a pipeline needs beyond the ports' roles. docs/bundle-format.md has their meanings.
+/// The constants that a pipeline needs beyond the ports' roles. docs/reference/bundle-format.md has their meanings.
 protocol Recipe: Decodable, Sendable {
     /// The manifest's name for the pipeline.
     static var pipeline: String { get }

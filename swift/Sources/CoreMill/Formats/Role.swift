@@ -1,4 +1,4 @@
-/// What a model's input or output means, as docs/bundle-format.md defines it.
+/// What a model's input or output means, as docs/reference/bundle-format.md defines it.
 enum Role: Hashable, Sendable {
     enum Span: String, Decodable, Sendable {
         case cache, block

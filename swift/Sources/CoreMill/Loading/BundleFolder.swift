@@ -75,7 +75,7 @@ struct BundleFolder {
 
     /// Returns a hash of the packages and tables, which is the same for bundles that compute the same KV cache.
     ///
-    /// docs/bundle-format.md defines it, and Python has it too.
+    /// docs/reference/bundle-format.md defines it, and Python has it too.
     func contentHash() throws -> String {
         var lines: Set<String> = []
         for path in manifest.packages.map(\.path) + manifest.tables.values.compactMap(\.file) {

@@ -1,6 +1,6 @@
 import Foundation
 
-/// A KV cache or a recurrent state outside Core ML, as docs/bundle-format.md has it for a saved chat.
+/// A KV cache or a recurrent state outside Core ML, as docs/reference/bundle-format.md has it for a saved chat.
 struct CacheArray: Sendable {
     let type: Scalar
     let shape: [Int]

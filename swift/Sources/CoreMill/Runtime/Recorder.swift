@@ -1,6 +1,6 @@
 import Foundation
 
-/// Saves calls in the format that `coremill diagnose` reads: docs/writing-a-host.md specifies it.
+/// Saves calls in the format that `coremill diagnose` reads: docs/reference/writing-a-host.md specifies it.
 final class Recorder {
     struct Index: Encodable {
         /// A text, messages or audio.

@@ -106,7 +106,7 @@ class Decider(Bundle):
         return {name: answers.get(name) or skipped(each) for name, each in questions.items()}, tokens
 
     def decide(self, request: dict[str, Any], *, truncate: bool = False) -> dict[str, Any]:
-        """Answer a request's questions, in as many passes as they need. docs/decide.md has both shapes.
+        """Answer a request's questions, in as many passes as they need. docs/reference/d1a.md has both shapes.
 
         Raises:
             ContextFullError: The document is too long. With `truncate` it is cut, and the response says so.

@@ -44,7 +44,7 @@ class TextModel(DecoderBundle):
             raw: Whether to skip the chat template.
             system: A system message to put first.
             embeds: Input embeddings to use in place of tokens, by the index at which they start.
-            options: Sampling, limits, tools and a schema. docs/generate.md explains each.
+            options: Sampling, limits, tools and a schema. docs/reference/text.md explains each.
 
         Raises:
             OptionError: An option has the wrong type or value.

@@ -1,4 +1,4 @@
-"""Read and write a saved chat, as docs/bundle-format.md specifies it. Swift reads and writes the same file."""
+"""Read and write a saved chat, as docs/reference/bundle-format.md specifies it. Swift shares the format."""
 
 import hashlib
 from collections.abc import Mapping, Sequence

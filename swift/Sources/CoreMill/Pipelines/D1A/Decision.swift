@@ -39,7 +39,7 @@ public struct Decision: Sendable, Codable {
 extension ModelBundle {
     /// Answers closed questions about a document, in as many passes as they need.
     /// - Parameters:
-    ///   - request: An object with `state` and `questions`, as docs/decide.md describes it.
+    ///   - request: An object with `state` and `questions`, as docs/reference/d1a.md describes it.
     ///   - truncating: Whether a document that is too long is cut. If not, it is refused.
     /// - Returns: Each question's probabilities.
     /// - Throws: ``CoreMillError``, or `CancellationError`.

@@ -1,7 +1,7 @@
 import CryptoKit
 import Foundation
 
-/// A saved chat, as docs/bundle-format.md specifies it. Python reads and writes the same file.
+/// A saved chat, as docs/reference/bundle-format.md specifies it. Python reads and writes the same file.
 struct ChatFile {
     /// A sequence's KV cache and recurrent states.
     struct Cache {
