@@ -15,7 +15,7 @@ markdown_extensions:
   - toc: { permalink: true, toc_depth: 3 }
 nav:
   - Start:
-      - index.md
+      - Overview: index.md
       - Tutorial: tutorial.md
       - Status: status.md
   - Guides:
