@@ -122,6 +122,16 @@ def test_the_sample_app_takes_dictation_searches_and_checks_the_device(
     assert seen["with no bundle"][0] == "A note" and "Missing" in seen["with no bundle"][1]
 
 
+@pytest.mark.skipif(not shutil.which("docc"), reason="DocC is not installed")
+def test_the_docc_catalogue_has_no_broken_link(execute, programs, tmp_path):
+    target = execute("swift", "-print-target-info").json["target"]["triple"]
+    module = "-module-name", "CoreMill", "-I", programs / "Modules", "-target", target
+    assert execute("swift", "symbolgraph-extract", *module, "-output-dir", tmp_path).status == 0
+    options = "--additional-symbol-graph-dir", tmp_path, "--warnings-as-errors", "-o", tmp_path / "built"
+    done = execute("docc", "convert", ROOT / "swift/Sources/CoreMill/CoreMill.docc", *options)
+    assert done.status == 0, done.out + done.err
+
+
 @pytest.mark.hub
 def test_an_app_takes_smollm2_from_its_download_to_its_removal(execute, programs, tmp_path):
     bundle = tmp_path / "hub/owner/name/resolve/main"

@@ -42,7 +42,9 @@ public struct HubRepository: Sendable {
     /// Every file is checked against the manifest's hash. After an error or a cancellation, the next call goes on
     /// from the bytes that arrived. An earlier copy stays whole until all of the new one is here. When the hub
     /// asks to wait, a request is tried again up to three times.
-    /// - Parameter progress: Gets the share of the bytes that are here, on any thread.
+    /// - Parameters:
+    ///   - storage: The folder that holds downloads and compiled models.
+    ///   - progress: Gets the share of the bytes that are here, on any thread.
     @discardableResult
     public func download(to storage: URL = .coreMillStorage, progress: @escaping @Sendable (Double) -> Void = { _ in })
         async throws -> URL
