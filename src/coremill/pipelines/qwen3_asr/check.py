@@ -106,7 +106,18 @@ class Qwen3AsrFamily(Family):
 
     def own_config(self, config: dict[str, Any]) -> dict[str, Any]:
         """Return the config in the layout that transformers loads."""
-        return _without_thinker(config) if "thinker_config" in config else config
+        own = _without_thinker(config) if "thinker_config" in config else config
+        is_aligner = "classify_num" in config.get("thinker_config", {}) or any(
+            "TokenClassification" in name for name in config.get("architectures") or ()
+        )
+        # The aligner is loaded as a model that generates, and has no head for that.
+        return own | {"tie_word_embeddings": True} if is_aligner else own
+
+    def repair(self, state: dict[str, torch.Tensor]) -> None:
+        """Give the original aligner's head, which scores times and not tokens, transformers' name."""
+        head, table = "thinker.lm_head.weight", "thinker.model.embed_tokens.weight"
+        if head in state and table in state and len(state[head]) != len(state[table]):
+            state["score.weight"] = state.pop(head)
 
     def own_name(self, name: str) -> str:
         """Return transformers' name for a tensor of the original release."""
@@ -187,10 +198,9 @@ class AlignerFamily(Qwen3AsrFamily):
 
     def _head(self, reference: Reference) -> Callable[[torch.Tensor], torch.Tensor]:
         state = {plain_name(name): value for name, value in read_state(reference.folder, self).items()}
-        name = "score" if "score.weight" in state else "lm_head"
-        if f"{name}.weight" not in state:
+        if "score.weight" not in state:
             raise CoremillError(f"{reference.location.name} is no forced aligner. Name one with `against`.")
-        return partial(nn.functional.linear, weight=state[f"{name}.weight"], bias=state.get(f"{name}.bias"))
+        return partial(nn.functional.linear, weight=state["score.weight"], bias=state.get("score.bias"))
 
     def case(self, runner: Runner, inputs: Inputs) -> MakeCase:
         """Check the inputs, and return the maker of the case. It takes the start of a long recording."""
