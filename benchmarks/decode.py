@@ -36,7 +36,7 @@ def _ours(path: Path, engine: str, ids: list[int]) -> Callable[[], float]:
     bundle = coremill.load(path, engine=engine)
 
     def speed() -> float:
-        reply = bundle.generate(ids, max_tokens=TOKENS + 1)
+        reply = bundle.generate(ids, max_tokens=TOKENS + 1, speculate=False)
         return (len(reply.tokens) - 1) / reply.decode_seconds  # the first token comes with the prompt
 
     return speed
