@@ -188,7 +188,8 @@ def test_threads_of_the_caller_can_share_a_model(tmp_path):
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 64), (4, 133), (1, 71), (35, 200), (259, 21)])
-def test_attention(queries, keys, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stored", [FP32, FP16])
+def test_attention(queries, keys, stored, tmp_path, monkeypatch):
     for name in ("matmul", "softmax"):
         monkeypatch.setattr(OPS[name], "function", lambda **_: pytest.fail("the plain op ran"))
     monkeypatch.setattr(compiled, "_WORTH_COMPILING", 0)
@@ -196,7 +197,10 @@ def test_attention(queries, keys, tmp_path, monkeypatch):
     given = {name: rng.normal(size=(1, 3, n, 64)) for name, n in {"q": queries, "k": keys, "v": keys}.items()}
     given["mask"] = np.where(rng.random((queries, keys)) < 0.2, [[-1e4, -np.inf][queries % 2]], 0)
     given["mask"][0, -1] = 20  # the last key counts once, and only in its own row
-    q, k, v, mask = (sketch.input(name, value.shape, FP32) for name, value in given.items())
+    given |= {name: given[name].astype(stored.numpy) for name in "kv"}
+    q, k, v, mask = (
+        sketch.input(name, value.shape, stored if name in "kv" else FP32) for name, value in given.items()
+    )
     shape = (1, 3, queries, keys)
     scores = sketch.op(
         "add", shape, FP32, x=sketch.op("matmul", shape, FP32, x=q, y=k, transpose_y=True), y=mask
@@ -213,6 +217,24 @@ def test_attention(queries, keys, tmp_path, monkeypatch):
     for broken in (np.nan, np.inf):
         given["mask"][0, 5] = broken
         assert np.isnan(model.predict(given)["y"][:, :, 0]).all()
+
+
+@pytest.mark.parametrize("order", [("product", "sum"), ("sum", "product")])
+def test_an_fp16_input_serves_a_product_and_another_op_in_either_order(order, tmp_path):
+    sketch, rng = Sketch(), np.random.default_rng(7)
+    given = {
+        "q": rng.normal(size=(1, 64)).astype(np.float16),
+        "k": rng.normal(size=(40, 64)).astype(np.float16),
+    }
+    q, k = (sketch.input(name, value.shape) for name, value in given.items())
+    ops = {
+        "product": lambda: sketch.op("matmul", (1, 40), x=q, y=k, transpose_y=True),
+        "sum": lambda: sketch.op("reduce_sum", (40,), x=k, axes=[1]),
+    }
+    outputs = sketch.returns(**{name: ops[name]() for name in order}).model(tmp_path).predict(given)
+    exact = given["k"].astype(float)
+    np.testing.assert_allclose(outputs["product"], given["q"] @ exact.T, atol=2e-5)
+    np.testing.assert_allclose(outputs["sum"], exact.sum(1), atol=2e-5)
 
 
 def test_gelu(tmp_path, monkeypatch):

@@ -22,6 +22,7 @@ class Bound:
 
     call: Callable[..., Any]
     arguments: tuple[mil.Argument, ...]
+    unwidened: tuple[mil.Argument, ...] = ()  # those that it reads in fp16
 
 
 def _conformer(type: mil.TensorType, rounding: Finish | None) -> Finish:
@@ -44,6 +45,9 @@ class Binder:
     def __init__(self, numerics: Numerics, weights: ConstantPool) -> None:
         self.numerics = numerics
         self.weights = weights
+        self.unwidened: set[mil.Argument] = (
+            set()
+        )  # the function's inputs that no op has needed in float32 yet
 
     def widen(self, values: Array) -> Array:
         """Convert a float input to float32."""

@@ -157,8 +157,9 @@ class CompiledBinder(ShortcutBinder):
         if settings is None or settings.get("transpose_x") or not (_is_large(y.type) and x.type.is_static):
             return None
         transposed = bool(settings.get("transpose_y"))
-        product = attention.Product.of(x.type.static_shape, y.type.static_shape, transposed)
-        return None if product is None else Bound(product.bind(), (x, y))
+        has_half = y in self.unwidened and y.type.dtype is mil.DataType.FP16 and y is not x
+        product = attention.Product.of(x.type.static_shape, y.type.static_shape, transposed, has_half)
+        return None if product is None else Bound(product.bind(), (x, y), (y,) * product.reads_half)
 
     def _gelu(self, operation: mil.Operation) -> Bound | None:
         type, settings = operation.outputs[0].type, self.settings(operation, "x")

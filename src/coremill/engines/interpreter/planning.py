@@ -117,7 +117,7 @@ class _Planner:
         self._observed_steps: list[Instruction] = []
         self._last_use = last_uses(function)
         self._writes = StateWrites(function.operations, self._last_use)
-        self._narrow = {port for port in function.inputs if port.type.dtype.is_float}  # not yet float32
+        self._binder.unwidened.update(port for port in function.inputs if port.type.dtype.is_float)
 
     def plan(self) -> Schedule:
         function = self._function
@@ -158,14 +158,14 @@ class _Planner:
         if not variables and all(result.type.is_static for result in operation.outputs):
             self._fold(operation, resolved)
             return
-        for variable in variables:
-            if variable in self._narrow:  # as late as can be, so that few are wide at once
-                self._narrow.remove(variable)
+        is_in_place = operation in self._writes.in_place
+        bound = _update_in_place(resolved) if is_in_place else self._binder.bind(resolved)
+        for variable in variables:  # as late as can be, so that few are wide at once
+            if variable in self._binder.unwidened and variable not in bound.unwidened:
+                self._binder.unwidened.remove(variable)
                 self._replace(variable, self._binder.widen, operation)
         for variable in self._writes.stale.get(operation, ()):
             self._replace(variable, np.copy, operation)
-        is_in_place = operation in self._writes.in_place
-        bound = _update_in_place(resolved) if is_in_place else self._binder.bind(resolved)
         fetch = _fetcher([self._slot(argument) for argument in bound.arguments])
         target = self._reserve(operation.outputs)
         touched = (*variables, *operation.outputs)

@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from coremill.engines.interpreter.kernels.jit import FLOAT, INT, Cell, Code, Routine, Value, Vector
+from coremill.engines.interpreter.kernels.jit import FLOAT, HALF, INT, Cell, Code, Routine, Value, Vector
 from coremill.engines.interpreter.kernels.pool import shared_pool
 from coremill.formats.tensors import Array, Shape
 from coremill.utils.threads import once
@@ -36,11 +37,17 @@ def lane_sums(totals: list[Value]) -> Value:
     return totals[0]
 
 
+def _floats_at(y: Value, index: Value, lanes: int, size: int) -> Value:
+    """Emit a load from an array whose values have `size` bytes: 4, or 2 for fp16."""
+    loaded = (y + index * size).load(Vector(FLOAT if size == 4 else HALF, lanes))
+    return loaded if size == 4 else loaded.to("fpext", Vector(FLOAT, lanes))
+
+
 def _scores(
     sizes: Shape, code: Code, _: Value, x: Value, out: Value, y: Value, first: Value, last: Value
 ) -> None:
     """Emit [batch, rows, width] times [batch, keys, width] transposed. A unit of work is one block of keys."""
-    rows, width, keys = sizes
+    rows, width, keys, size = sizes
     blocks = -(-keys // _KEY_BLOCK)
     with code.loop(first, last) as unit:
         batch = unit // blocks
@@ -52,7 +59,7 @@ def _scores(
             with code.loop(0, code.value(width), LANES) as column:
                 query = (x + (row * width + column) * 4).load(_FLOATS)
                 for n, total in enumerate(totals):
-                    other = (y + ((batch * keys + key + n) * width + column) * 4).load(_FLOATS)
+                    other = _floats_at(y, (batch * keys + key + n) * width + column, LANES, size)
                     total.set(total.get().plus_product(query, other))
             (out + (row * keys + key) * 4).store(lane_sums([total.get() for total in totals]))
 
@@ -65,7 +72,7 @@ def _mix(
     sizes: Shape, code: Code, _: Value, x: Value, out: Value, y: Value, first: Value, last: Value
 ) -> None:
     """Emit [batch, rows, keys] times [batch, keys, width]. A unit of work is one tile of the result."""
-    rows, keys, width = sizes
+    rows, keys, width, size = sizes
     tile = _tile_rows(rows)
     strips = width // MIX_WIDTH
     lanes = Vector(FLOAT, MIX_WIDTH)
@@ -73,10 +80,10 @@ def _mix(
         top, left = unit // strips * tile, (unit - unit // strips * strips) * MIX_WIDTH
         totals = [Cell(code.value(0.0, lanes)) for _ in range(tile)]
         with code.loop(0, code.value(keys)) as key:
-            address = y + ((top // rows * keys + key) * width + left) * 4
-            for line in range(0, MIX_WIDTH * 4, 64):
-                code.prefetch(address + (_KEYS_AHEAD * width * 4 + line))
-            values = address.load(lanes)
+            index = (top // rows * keys + key) * width + left
+            for line in range(0, MIX_WIDTH * size, 64):
+                code.prefetch(y + index * size + (_KEYS_AHEAD * width * size + line))
+            values = _floats_at(y, index, MIX_WIDTH, size)
             for n, total in enumerate(totals):
                 weight = (x + ((top + n) * keys + key) * 4).load(FLOAT).splat(MIX_WIDTH)
                 total.set(total.get().plus_product(weight, values))
@@ -152,10 +159,10 @@ def _job(routine: Routine, units: int) -> Array:
     return pool.job(routine, 0, units, max(1, units // (4 * pool.size)))
 
 
-def _dense(values: Array, shape: Shape) -> Array:
+def _dense(values: Array, shape: Shape, dtype: type[np.floating[Any]] = np.float32) -> Array:
     if values.shape != shape:
         raise ValueError(f"an input has shape {list(values.shape)}, but {list(shape)} is declared")
-    return np.ascontiguousarray(values, np.float32)
+    return np.ascontiguousarray(values, dtype)
 
 
 @dataclass(frozen=True)
@@ -168,10 +175,14 @@ class Product:
     right: Shape  # as the routine reads it
     result: Shape
     turns_right: bool = False  # its last two axes must be swapped first
+    reads_half: bool = False  # whether the right is in fp16
 
     @staticmethod
-    def of(left: Shape, right: Shape, transposed: bool) -> "Product | None":
-        """Return the product for these shapes, or None if no kernel suits them."""
+    def of(left: Shape, right: Shape, transposed: bool, has_half: bool = False) -> "Product | None":
+        """Return the product for these shapes, or None if no kernel suits them.
+
+        `has_half` says that the right is at hand in fp16. For few rows, widening it costs more than the product.
+        """
         if len(left) < 2 or len(left) != len(right) or left[:-2] != right[:-2] or 0 in left:
             return None
         batch = math.prod(left[:-2])
@@ -184,14 +195,18 @@ class Product:
         if shared != inner or columns < LANES or (inner % LANES if transposed else columns % MIX_WIDTH):
             return None
         units = -(-columns // _KEY_BLOCK) if transposed else rows // _tile_rows(rows) * (columns // MIX_WIDTH)
-        return Product(_routine(_scores if transposed else _mix, sizes), batch * units, left, right, result)
+        routine = _routine(_scores if transposed else _mix, (*sizes, 2 if has_half else 4))
+        return Product(routine, batch * units, left, right, result, reads_half=has_half)
 
     def bind(self) -> Callable[[Array, Array], Array]:
         """Return a function that multiplies two arrays on all cores."""
         run, job = shared_pool().run, _job(self.routine, self.units)
 
         def matmul(x: Array, y: Array) -> Array:
-            out, y = np.empty(self.result, np.float32), _dense(y.mT if self.turns_right else y, self.right)
+            y = _dense(
+                y.mT if self.turns_right else y, self.right, np.float16 if self.reads_half else np.float32
+            )
+            out = np.empty(self.result, np.float32)
             run(job, _dense(x, self.left), out, y.ctypes.data)
             return out
 

@@ -54,6 +54,20 @@ class _Window:
         return windows[:, :, *(slice(None, None, step) for step in (*self.strides, *self.dilations))]
 
 
+def conv_columns(
+    x: Array,
+    sizes: Shape,
+    strides: Array | None = None,
+    pad_type: str = "valid",
+    pad: Array | None = None,
+    dilations: Array | None = None,
+) -> Array:
+    """Return a convolution's windows of `sizes`, as [batch, channels, *window, *positions] (im2col)."""
+    window, rank = _Window.of(sizes, strides, dilations), x.ndim - 2
+    views = window.views(x, window.padding(x, pad_type, pad))
+    return views.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+
+
 @op
 def conv(
     x: Array,
@@ -66,10 +80,8 @@ def conv(
     groups: Array | int = 1,
 ) -> Array:
     """Convolve, as one matrix product over the windows."""
-    window, rank = _Window.of(weight.shape[2:], strides, dilations), x.ndim - 2
-    views = window.views(x, window.padding(x, pad_type, pad))
-    positions = views.shape[2 : 2 + rank]
-    columns = views.transpose(0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank))
+    columns = conv_columns(x, weight.shape[2:], strides, pad_type, pad, dilations)
+    positions = columns.shape[x.ndim :]
     columns = columns.reshape(len(x), int(groups), -1, math.prod(positions))
     result = (weight.reshape(int(groups), -1, columns.shape[2]) @ columns).reshape(len(x), -1, *positions)
     return result if bias is None else result + per_channel(bias, result)
