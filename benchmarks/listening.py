@@ -1,5 +1,6 @@
 """The voice detector and live transcription, with Whisper's real weights on real speech."""
 
+import re
 import statistics
 import sys
 import time
@@ -13,7 +14,7 @@ import coremill
 from benchmarks.support import processes, recordings
 from benchmarks.support.figures import Figure
 from benchmarks.support.recordings import word_error
-from coremill import Transcriber
+from coremill import Transcriber, Transcript
 from coremill.formats.tensors import Array
 from coremill.media.audio import RATE, read_samples
 from tests.support.speech import no_speech, room
@@ -21,6 +22,7 @@ from tests.support.speech import no_speech, room
 Clips = list[tuple[Array, str]]  # each with its published transcript
 RATES = 16000, 44100, 48000
 _HOURS_PIECE = 30 * RATE
+_SLIP = 0.5  # seconds by which two passes may differ on a word's end
 
 
 def with_silence(clips: Clips, decibels: float) -> Array:
@@ -57,36 +59,42 @@ def _files(name: str, bundle: Transcriber, english: Clips) -> Iterator[Figure]:
         )
 
 
+def sentence_ends(transcript: Transcript) -> list[float]:
+    words = (word for segment in transcript.segments for word in segment.words)
+    return [word.end for word in words if re.search(r'(?<!Mr)[.?!。]"?$', word.text)]
+
+
 def _live(name: str, bundle: Transcriber, clips: Clips) -> Iterator[Figure]:
-    """The pieces last up to 0.2 s. The lag is what a caller would have had, had they come in real time."""
+    """The pieces last up to 0.2 s. The lag is what a caller would have had, had they come in real time.
+
+    Sentences end where they do in the file's transcript, so a stop that the live text lacks or adds cannot help it.
+    """
     said = [text for _, text in clips]
-    on_files = word_error([bundle.transcribe(clip).text for clip, _ in clips], said)
+    files = [bundle.transcribe(clip, word_times=True) for clip, _ in clips]
+    on_files = word_error([each.text for each in files], said)
     yield Figure(f"{name}: word error on files", on_files, "%")
-    last, sentences, worst_lag = [], [], 0.0
+    delays, worst_lag = [], 0.0
     for rate in RATES:
         random, texts = np.random.default_rng(rate), []
-        for clip, _ in clips:
+        for (clip, _), ends in zip(clips, map(sentence_ends, files), strict=True):
             sound = soxr.resample(np.concatenate([clip, room(2, -70)]), RATE, rate)
-            live, fed, lag, delays = bundle.listen(rate), 0, 0.0, []
+            live, fed, lag = bundle.listen(rate), 0, 0.0
             while fed < len(sound):
                 piece, started = sound[fed : fed + random.integers(1, rate // 5)], time.perf_counter()
                 fed += len(piece)
-                delays += [(fed / rate - each.end, each.text) for each in live.feed(piece)]
+                for segment in live.feed(piece):
+                    delays += [fed / rate - end for end in ends if end <= segment.end + _SLIP]
+                    ends = [end for end in ends if end > segment.end + _SLIP]
                 lag = max(0, lag - len(piece) / rate) + time.perf_counter() - started
                 worst_lag = max(worst_lag, lag)
             texts.append(live.finish().text)
-            last.append(delays[-1][0] if len(delays) == len(live.segments) else np.inf)
-            sentences += [delay for delay, text in delays if text.rstrip('"').endswith(tuple(".?!。"))]
+            delays += [np.inf] * len(ends)
         yield Figure(
             f"{name}: word error live at {rate} Hz", word_error(texts, said), "%", round(on_files + 2, 2)
         )
-    yield Figure(
-        f"{name}: the most sound after a clip's last word until it is final", max(last), "s", at_most=1.5
-    )
-    yield Figure(
-        f"{name}: the median of that, for every sentence that it wrote", statistics.median(sentences), "s"
-    )
-    yield Figure(f"{name}: those within 1.5 s, of {len(sentences)}", sum(delay <= 1.5 for delay in sentences))
+    yield Figure(f"{name}: the most sound after a sentence until it is final", max(delays), "s", at_most=1.5)
+    yield Figure(f"{name}: the median of that", statistics.median(delays), "s")
+    yield Figure(f"{name}: those within 1.5 s, of {len(delays)}", sum(delay <= 1.5 for delay in delays))
     yield Figure(f"{name}: the worst lag behind real time", worst_lag, "s")
 
 

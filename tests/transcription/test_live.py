@@ -18,12 +18,12 @@ SOUND = spoken(-0.5, 3, -1.5, 2)
 class Echo:
     """A listener that keeps what it hears. A partial pass takes `cost` seconds on a clock of its own."""
 
-    interval, longest, ends_sentences = RATE // 2, 30 * RATE, False
+    interval, longest = RATE // 2, 30 * RATE
 
     def __init__(self):
         self.passes, self.closed, self.cost, self.now = 0, [], 0, 0.0
 
-    def revise(self, stretch, at_pause):
+    def revise(self, stretch):
         self.passes, self.now = self.passes + 1, self.now + self.cost
         return [], "so far"
 

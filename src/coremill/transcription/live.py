@@ -23,9 +23,8 @@ class Listener(Protocol):
 
     interval: int  # the samples between two partial passes
     longest: int  # the most samples that a stretch may have
-    ends_sentences: bool  # whether it wants a pass at each short pause, as a sentence may end there
 
-    def revise(self, stretch: Stretch, at_pause: bool) -> tuple[list[Segment], str]:
+    def revise(self, stretch: Stretch) -> tuple[list[Segment], str]:
         """Run a partial pass over an unfinished stretch. Returns what became final, and the text after that."""
 
     def close(self, stretches: Sequence[Stretch]) -> Iterator[Segment]:
@@ -139,15 +138,10 @@ class LiveTranscription:
         if stretch is None or self._has_finished:
             self.partial = ""
             return
-        phrase, self._finder.phrase = self._finder.phrase, None
         # What a pass hears must stay in this stretch, if it is cut for its length.
         if len(stretch.samples) >= max(listener.longest - CUT_WITHIN, listener.longest // 2):
             return
-        if phrase and listener.ends_sentences:
-            final, self.partial = listener.revise(phrase, at_pause=True)
-        elif stretch.end - max(self._revised, stretch.onset) >= listener.interval:
-            final, self.partial = listener.revise(stretch, at_pause=False)
-        else:
-            return
-        self._segments += final
-        self._revised = stretch.end
+        if stretch.end - max(self._revised, stretch.onset) >= listener.interval:
+            final, self.partial = listener.revise(stretch)
+            self._segments += final
+            self._revised = stretch.end

@@ -54,7 +54,6 @@ class StretchFinder:
 
     Attributes:
         position: How many samples have been read.
-        phrase: The unfinished stretch up to its latest pause that would have ended it in a file, or None.
     """
 
     def __init__(
@@ -71,7 +70,6 @@ class StretchFinder:
         self._quiet: int | None = None  # where the present pause began
         self._was_cut = False  # whether the open stretch goes on from one that was too long
         self.position = 0
-        self.phrase: Stretch | None = None
 
     def add(self, samples: Array) -> None:
         """Add samples, for `read` to go through."""
@@ -131,13 +129,11 @@ class StretchFinder:
             needed = self._pause if 3 * length < 2 * self._longest else _DIP
             if paused >= needed and probability < rules.offset:
                 return self._close(self._quiet + min(rules.trail, paused * 2 // 3))
-            if paused - size < rules.pause <= paused and (whole := self.unfinished):
-                self.phrase = whole.cut(min(whole.end, self._quiet + rules.trail))[0]
         return self._cut() if length + FRAME > self._longest else None
 
     def _close(self, end: int) -> Stretch | None:
         whole = self.unfinished
-        self._onset = self._quiet = self.phrase = None
+        self._onset = self._quiet = None
         self._was_cut = False
         if not whole:  # a blip, which may still lead into speech
             self._drop_silence()
@@ -152,6 +148,6 @@ class StretchFinder:
         first, rest = whole.cut(whole.end - len(cut_at_pause(searched, len(searched))[1]))
         self._onset = rest.onset
         self._quiet = None if self._quiet is None else rest.offset
-        self._was_cut, self.phrase = True, None
+        self._was_cut = True
         self._drop_before(rest.start)
         return first

@@ -9,7 +9,9 @@ from benchmarks.support.recordings import words_of
 from coremill.checks.metrics import word_errors
 from coremill.media.audio import read_samples
 from coremill.pipelines.whisper.run.decoding import WindowDecoder
+from coremill.pipelines.whisper.run.live import WhisperListener, final_words
 from coremill.pipelines.whisper.run.reader import WindowReader
+from coremill.pipelines.whisper.run.word_times import WordIds
 from coremill.transcription.detector import BLOCK
 from coremill.transcription.languages import Guess
 from tests.support.converting import convert_plain
@@ -161,19 +163,41 @@ def test_a_sentence_is_final_when_two_passes_agree_and_it_starts_the_later_repli
         assert prompt[3:] == [IDS["notimestamps"], *spelled("Mr. Lee sat.")]
 
 
-def test_a_short_pause_ends_a_sentence_but_not_a_clause(bundle, script):
+def test_the_full_stop_that_whisper_writes_at_a_short_pause_ends_no_sentence(bundle, script):
     sound = spoken(0.64, -0.384, 0.3, sound=clip)
-    seen, transcript = listen(bundle, script, sound, "Wel", "Well.", " Go.")
-    assert seen[1] == (["Well."], "") and timed(transcript) == [(0, 0.64, "Well."), (0.84, 1.32, "Go.")]
-    seen, transcript = listen(bundle, script, sound, "Wel", "Well,", (0, "Well, go.", 1.3))
-    assert seen[1] == ([], "Well,") and transcript.text == "Well, go."
+    seen, transcript = listen(bundle, script, sound, "Wel", "Well.", (0, "Well, go.", 1.3))
+    assert seen[1] == ([], "Well.") and transcript.text == "Well, go."
 
 
-def test_speech_that_the_model_leaves_out_after_final_words_is_heard_alone(bundle, script):
-    _, transcript = listen(
-        bundle, script, spoken(0.64, -0.384, 0.3, sound=clip), "Wel", "Well.", (), (0, "Go.", 0.4)
-    )
-    assert transcript.text == "Well. Go." and seconds_heard(script)[-1] == 0.5
+def test_speech_that_the_model_leaves_out_after_final_words_is_heard_alone(bundle, script, monkeypatch):
+    monkeypatch.setattr(WhisperListener, "_spans", lambda *_: [(0, RATE // 2)])
+    seen, transcript = listen(bundle, script, clip(1.7), "Well.", "Well.", "Well.", (), (0, "Go.", 1))
+    assert seen == [([], "Well."), ([], "Well."), (["Well."], "")]
+    assert transcript.text == "Well. Go." and seconds_heard(script)[-1] == 1.2
+
+
+@pytest.mark.parametrize(
+    ("text", "agreed", "length", "offset", "final"),
+    [
+        ("Go. Now", 1, 1.5, 1.5, 1),
+        ("Go. Now", 0, 1.5, 1.5, 0),
+        ("Go. Now", 0, 1.8, 1.8, 1),  # it has waited long enough
+        ("Mr. Lee", 1, 9, 9, 0),
+        ("Go now.", 2, 2.8, 2.8, 2),
+        ("Go now.", 1, 2.8, 2.8, 0),
+        ("Go now.", 2, 2.8, 2.3, 0),  # only a pause follows, which ends the stretch if it lasts
+        ("Go, now", 1, 9, 9, 0),
+        ("Go, ~now", 0, 1.8, 1.8, 1),
+        ("Go, ~now", 1, 1.5, 1.5, 0),
+        ("Go ~now", 1, 9, 9, 0),
+        ("Go. Now. Run", 0, 2.8, 2.8, 2),
+    ],
+)
+def test_which_words_become_final(text, agreed, length, offset, final):
+    """Each word has a second. A ~ is a pause in its first 0.3 s."""
+    words = [WordIds(word.lstrip("~"), at + 1, range(at, at + 1)) for at, word in enumerate(text.split())]
+    spans = [((at + 0.3 * (word[0] == "~")) * RATE, (at + 1) * RATE) for at, word in enumerate(text.split())]
+    assert final_words(words, spans, agreed, length * RATE, offset * RATE) == final
 
 
 @pytest.fixture(scope="module")

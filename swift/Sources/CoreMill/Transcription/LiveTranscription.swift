@@ -6,11 +6,9 @@ protocol Listener: AnyObject {
     var interval: Int { get }
     /// The most samples that a stretch may have.
     var longest: Int { get }
-    /// Whether it wants a pass at each short pause, as a sentence may end there.
-    var endsSentences: Bool { get }
 
     /// Runs a partial pass over an unfinished stretch. Returns what became final, and the text after that.
-    func revise(_ stretch: Stretch, atPause: Bool, on runner: isolated Runner) async throws -> LiveTranscription.Update
+    func revise(_ stretch: Stretch, on runner: isolated Runner) async throws -> LiveTranscription.Update
 
     /// Returns the remaining text of a finished stretch, or nil if the passes over it left nothing to go on from.
     func close(_ stretch: Stretch, on runner: isolated Runner) async throws -> [Transcript.Segment]?
@@ -175,17 +173,11 @@ private final class LiveLoop {
     }
 
     private func revise(on runner: isolated Runner) async throws {
-        guard let stretch = finder.unfinished else { return }
-        let (phrase, longest) = (finder.phrase.take(), listener.longest)
-        // What a pass hears must stay in this stretch, if it is cut for its length.
-        guard stretch.samples.count < max(longest - StretchFinder.cutWithin, longest / 2) else { return }
-        if let phrase, listener.endsSentences {
-            show(try await listener.revise(phrase, atPause: true, on: runner))
-        } else if stretch.end - max(revised, stretch.onset) >= listener.interval {
-            show(try await listener.revise(stretch, atPause: false, on: runner))
-        } else {
-            return
-        }
+        guard let stretch = finder.unfinished, stretch.end - max(revised, stretch.onset) >= listener.interval,
+            // What a pass hears must stay in this stretch, if it is cut for its length.
+            stretch.samples.count < max(listener.longest - StretchFinder.cutWithin, listener.longest / 2)
+        else { return }
+        show(try await listener.revise(stretch, on: runner))
         revised = stretch.end
     }
 }

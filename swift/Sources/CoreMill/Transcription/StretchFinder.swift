@@ -51,8 +51,6 @@ struct StretchFinder: Sendable {
     private var wasCut = false
     /// How many samples have been read.
     private(set) var position = 0
-    /// The unfinished stretch up to its latest pause that would have ended it in a file.
-    var phrase: Stretch?
 
     init(_ detector: VoiceDetector, _ rules: SpeechRules, isLive: Bool, longest: Int) {
         (self.detector, self.rules, self.longest) = (detector, rules, longest)
@@ -104,16 +102,13 @@ struct StretchFinder: Sendable {
             if paused >= (3 * length < 2 * longest ? pause : Self.dip), probability < rules.offset {
                 return close(at: quiet + min(rules.trail, paused * 2 / 3))
             }
-            if paused - size < rules.pause, rules.pause <= paused, let whole = unfinished {
-                phrase = whole.before(min(whole.end, quiet + rules.trail))
-            }
         }
         return length + VoiceDetector.frame > longest ? cut() : nil
     }
 
     private mutating func close(at end: Int) -> Stretch? {
         let whole = unfinished
-        (onset, quiet, phrase, wasCut) = (nil, nil, nil, false)
+        (onset, quiet, wasCut) = (nil, nil, false)
         if whole == nil { dropSilence() } else { drop(before: end) }  // a blip may still lead into speech
         return whole?.before(end)
     }
@@ -123,7 +118,7 @@ struct StretchFinder: Sendable {
         let searched = whole.samples.suffix(2 * Self.cutWithin)  // the cut falls in its second half
         let place = whole.start + searched.prefix(toPauseWithin: searched.count).endIndex
         (onset, quiet) = (max(whole.onset, place), quiet.map { max($0, place) })
-        (wasCut, phrase) = (true, nil)
+        wasCut = true
         drop(before: place)
         return whole.before(place)
     }

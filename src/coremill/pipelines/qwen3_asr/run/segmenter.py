@@ -108,7 +108,6 @@ class Qwen3AsrListener:
     """Hears all of an unfinished stretch every 2 s, and goes on from most of its last reply, as Qwen's code does."""
 
     interval = 2 * RATE
-    ends_sentences = False
 
     def __init__(self, segmenter: Qwen3AsrSegmenter) -> None:
         self.longest = min(segmenter.longest, _LONGEST_LIVE)
@@ -127,7 +126,7 @@ class Qwen3AsrListener:
             ids = ids[:-1]
         return ids
 
-    def revise(self, stretch: Stretch, at_pause: bool) -> tuple[list[Segment], str]:
+    def revise(self, stretch: Stretch) -> tuple[list[Segment], str]:
         """Run a partial pass over an unfinished stretch. Nothing becomes final before the stretch ends."""
         if self._start != stretch.start:
             self._start, self._passes, self._heard = stretch.start, 0, 0

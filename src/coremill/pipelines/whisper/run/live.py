@@ -1,8 +1,9 @@
-"""Transcribe live with Whisper: words become final when two passes agree on them, or at a pause."""
+"""Transcribe live with Whisper: a sentence becomes final once the sound after it bears out its end."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from coremill.media.audio import RATE
 from coremill.pipelines.whisper.run.decoding import Encoded, WindowPrompt
@@ -10,13 +11,15 @@ from coremill.pipelines.whisper.run.reader import Heard, TimedIds, WindowReader
 from coremill.pipelines.whisper.run.speech import SpeechWindows
 from coremill.pipelines.whisper.run.word_times import WordIds, split_words
 from coremill.transcription.detector import BLOCK, FRAME
-from coremill.transcription.packing import PackedWindow, is_sparse
+from coremill.transcription.packing import PackedWindow, Span, is_sparse
 from coremill.transcription.stretches import Stretch
 from coremill.transcription.transcript import Segment
 
 _SENTENCE_END = re.compile(r"[.?!。？！؟।]\W*$")
-_NO_END = re.compile(r"^\W*([A-Z][a-z]{0,2}|\d+|.*\..*)\.$")  # Mr., 3., p.m. and an ellipsis
-_MOST_AGREED = 24  # words, after which a comma serves as well as the end of a sentence
+_NO_END = re.compile(r"^\W*([A-Z][b-df-hj-np-tv-xz]{0,2}|\d+|.*\..*)\.$")  # Mr., 3., p.m. and an ellipsis
+_COMMAS = tuple(",;:、，；")
+_LOOK_AHEAD = RATE * 3 // 4  # with the time to the next pass, a sentence waits under 1.5 s
+_CLAUSE_PAUSE = RATE // 4
 _TOKENS_PER_SECOND = 24  # more than any script takes, so that a pass which loops ends soon
 
 
@@ -35,24 +38,32 @@ def _ends_sentence(word: WordIds) -> bool:
     return bool(_SENTENCE_END.search(word.text)) and not _NO_END.match(word.text)
 
 
-def _final_ids(words: Sequence[WordIds], ids: list[int], before: list[int]) -> int:
-    """Return how many ids become final, of those that the pass `before` wrote too.
+def final_words(
+    words: Sequence[WordIds], spans: Sequence[Span], agreed: int, length: int, offset: int
+) -> int:
+    """Return how many of a pass's words become final, in a sound of `length` whose speech ends at `offset`.
 
-    They are whole sentences, or a long one up to its last comma.
+    The pass before wrote the first `agreed` words too. Whisper puts a full stop wherever its sound ends, so a
+    stop counts only with words or more speech after it. A comma at a pause may still turn into a stop, too late.
     """
-    # The last word may be cut off, and tends to get a full stop in any case.
-    agreed = [word for word in words[:-1] if ids[: word.stop] == before[: word.stop]]
-    ends = list(filter(_ends_sentence, agreed))
-    if not ends and len(agreed) >= _MOST_AGREED:
-        ends = [word for word in agreed if word.text[-1] in ",;:、，；"]
-    return ends[-1].stop if ends else 0
+    for count in range(len(words), 0, -1):
+        word, end = words[count - 1], spans[count - 1][1]
+        has_waited = length - end >= _LOOK_AHEAD
+        if count == len(words):  # the model often leaves out the start of the next sentence
+            is_final = _ends_sentence(word) and count <= agreed and offset - end >= _LOOK_AHEAD
+        elif _ends_sentence(word):
+            is_final = count <= agreed or has_waited
+        else:
+            is_final = word.text.endswith(_COMMAS) and has_waited and spans[count][0] - end >= _CLAUSE_PAUSE
+        if is_final:
+            return count
+    return 0
 
 
 class WhisperListener:
     """Hears an unfinished stretch again and again, with its final words as the start of the reply."""
 
     interval = 2 * BLOCK
-    ends_sentences = True
 
     def __init__(self, reader: WindowReader, windows: SpeechWindows) -> None:
         self.longest = reader.recipe.window_samples
@@ -75,21 +86,32 @@ class WhisperListener:
         found = self._reader.segments(replace(heard, parts=[settled, *parts]), slice(1, 2))
         return list(map(PackedWindow([stretch]).placed, found))
 
-    def _place_after(self, stretch: Stretch, heard: Heard, count: int) -> int:
-        """Return where the reply's first `count` ids end: by the alignment heads, or else by their share."""
-        ids, first = heard.reply.ids, max(self._progress.place, stretch.onset - stretch.start)
-        if count == len(ids):
-            return heard.length
-        if not self._reader.can_time_words:
-            return first + max(0, stretch.offset - stretch.start - first) * count // len(ids)
-        halves = [*self._progress.settled, *ids[:count]], ids[count:]
-        before, _ = self._reader.words(
-            replace(heard, parts=[TimedIds(each, (0, 0), True) for each in halves])
-        )
-        # Words follow, so their speech is not all before this place.
-        return max(first, min(round(before[-1].end * RATE), stretch.offset - stretch.start - FRAME))
+    def _spans(self, stretch: Stretch, heard: Heard, words: Sequence[WordIds]) -> list[Span]:
+        """Return where each word of a reply lies: by the alignment heads, or else by its share of the ids."""
+        ids = heard.reply.ids
+        if self._reader.can_time_words:
+            parts = [TimedIds(each, (0, 0), True) for each in (self._progress.settled, ids)]
+            _, timed = self._reader.words(replace(heard, parts=parts))
+            return [(round(word.start * RATE), round(word.end * RATE)) for word in timed]
+        first = max(self._progress.place, stretch.onset - stretch.start)
+        length = max(0, stretch.offset - stretch.start - first)
+        return list(pairwise([first, *(first + length * word.stop // len(ids) for word in words)]))
 
-    def revise(self, stretch: Stretch, at_pause: bool) -> tuple[list[Segment], str]:
+    def _final(self, stretch: Stretch, heard: Heard) -> tuple[int, int]:
+        """Return how many ids of a reply become final, and where they end."""
+        progress, ids, offset = self._progress, heard.reply.ids, stretch.offset - stretch.start
+        words = split_words(self._reader.runner.tokenizer, ids)
+        if not any(_ends_sentence(word) or word.text.endswith(_COMMAS) for word in words):
+            return 0, 0
+        spans = self._spans(stretch, heard, words)
+        agreed = sum(ids[: word.stop] == progress.draft[: word.stop] for word in words)
+        if not (count := final_words(words, spans, agreed, heard.length, offset)):
+            return 0, 0
+        first = max(progress.place, stretch.onset - stretch.start)
+        # More follows, so the speech is not all before this place.
+        return words[count - 1].stop, max(first, min(spans[count - 1][1], offset - FRAME))
+
+    def revise(self, stretch: Stretch) -> tuple[list[Segment], str]:
         """Run a partial pass over an unfinished stretch. Returns what became final, and the text after that."""
         reader, length = self._reader, len(stretch.samples)
         if self._progress.start != stretch.start:
@@ -101,21 +123,13 @@ class WhisperListener:
         prompt = self._prompt(encoded)
         most = _TOKENS_PER_SECOND * (1 + max(0, length - progress.place) // RATE)
         reply = reader.decoder.attempt(prompt, reader.options.temperature, most)
-        limits, ids, before = reader.recipe.fallback, reply.ids, progress.draft
+        limits, ids, final = reader.recipe.fallback, reader.text_ids(reply.ids), []
         if reply.compression_ratio > limits.compression_ratio:
-            return [], reader.decoder.text_of(before).strip()
-        words, final = split_words(reader.runner.tokenizer, ids), []
-        is_whole = reply.stop_reason == "eos" and not is_sparse(len(ids), self._rest(stretch).seconds)
-        if reply.mean_logprob < limits.mean_logprob or not words:
-            stop = 0
-        elif at_pause and is_whole and _ends_sentence(words[-1]):
-            stop = len(ids)
-        else:
-            stop = _final_ids(words, ids, before)
+            return [], reader.decoder.text_of(progress.draft).strip()
+        heard = Heard(prompt, replace(reply, ids=ids), [], length)
+        stop, place = (0, 0) if reply.mean_logprob < limits.mean_logprob else self._final(stretch, heard)
         # The rest of the stretch needs room for its text.
         if stop and len(progress.settled) + stop <= reader.runner.manifest.context // 4:
-            heard = Heard(prompt, reply, [], length)
-            place = self._place_after(stretch, heard, stop)
             parts = (
                 TimedIds(ids[:stop], (progress.place, place), True),
                 TimedIds(ids[stop:], (place, length), False),

@@ -85,7 +85,6 @@ private final class Qwen3ASRListener: Listener {
     private static let (freshPasses, rolledBack, newTokens) = (2, 5, 32)
 
     let interval = 2 * Transcript.sampleRate
-    let endsSentences = false
     private let transcriber: Qwen3ASRTranscriber
     /// Of the stretch that the passes were over: its start, their count, and the samples in the last.
     private var (start, passes, heard) = (-1, 0, 0)
@@ -104,8 +103,7 @@ private final class Qwen3ASRListener: Listener {
         return ids
     }
 
-    func revise(_ stretch: Stretch, atPause: Bool, on runner: isolated Runner) async throws -> LiveTranscription.Update
-    {
+    func revise(_ stretch: Stretch, on runner: isolated Runner) async throws -> LiveTranscription.Update {
         if start != stretch.start { (start, passes, heard) = (stretch.start, 0, 0) }
         let (decoder, opening) = (transcriber.decoder, opening(for: stretch))
         let most = Self.newTokens * max(1, (stretch.samples.count - (opening.isEmpty ? 0 : heard)) / interval)

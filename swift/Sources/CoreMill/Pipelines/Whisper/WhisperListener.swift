@@ -1,4 +1,4 @@
-/// Transcribes live with Whisper: words become final when two passes agree on them, or at a pause.
+/// Transcribes live with Whisper: a sentence becomes final once the sound after it bears out its end.
 ///
 /// It hears an unfinished stretch again and again, with its final words as the start of the reply.
 final class WhisperListener: Listener {
@@ -13,13 +13,13 @@ final class WhisperListener: Listener {
         var place = 0
     }
 
-    /// The words after which a comma serves as well as the end of a sentence.
-    private static let mostAgreed = 24
+    /// With the time to the next pass, a sentence waits under 1.5 s.
+    private static let lookAhead = sampleCount(0.75)
+    private static let clausePause = sampleCount(0.25)
     /// More than any script takes, so that a pass which loops ends soon.
     private static let tokensPerSecond = 24
 
     let interval = 2 * VoiceDetector.block
-    let endsSentences = true
     private let transcriber: WhisperTranscriber
     private var progress = Progress()
 
@@ -27,16 +27,6 @@ final class WhisperListener: Listener {
     var longest: Int { reader.recipe.windowSamples }
 
     init(_ transcriber: WhisperTranscriber) { self.transcriber = transcriber }
-
-    /// Returns how many ids become final, of those that the last pass wrote too.
-    ///
-    /// They are whole sentences, or a long one up to its last comma.
-    private func agreedCount(of ids: [Int], _ words: [WordIDs]) -> Int {
-        // The last word may be cut off, and tends to get a full stop in any case.
-        let agreed = words.dropLast().filter { progress.draft.starts(with: ids[..<$0.stop]) }
-        let comma = agreed.last { $0.text.unicodeScalars.last?.isOne(of: ",;:、，；") == true }
-        return (agreed.last(where: \.endsSentence) ?? (agreed.count >= Self.mostAgreed ? comma : nil))?.stop ?? 0
-    }
 
     /// Returns a prompt without times. Text that would be carried is left out, as the reply opens with it.
     private func prompt(for encoded: Conditioning, on runner: isolated Runner) async throws -> WhisperDecoder.Prompt {
@@ -60,25 +50,45 @@ final class WhisperListener: Listener {
         return try await reader.segments(of: heard, kept: 1..<2, on: runner).map(PackedWindow([stretch]).placed)
     }
 
-    /// Returns where the reply's first `count` ids end: by the alignment heads, or else by their share.
-    private func place(after count: Int, of heard: WindowReader.Heard, in stretch: Stretch, on runner: isolated Runner)
-        async throws -> Int
-    {
-        var heard = heard
-        let (ids, offset) = (heard.reply.ids, stretch.offset - stretch.start)
-        let first = max(progress.place, stretch.onset - stretch.start)
-        guard count < ids.count else { return heard.length }
-        guard reader.canTimeWords else { return first + max(0, offset - first) * count / ids.count }
-        heard.parts = [progress.settled + ids[..<count], Array(ids[count...])].map {
-            .init($0, from: 0, to: 0, isClosed: true)
+    /// Returns where each word of a reply lies: by the alignment heads, or else by its share of the ids.
+    private func spans(
+        of words: [WordIDs], _ ids: [Int], _ heard: WindowReader.Heard, in stretch: Stretch, on runner: isolated Runner
+    ) async throws -> [(start: Int, end: Int)] {
+        guard reader.canTimeWords else {
+            let first = max(progress.place, stretch.onset - stretch.start)
+            let ends = words.map { first + max(0, stretch.offset - stretch.start - first) * $0.stop / ids.count }
+            return zip([first] + ends, ends).map { ($0, $1) }
         }
-        let end = try await reader.words(in: heard, on: runner)[0].last?.end ?? 0
-        // Words follow, so their speech is not all before this place.
-        return max(first, min(sampleCount(end), offset - VoiceDetector.frame))
+        var heard = heard
+        heard.parts = [progress.settled, ids].map { .init($0, from: 0, to: 0, isClosed: true) }
+        return try await reader.words(in: heard, on: runner)[1].map { (sampleCount($0.start), sampleCount($0.end)) }
     }
 
-    func revise(_ stretch: Stretch, atPause: Bool, on runner: isolated Runner) async throws -> LiveTranscription.Update
+    /// Returns how many ids of a reply become final and where they end, or nil if none does.
+    ///
+    /// Whisper puts a full stop wherever its sound ends, so a stop counts only with words or more speech after it.
+    /// A comma at a pause may still turn into a stop, too late.
+    private func final(of ids: [Int], _ heard: WindowReader.Heard, in stretch: Stretch, on runner: isolated Runner)
+        async throws -> (stop: Int, place: Int)?
     {
+        let (words, offset) = (reader.tokenizer.words(in: ids), stretch.offset - stretch.start)
+        guard words.contains(where: { $0.endsSentence || $0.endsClause }) else { return nil }
+        let spans = try await spans(of: words, ids, heard, in: stretch, on: runner)
+        let last = words.indices.last { index in
+            let (word, end) = (words[index], spans[index].end)
+            let isAgreed = progress.draft.starts(with: ids[..<word.stop])
+            let hasWaited = heard.length - end >= Self.lookAhead
+            // The model often leaves out the start of the next sentence.
+            if index == words.count - 1 { return word.endsSentence && isAgreed && offset - end >= Self.lookAhead }
+            if word.endsSentence { return isAgreed || hasWaited }
+            return word.endsClause && hasWaited && spans[index + 1].start - end >= Self.clausePause
+        }
+        let first = max(progress.place, stretch.onset - stretch.start)
+        // More follows, so the speech is not all before this place.
+        return last.map { (words[$0].stop, max(first, min(spans[$0].end, offset - VoiceDetector.frame))) }
+    }
+
+    func revise(_ stretch: Stretch, on runner: isolated Runner) async throws -> LiveTranscription.Update {
         if progress.start != stretch.start { progress = Progress(start: stretch.start, language: reader.language) }
         let (decoder, limits, length) = (reader.decoder, reader.recipe.fallback, stretch.samples.count)
         let encoded = try reader.encode(stretch.samples[...], on: runner)
@@ -92,26 +102,22 @@ final class WhisperListener: Listener {
         guard reply.confidence.compressionRatio <= limits.compressionRatio else {
             return .init(segments: [], partial: decoder.text(of: progress.draft))
         }
-        var (ids, final) = (reply.ids, [Transcript.Segment]())
-        let words = reader.tokenizer.words(in: ids)
-        let isWhole =
-            reply.stopReason == .endOfSequence && !isSparse(tokens: ids.count, seconds: rest(of: stretch).duration)
-        let stop = atPause && isWhole && words.last?.endsSentence == true ? ids.count : agreedCount(of: ids, words)
-        // The rest of the stretch needs room for its text.
-        let hasRoom = progress.settled.count + stop <= runner.manifest.context / 4
-        if stop > 0, hasRoom, reply.confidence.meanLogprob >= limits.meanLogprob {
-            var heard = WindowReader.Heard(prompt: prompt, reply: reply, parts: [], length: length)
-            let place = try await place(after: stop, of: heard, in: stretch, on: runner)
+        var (ids, found) = (reply.ids.filter { $0 < reader.recipe.tokens.end }, [Transcript.Segment]())
+        var heard = WindowReader.Heard(prompt: prompt, reply: reply, parts: [], length: length)
+        if reply.confidence.meanLogprob >= limits.meanLogprob,
+            let (stop, place) = try await final(of: ids, heard, in: stretch, on: runner),
+            progress.settled.count + stop <= runner.manifest.context / 4  // the rest needs room for its text
+        {
             heard.parts = [
                 .init(ids[..<stop], from: progress.place, to: place, isClosed: true),
                 .init(ids[stop...], from: place, to: length, isClosed: false),
             ]
-            final = try await segments(of: heard, in: stretch, on: runner)
+            found = try await segments(of: heard, in: stretch, on: runner)
             progress.settled += ids[..<stop]
             (progress.place, ids) = (place, Array(ids[stop...]))
         }
         progress.draft = ids
-        return .init(segments: final, partial: decoder.text(of: ids))
+        return .init(segments: found, partial: decoder.text(of: ids))
     }
 
     func close(_ stretch: Stretch, on runner: isolated Runner) async throws -> [Transcript.Segment]? {
@@ -133,8 +139,11 @@ final class WhisperListener: Listener {
 }
 
 extension WordIDs {
+    fileprivate var endsClause: Bool { text.unicodeScalars.last?.isOne(of: ",;:、，；") == true }
+
     /// Mr., 3., p.m. and an ellipsis end none.
     fileprivate var endsSentence: Bool {
-        text.hasMatch(of: #"[.?!。？！؟।]\W*$"#) && !text.hasMatch(of: #"^\W*([A-Z][a-z]{0,2}|\d+|.*\..*)\.$"#)
+        text.hasMatch(of: #"[.?!。？！؟।]\W*$"#)
+            && !text.hasMatch(of: #"^\W*([A-Z][b-df-hj-np-tv-xz]{0,2}|\d+|.*\..*)\.$"#)
     }
 }
