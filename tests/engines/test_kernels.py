@@ -187,7 +187,7 @@ def test_threads_of_the_caller_can_share_a_model(tmp_path):
     np.testing.assert_array_equal(columns, weight.T)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(3, 64), (4, 133), (1, 71), (35, 200), (259, 21)])
+@pytest.mark.parametrize(("queries", "keys"), [(3, 64), (4, 133), (1, 71), (35, 200), (259, 21), (256, 150)])
 @pytest.mark.parametrize("stored", [FP32, FP16])
 def test_attention(queries, keys, stored, tmp_path, monkeypatch):
     for name in ("matmul", "softmax"):

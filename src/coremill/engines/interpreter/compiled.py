@@ -16,7 +16,7 @@ from coremill.formats.tensors import Array
 
 Call = Callable[[Array], Array]
 
-_WORTH_COMPILING = 1 << 11  # values in one operand
+_WORTH_COMPILING = 1 << 10  # values in one operand
 
 
 def _is_large(type: mil.TensorType) -> bool:

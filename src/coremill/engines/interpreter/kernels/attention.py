@@ -22,6 +22,7 @@ _FLOATS = Vector(FLOAT, LANES)
 _KEY_BLOCK = 64  # keys that stay in the nearest cache while every query passes
 _KEYS_AHEAD = 16
 _TILE_ROWS, _TILE_WIDTH = 6, 16
+_WIDE_TILE = 64  # its sums fill 24 of AVX-512's registers
 _MANY_ROWS = 256  # from here on, as in an encoder, arithmetic is the limit and not memory
 _EXP_SERIES = [1 / math.factorial(n) for n in range(7, -1, -1)]
 _LOWEST_EXPONENT = -87.0  # exp gives less than a normal float32 below this
@@ -96,16 +97,17 @@ def _tiles(
 ) -> None:
     """Emit `_mix` for many rows. A unit of work is a band of rows. The last band and strip overlap those before."""
     rows, inner, width = sizes
-    bands, lanes = -(-rows // _TILE_ROWS), Vector(FLOAT, _TILE_WIDTH)
-    with code.loop(first, last) as unit, code.loop(0, code.value(width), _TILE_WIDTH) as wanted:
+    strip = _WIDE_TILE if code.target.is_wide and width >= _WIDE_TILE else _TILE_WIDTH
+    bands, lanes = -(-rows // _TILE_ROWS), Vector(FLOAT, strip)
+    with code.loop(first, last) as unit, code.loop(0, code.value(width), strip) as wanted:
         batch = unit // bands
         top = batch * rows + ((unit - batch * bands) * _TILE_ROWS).at_most(code.value(rows - _TILE_ROWS))
-        left = wanted.at_most(code.value(width - _TILE_WIDTH))
+        left = wanted.at_most(code.value(width - strip))
         totals = [Cell(code.value(0.0, lanes)) for _ in range(_TILE_ROWS)]
         with code.loop(0, code.value(inner)) as index:
             values = (y + ((batch * inner + index) * width + left) * 4).load(lanes)
             for n, total in enumerate(totals):
-                weight = (x + (top * inner + index) * 4 + n * inner * 4).load(FLOAT).splat(_TILE_WIDTH)
+                weight = (x + (top * inner + index) * 4 + n * inner * 4).load(FLOAT).splat(strip)
                 total.set(total.get().plus_product(weight, values))
         for n, total in enumerate(totals):
             (out + ((top + n) * width + left) * 4).store(total.get())
