@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from coremill.formats.manifest.origins import with_local_source
+from coremill.formats.manifest.storage import read_manifest
 from tests.support.checkpoints import edit_json
 from tests.support.commands import assert_refused, run
 from tests.support.converting import convert_plain
@@ -43,6 +45,14 @@ def test_verify_remembers_the_source_here_and_asks_for_it_elsewhere(llama_folder
     assert run("verify", moved, "--json").json["reference"] == str(llama_folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
     assert_refused(run("verify", moved), "a local folder", "--against")
+
+
+def test_a_moved_bundle_is_not_taken_for_a_later_one_with_the_same_weights(llama_folder, tmp_path):
+    moved = convert_plain(llama_folder, tmp_path / "bundle", context=16).path.rename(tmp_path / "moved")
+    other = shutil.copytree(llama_folder, tmp_path / "other")
+    edit_json(other / "config.json", rms_norm_eps=0.001)
+    convert_plain(other, tmp_path / "second", context=16)
+    assert with_local_source(moved, read_manifest(moved)).source.model == str(llama_folder)
 
 
 def test_only_real_licence_files_are_copied(llama_folder, tmp_path):

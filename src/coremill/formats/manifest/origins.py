@@ -30,9 +30,13 @@ def without_paths(source: Source) -> Source:
 
 
 def _notes(folder: Path, manifest: Manifest) -> list[Path]:
-    """Return the files that may hold a bundle's source: for these weights at this path, and for them anywhere."""
+    """Return the files that may hold a bundle's source, the surest first.
+
+    They are for these weights at this path, for all these files anywhere, and for these weights anywhere.
+    """
     weights = sorted(entry.sha256 for name, entry in manifest.files.items() if name.endswith(".bin"))
-    keys = (os.fsencode(folder.resolve()), b"")
+    everything = "".join(sorted(entry.sha256 for entry in manifest.files.values()))
+    keys = (os.fsencode(folder.resolve()), everything.encode(), b"")
     names = (hashlib.sha256(key + "".join(weights).encode()).hexdigest()[:32] for key in keys)
     return [cache_folder() / "sources" / f"{name}.json" for name in names]
 
