@@ -1,7 +1,6 @@
-"""A random checkpoint of Surya OCR 2's true shape: converting it, and `verify --image` on the sample."""
+"""A random checkpoint of Surya OCR 2's true shape: converting it, `verify --image`, and `ocr`."""
 
 import json
-import string
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +11,9 @@ from benchmarks.support.checkpoints import random_tensor, tensor_shapes
 from benchmarks.support.figures import Figure
 from coremill.compat.surya.project import sample_page
 from coremill.formats.tensors.safetensors_file import write_safetensors
+from tests.support.surya import save_surya_settings
 
-_SPECIAL = {
-    0: "<|endoftext|>",
-    1: "<|im_start|>",
-    2: "<|im_end|>",
-    9: "<|vision_start|>",
-    10: "<|vision_end|>",
-    11: "<|image_pad|>",
-}
+_PICTURES = {"512×512": (512, 512), "A4 at 192 dpi": (1587, 2245)}
 
 
 def surya_config() -> Any:
@@ -58,17 +51,6 @@ def _centre(name: str) -> float:
     return 0.0 if "language_model" in name and "linear_attn.norm" not in name else 1.0
 
 
-def _save_tokenizer(folder: Path) -> None:
-    """One token for each character, as Surya's has."""
-    from tokenizers import Tokenizer, decoders, models
-
-    tokens = [*(_SPECIAL.get(id, f"<unused{id}>") for id in range(13)), *string.printable]
-    tokenizer = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, []))
-    tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_special_tokens(list(_SPECIAL.values()))
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-
 def save_random_surya(folder: Path) -> Path:
     import transformers
 
@@ -81,27 +63,17 @@ def save_random_surya(folder: Path) -> Path:
             slower = tensor.map("", lambda rows, dtype=tensor.dtype: (rows - 4).astype(dtype))
             tensors[name] = replace(tensor, read_rows=slower.read_rows)
     write_safetensors(folder / "model.safetensors", tensors)
-    size, halves = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}, [0.5] * 3
-    processor = transformers.Qwen2VLImageProcessorPil(
-        size=size, patch_size=16, image_mean=halves, image_std=halves
-    )
-    processor.save_pretrained(folder)
-    _save_tokenizer(folder)
-    return folder
+    return save_surya_settings(folder, config.to_diff_dict())
 
 
 def run(scratch: Path) -> Iterator[Figure]:
     model, sample = save_random_surya(scratch / "model"), scratch / "sample.png"
     sample_page().picture.save(sample)
-    for layout in ("surya", "native"):
-        converted = processes.convert_plain(
-            model, "-o", scratch / layout, "--layout", layout, "--no-fit-range"
-        )
-        yield Figure(f"Convert to {layout}: time", converted.seconds, "s")
-        yield Figure(f"Convert to {layout}: peak memory", converted.peak_mib, "MiB", at_most=500)
-    fitted = processes.convert_plain(model, "-o", scratch / "native", "--force")
-    yield Figure("Convert to native with range fitting: time", fitted.seconds, "s")
-    yield Figure("Convert to native with range fitting: peak memory", fitted.peak_mib, "MiB")
+    exported = processes.convert_plain(model, "-o", scratch / "surya", "--layout=surya", "--no-fit-range")
+    yield Figure("Convert to surya with no range fitting: peak memory", exported.peak_mib, "MiB", at_most=500)
+    converted = processes.coremill("convert", model, "-o", scratch / "native")
+    yield Figure("Convert by default: time", converted.seconds, "s")
+    yield Figure("Convert by default: peak memory", converted.peak_mib, "MiB")
     verified = processes.coremill(
         "verify", scratch / "native", "--image", sample, "--engine", "portable", "--json"
     )
@@ -110,3 +82,8 @@ def run(scratch: Path) -> Iterator[Figure]:
     for kind in ("image vectors", "conv_state", "recurrent_state", "logits"):
         worst = max((c for c in comparisons if c["name"].startswith(kind)), key=lambda c: c["worst"])
         yield Figure(f"Worst error: {kind}", 100 * worst["worst"], "%", at_most=100 * worst["limit"])
+    for name, size in _PICTURES.items():
+        sample_page().picture.resize(size).save(sample)
+        read = processes.coremill("ocr", scratch / "native", sample, "--max-tokens", 8)
+        yield Figure(f"ocr of {name}: time", read.seconds, "s")
+        yield Figure(f"ocr of {name}: peak memory", read.peak_mib, "MiB")

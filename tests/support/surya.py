@@ -163,10 +163,15 @@ def save_surya(folder, model):
     save_file(
         {name: t.bfloat16() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )
+    return save_surya_settings(folder, CONFIG)
+
+
+def save_surya_settings(folder, config):
+    """Every file of a release but the weights."""
     names = {"eos_token": SPECIAL[2], "pad_token": SPECIAL[0], "unk_token": "<unk>"}
     loading = {"tokenizer_class": "TokenizersBackend", "backend": "tokenizers", "is_local": True}
     for name, values in {
-        "config": CONFIG,
+        "config": config,
         "generation_config": {"eos_token_id": 2, "pad_token_id": 0},
         "tokenizer_config": names | loading | {"extra_special_tokens": list(SPECIAL.values())[1:]},
     }.items():
