@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import coremill
 from benchmarks.support.figures import Figure
@@ -48,6 +49,9 @@ def run(scratch: Path) -> Iterator[Figure]:
     engines = {name: _ours(scratch / "bundle", name, ids) for name in ("portable", "fp16", "ane-sim")}
     convert_plain(MODEL, scratch / "anemll", layout="anemll", context=1024)
     engines["portable, anemll layout"] = _ours(scratch / "anemll", "portable", ids)
+    engines["portable, with no tape"] = _ours(scratch / "bundle", "portable", ids)
+    with mock.patch("coremill.engines.interpreter.taping.record", return_value=None):
+        engines["portable, with no tape"]()  # a function is recorded at its first run, or never
     contestants = {"transformers": reference, **engines}
     rounds = [{name: speed() for name, speed in contestants.items()} for _ in range(ROUNDS)]
     best = {name: max(speeds[name] for speeds in rounds) for name in contestants}

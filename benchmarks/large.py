@@ -79,6 +79,13 @@ def compare(bundles: Mapping[str, Path], peer_bytes: int) -> Iterator[Figure]:
             for text, rise in zip(quality.TEXTS, rises, strict=True)
         )
         yield Figure("Mean rise", np.mean(rises), "%", at_most=RECIPES.get(recipe, [None])[-1])
+    unseen = (quality.ROOT / "docs/architecture.md").read_text()  # the model cannot know it by heart
+    evaluations = coremill.evaluate(
+        [*bundles.values()], text=unseen, against=SMOLLM2_1_7B, max_tokens=quality.TOKENS
+    )
+    for point, each in zip(points, evaluations, strict=True):
+        rise = 100 * (each.perplexity / each.reference_perplexity - 1)
+        yield Figure(f"`{point.recipe}`, rise in perplexity on this manual", rise, "%")
     quality.draw(points, "SmolLM2-1.7B", "quality-1.7b.png")
 
 
