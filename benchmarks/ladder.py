@@ -76,7 +76,9 @@ def run(scratch: Path) -> Iterator[Figure]:
     )
     for _ in range(ROUNDS):
         for name, bundle in bundles.items():
-            reply = bundle.generate("Once upon a time", raw=True, max_tokens=TOKENS + 1, end_ids=[])
+            reply = bundle.generate(
+                "Once upon a time", raw=True, max_tokens=TOKENS + 1, end_ids=[], speculate=False
+            )
             best[name] = max(best[name], TOKENS / reply.decode_seconds)
     yield from (
         Figure(f"Decoding after a short prompt, {name}", speed, "tokens/s") for name, speed in best.items()
@@ -88,5 +90,5 @@ def run(scratch: Path) -> Iterator[Figure]:
     ids = [5] * (LADDER[0] - 1)
     bundles["ladder"].generate(ids, max_tokens=1)
     started = time.perf_counter()
-    bundles["ladder"].generate(ids, max_tokens=3, end_ids=[])
+    bundles["ladder"].generate(ids, max_tokens=3, end_ids=[], speculate=False)
     yield Figure("Three tokens, of which the last moves up to 2,048", time.perf_counter() - started, "s")

@@ -19,7 +19,7 @@ from coremill.formats.tensors.safetensors_file import open_safetensors
 _DECODE = """
 import sys, coremill
 bundle = coremill.load(sys.argv[1], "portable")
-replies = [bundle.generate([5] * 40, max_tokens=33, end_ids=[]) for _ in range(3)]
+replies = [bundle.generate([5] * 40, max_tokens=33, end_ids=[], speculate=False) for _ in range(3)]
 print(max(32 / reply.decode_seconds for reply in replies))
 """
 
@@ -51,7 +51,7 @@ def _whole_model(model: Path, scratch: Path) -> Iterator[Figure]:
             for _ in range(3)
         )
     )
-    theirs = traced(model, package, "--lut=4", "--context=1024")
+    theirs = traced(model, package, "--lut=4")
     yield Figure("SmolLM2-135M at 4 bits, traced route", theirs.seconds, "s")
     yield Figure("SmolLM2-135M at 4 bits, coremill", ours.seconds, "s")
     yield Figure("Its peak", ours.peak_mib, "MiB", at_most=400)

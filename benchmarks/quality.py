@@ -66,7 +66,7 @@ def draw(points: Sequence[Point], title: str, name: str) -> None:
             [point.megabytes for point in own], [point.kl for point in own], label=maker, marker=marker
         )
         for point in own:
-            offset = (6, -9) if point.recipe == "IQ4_NL" else (6, 1)  # one of ours is just beside it
+            offset = (6, -9) if point.recipe in ("IQ4_NL", "Q4_K_M") else (6, 1)  # ours are beside them
             place = point.megabytes, point.kl
             axes.annotate(point.recipe, place, xytext=offset, textcoords="offset points", fontsize=8)
     axes.set(
